@@ -1,0 +1,105 @@
+#include "engine/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "engine/error.h"
+#include "engine/hash.h"
+
+namespace guardbit {
+namespace {
+
+[[noreturn]] void write_failed(const fs::path& path) {
+  fail("cannot write {}: {}. Check the folder's free space and permissions.", path.string(),
+       std::strerror(errno));
+}
+
+}  // namespace
+
+// O_NONBLOCK: opening a named pipe would otherwise wait for a writer before it can be refused.
+InputFile::InputFile(fs::path path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) refuse("cannot read {}: {}.", path_.string(), std::strerror(errno));
+  struct stat status{};
+  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    close(descriptor_);
+    refuse("cannot read {}: it is a folder, pipe or device. Name an ordinary file.",
+           path_.string());
+  }
+  size_ = status.st_size;
+}
+
+InputFile::~InputFile() { close(descriptor_); }
+
+void InputFile::read(uint64_t offset, void* to, uint64_t bytes) const {
+  for (uint64_t done = 0; done < bytes;) {
+    const ssize_t got =
+        pread(descriptor_, static_cast<char*>(to) + done, bytes - done, off_t(offset + done));
+    if (got < 0 && errno == EINTR) continue;
+    if (got <= 0) {
+      refuse("cannot read {} at byte {}: {}.", path_.string(), offset + done,
+             got == 0 ? "the file ends there" : std::strerror(errno));
+    }
+    done += got;
+  }
+}
+
+OutputFile::OutputFile(fs::path path)
+    : path_(std::move(path)),
+      draft_(fmt::format("{}.{}.partial", path_.string(), getpid())),
+      descriptor_(open(draft_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) write_failed(path_);
+}
+
+OutputFile::~OutputFile() {
+  close(descriptor_);
+  unlink(draft_.c_str());
+}
+
+void OutputFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = ::write(descriptor_, bytes.data(), bytes.size());
+    if (put < 0 && errno == EINTR) continue;
+    if (put < 0) write_failed(path_);
+    bytes.remove_prefix(put);
+  }
+}
+
+void OutputFile::commit() {
+  if (fsync(descriptor_) != 0 || rename(draft_.c_str(), path_.c_str()) != 0) write_failed(path_);
+}
+
+std::string read_file(const fs::path& path, uint64_t limit) {
+  const InputFile file(path);
+  if (file.size() > limit) {
+    refuse("{} has {} bytes, and the limit for this kind of file is {}.", path.string(),
+           file.size(), limit);
+  }
+  std::string bytes(file.size(), '\0');
+  file.read(0, bytes.data(), bytes.size());
+  return bytes;
+}
+
+void write_file(const fs::path& path, std::string_view bytes) {
+  OutputFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+std::string hash_file(const fs::path& path) {
+  const InputFile file(path);
+  Hash hash;
+  std::string piece;
+  for (uint64_t at = 0; at < file.size(); at += piece.size()) {
+    piece.resize(std::min<uint64_t>(1 << 20, file.size() - at));
+    file.read(at, piece.data(), piece.size());
+    hash.add(piece);
+  }
+  return hash.hex();
+}
+
+}  // namespace guardbit

@@ -1,0 +1,3 @@
+sources += files(
+  'files.cpp',
+)

@@ -1,0 +1,51 @@
+project(
+  'guardbit',
+  'cpp',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>=1.0.0',
+  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=2'],
+)
+
+cpp = meson.get_compiler('cpp')
+add_project_arguments(
+  # The same bits on every CPU: a product is fused with a sum only where the source says fma.
+  '-ffp-contract=off',
+  # Neither changes a value. They let branch-free element math become vector code.
+  '-fno-math-errno',
+  '-fno-trapping-math',
+  # Designated initialisers leave fields at their defaults on purpose.
+  '-Wno-missing-field-initializers',
+  language: 'cpp',
+)
+
+root = include_directories('.')
+eigen = dependency('eigen3', include_type: 'system')
+fmt = dependency('fmt')
+deps = [
+  fmt,
+  dependency('openmp'),
+  dependency('threads'),
+  dependency('dl'),
+  dependency('libhwy', include_type: 'system'),
+  dependency('nlohmann_json'),
+  dependency('libpcre2-8'),
+  dependency('libutf8proc'),
+  dependency('libcurl'),
+  dependency('libxxhash'),
+  dependency('iconv'),
+  cpp.find_library('csv'),
+]
+
+sources = []
+subdir('engine')
+subdir('ops')
+subdir('models')
+subdir('train')
+
+library = static_library('guardbit', sources, include_directories: root, dependencies: deps)
+guardbit = declare_dependency(link_with: library, include_directories: root, dependencies: deps)
+
+if get_option('tests').allowed()
+  subdir('tests')
+endif

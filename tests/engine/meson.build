@@ -1,0 +1,3 @@
+suites += {'engine': files(
+  'files_test.cpp',
+)}

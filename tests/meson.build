@@ -1,0 +1,25 @@
+catch2 = dependency('catch2', version: '<3', required: get_option('tests'), include_type: 'system')
+if not catch2.found()
+  subdir_done()
+endif
+
+# Tests spend their time in the library, so their own code is built for a short compile.
+test_options = ['optimization=0']
+test_main = static_library(
+  'test_main',
+  'support/main.cpp',
+  dependencies: [catch2, guardbit],
+  override_options: test_options,
+)
+testing = declare_dependency(link_whole: test_main, dependencies: [catch2, guardbit])
+
+suites = {}
+subdir('engine')
+subdir('ops')
+subdir('models')
+subdir('train')
+
+foreach name, suite : suites
+  program = executable('test_' + name, suite, dependencies: testing, override_options: test_options)
+  test(name, program, timeout: 1200)
+endforeach
