@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "engine/files.h"
+
+namespace guardbit {
+
+/// How much of a model is needed. Each value includes those before it.
+enum class Fetch {
+  config,     ///< config.json
+  tokenizer,  ///< tokenizer.json and its settings, where the model has them
+  all,        ///< the safetensors, one file or sharded, and generation_config.json
+};
+
+/// Whether the text is spelled like `name` or `owner/name` on the Hugging Face hub.
+bool is_hub_id(std::string_view text);
+
+/// The model's snapshot folder in the standard Hugging Face cache. Files that are missing from it
+/// are downloaded and verified; if none is, the network is not touched.
+///
+/// An unknown, private or gated model is an InputError. A failed download is a runtime_error, and
+/// the next call carries on where it stopped.
+fs::path fetch_model(const std::string& id, Fetch what);
+
+}  // namespace guardbit
