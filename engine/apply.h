@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "engine/recipe.h"
+#include "engine/tensor.h"
+
+namespace guardbit {
+
+/// The format that an op wants an input or its result in.
+enum class Role {
+  compute,
+  residual,
+  logits,
+  wide,    ///< fp32, or fp64 where `compute` is.
+  stored,  ///< An input as it is; a result in the first input's format.
+};
+
+/// Everything that an op, or its gradient, is a function of. To rerun either in fp64, widen a copy.
+struct Call {
+  /// After their casts. In backward, those that were not kept are absent.
+  Tensors inputs;
+  Formats formats;
+  /// The format of the result.
+  Format output;
+  /// Distinct for each step, micro-batch, module and op.
+  Seed seed;
+  /// For each input, the format of its gradient, if backward wants one.
+  std::vector<std::optional<Format>> wanted;
+
+  /// Backward only: what forward returned, and the gradient of its result.
+  Tensors outputs;
+  Tensor dy;
+};
+
+/// Both functions are pure, and capture no tensor that needs a gradient. Ops that they call run
+/// bare: in their inputs' formats, and unseen by the tape and observers.
+struct Op {
+  std::string_view name;
+  Role output = Role::compute;
+  /// The result, then any by-products. These are kept for `gradient`, and have none themselves.
+  std::function<Tensors(const Call&)> forward;
+  /// A tensor for each wanted input. One that is not yet in the wanted format is rounded to it.
+  std::function<Tensors(const Call&)> gradient;
+  /// Whether `gradient` reads the result.
+  bool keeps_result = false;
+  /// Whether running `forward` again is better than holding the result until backward.
+  bool cheap = false;
+};
+
+struct Input {
+  /// May be absent. A parameter is never cast: it already has the format that the recipe gave it.
+  Tensor tensor;
+  Role role = Role::compute;
+  /// Whether `gradient` reads it.
+  bool keep = true;
+};
+
+/// Casts the inputs by the recipe, runs the op, records it on the tape and tells the observers.
+/// Returns what `forward` returned. Outside a `Context`, `compute` is the inputs' widest format.
+Tensors apply(Op op, std::vector<Input> inputs);
+
+/// The differentiable `Tensor::to`.
+Tensor cast(const Tensor& x, const Format& format);
+
+/// Whether an open tape would carry a gradient back to `x`.
+bool needs_gradient(const Tensor& x);
+
+}  // namespace guardbit

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/apply.h"
+#include "engine/module.h"
+
+namespace guardbit {
+
+class Tape;
+
+/// One op that has just run, forward or backward.
+struct Event {
+  const Op& op;
+  Pass pass;
+  /// The path of the innermost module.
+  std::string_view scope;
+  const Call& call;
+  /// Forward: the op's outputs. Backward: its inputs' gradients, absent where none is wanted.
+  const Tensors& results;
+};
+
+/// Sees every op, and may run ops of its own, which nothing else sees.
+using Observer = std::function<void(const Event&)>;
+
+namespace detail {
+
+// A module's scope. The tape shares it, so that backward has what forward had.
+struct Frame {
+  std::string path;
+  Formats formats;
+  std::shared_ptr<const std::vector<Observer>> observers;
+  // Which call of a recomputed module this lies in; 0 for none.
+  uint64_t segment = 0;
+  Seed seed;
+  uint64_t ops = 0;
+};
+
+// What `apply` consults. Each thread has its own, so two runs can share a process.
+struct Ambient {
+  const Recipe* recipe = nullptr;
+  Seed seed;
+  std::shared_ptr<Frame> frame;
+  Tape* tape = nullptr;
+};
+
+Ambient& ambient();
+
+// Hides the context and the tape for as long as it lives.
+class Bare {
+ public:
+  Bare();
+  ~Bare();
+  Bare(const Bare&) = delete;
+  Bare& operator=(const Bare&) = delete;
+
+ private:
+  Ambient hidden_;
+};
+
+// Runs one pass of an op and tells the observers.
+Tensors run(const Op& op, Pass pass, const Call& call, const Frame* frame);
+
+}  // namespace detail
+
+/// While it lives, ops on this thread follow `recipe`, which must outlive it.
+class Context {
+ public:
+  explicit Context(const Recipe& recipe, Seed seed = {}, std::vector<Observer> observers = {});
+  explicit Context(Recipe&&, Seed = {}, std::vector<Observer> = {}) = delete;
+  ~Context();
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+ private:
+  detail::Ambient outer_;
+};
+
+/// While it lives, ops belong to `module`: they take its formats, and the tape marks its ends.
+class Scope {
+ public:
+  explicit Scope(const Module& module);
+  /// Calls the module's `on_exit`, unless an exception is passing.
+  ~Scope() noexcept(false);
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+ private:
+  const Module& module_;
+  std::shared_ptr<detail::Frame> outer_;
+  int exceptions_;
+};
+
+}  // namespace guardbit

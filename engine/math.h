@@ -1,0 +1,196 @@
+#pragma once
+
+// Elementary functions that give the same bits on every machine, which libm's do not. They are
+// branch-free, so that one source serves scalar code, vectorised loops and CUDA.
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define GUARDBIT_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define GUARDBIT_HOST_DEVICE inline __attribute__((always_inline))
+#endif
+
+namespace guardbit::math {
+
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+
+template <class T>
+inline constexpr int fraction_bits = std::numeric_limits<T>::digits - 1;
+template <class T>
+inline constexpr int bias = std::numeric_limits<T>::max_exponent - 1;
+template <class T>
+inline constexpr T infinity = std::numeric_limits<T>::infinity();
+template <class T>
+inline constexpr T not_a_number = std::numeric_limits<T>::quiet_NaN();
+
+template <class T>
+GUARDBIT_HOST_DEVICE Bits<T> to_bits(T x) {
+  Bits<T> bits;
+  memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+
+template <class T>
+GUARDBIT_HOST_DEVICE T from_bits(Bits<T> bits) {
+  T x;
+  memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+/// 2^n for n in T's normal range. A negative n arrives wrapped, and wraps back.
+template <class T>
+GUARDBIT_HOST_DEVICE T power_of_two(Bits<T> n) {
+  return from_bits<T>((n + bias<T>) << fraction_bits<T>);
+}
+
+/// Adding this to a small number leaves its nearest integer, ties to even, in the low bits.
+template <class T>
+inline constexpr T integer_shifter = T(Bits<T>{3} << (fraction_bits<T> - 1));
+
+template <class T>
+GUARDBIT_HOST_DEVICE T nearest_integer(T x) {
+  return (x + integer_shifter<T>)-integer_shifter<T>;
+}
+
+template <class T>
+GUARDBIT_HOST_DEVICE bool is_finite(T x) {
+  return std::fabs(x) < infinity<T>;
+}
+
+/// The larger of two numbers, or NaN if either is one.
+template <class T>
+GUARDBIT_HOST_DEVICE T maximum(T a, T b) {
+  return (a > b) | (a != a) ? a : b;
+}
+
+namespace detail {
+
+template <int K>
+inline constexpr double factorial = K * factorial<K - 1>;
+template <>
+inline constexpr double factorial<0> = 1;
+
+// The sum over j >= K of r^(j-K) / j!, cut where it is below roundoff for |r| <= ln(2) / 2.
+template <int K, class T>
+GUARDBIT_HOST_DEVICE T exp_series(T r) {
+  constexpr T coefficient = T(1 / factorial<K>);
+  if constexpr (K == (sizeof(T) == 8 ? 13 : 7)) {
+    return coefficient;
+  } else {
+    return std::fma(exp_series<K + 1>(r), r, coefficient);
+  }
+}
+
+// 1/K + z/(K+2) + z^2/(K+4) + ..., for z <= 0.03.
+template <int K, class T>
+GUARDBIT_HOST_DEVICE T atanh_series(T z) {
+  if constexpr (K == (sizeof(T) == 8 ? 23 : 11)) {
+    return T(1.0 / K);
+  } else {
+    return atanh_series<K + 2>(z) * z + T(1.0 / K);
+  }
+}
+
+// 1/K! - z/(K+2)! + z^2/(K+4)! - ..., for z <= (pi/4)^2.
+template <int K>
+GUARDBIT_HOST_DEVICE double alternating_series(double z) {
+  constexpr double coefficient = 1 / factorial<K>;
+  if constexpr (K >= 17) {
+    return coefficient;
+  } else {
+    return coefficient - z * alternating_series<K + 2>(z);
+  }
+}
+
+// ln 2 in two parts. The first is short enough that its product with an exponent is exact.
+inline constexpr double ln2_high = 0.693359375;
+inline constexpr double ln2_low = -2.121944400546905827679e-4;
+
+// exp(x) = (1 + tail) * low * high. Two powers of two, because one cannot reach the subnormals.
+template <class T>
+struct ExpParts {
+  T tail, low, high;
+};
+
+template <class T>
+GUARDBIT_HOST_DEVICE ExpParts<T> exp_parts(T x) {
+  constexpr T limit = sizeof(T) == 8 ? 750 : 105;  // Past it the result is 0 or infinite.
+  x = x > limit ? limit : x;
+  x = x < -limit ? -limit : x;
+  const T shifted = std::fma(x, T(1.4426950408889634074), +integer_shifter<T>);
+  const T n = shifted - integer_shifter<T>;
+  const T r = std::fma(n, T(-ln2_low), std::fma(n, T(-ln2_high), x));
+  // The offset keeps the exponent positive, so that a logical shift halves it.
+  const Bits<T> exponent = to_bits(shifted) - to_bits(+integer_shifter<T>);
+  const Bits<T> half = ((exponent + 2048) >> 1) - 1024;
+  return {r * exp_series<1>(r), power_of_two<T>(half), power_of_two<T>(exponent - half)};
+}
+
+}  // namespace detail
+
+template <class T>
+GUARDBIT_HOST_DEVICE T exp(T x) {
+  const auto parts = detail::exp_parts(x);
+  return (T(1) + parts.tail) * parts.low * parts.high;
+}
+
+/// exp(x) - 1 without the cancellation near zero, for x <= 0.
+template <class T>
+GUARDBIT_HOST_DEVICE T expm1(T x) {
+  const auto parts = detail::exp_parts(x);
+  const T scale = parts.low * parts.high;
+  return std::fma(parts.tail, scale, scale - T(1));
+}
+
+template <class T>
+GUARDBIT_HOST_DEVICE T log(T x) {
+  constexpr int shift = fraction_bits<T>;
+  constexpr T smallest_normal = std::numeric_limits<T>::min();
+  const bool subnormal = x < smallest_normal;
+  const Bits<T> bits = to_bits(subnormal ? x * T(Bits<T>{1} << shift) : x);
+  // x = 2^e m, with m in [sqrt(1/2), sqrt(2)).
+  const Bits<T> biased = (bits + (to_bits(T(1)) - to_bits(T(0.70710678118654752)))) >> shift;
+  const T m = from_bits<T>(bits - ((biased - bias<T>) << shift));
+  const T e = (from_bits<T>(to_bits(+integer_shifter<T>) + biased) - integer_shifter<T>)-T(
+      subnormal ? bias<T> + shift : bias<T>);
+  const T s = (m - T(1)) / (m + T(1));
+  const T y =
+      e * T(detail::ln2_high) + (e * T(detail::ln2_low) + 2 * s * detail::atanh_series<1>(s * s));
+  const T at_edge = x == 0 ? -infinity<T> : (x > 0 ? x : +not_a_number<T>);
+  return (x > 0) & (x < infinity<T>) ? y : at_edge;
+}
+
+/// For a positive base.
+GUARDBIT_HOST_DEVICE double pow(double base, double exponent) { return exp(exponent * log(base)); }
+
+template <class T>
+GUARDBIT_HOST_DEVICE T tanh(T x) {
+  const T t = expm1(-2 * std::fabs(x));
+  return std::copysign(t / (t + T(2)), x);
+}
+
+inline constexpr double two_pi = 6.283185307179586476925;
+
+struct Rotation {
+  double cos, sin;
+};
+
+/// The cosine and sine of an angle in whole turns, which reduce exactly where radians do not.
+GUARDBIT_HOST_DEVICE Rotation rotation(double turns) {
+  const double shifted = 4 * turns + integer_shifter<double>;
+  const uint64_t quadrant = to_bits(shifted);
+  const double r = (turns - (shifted - integer_shifter<double>) / 4) * two_pi;
+  const double c = detail::alternating_series<0>(r * r);
+  const double s = r * detail::alternating_series<1>(r * r);
+  const double across = quadrant & 1 ? -s : c;
+  const double up = quadrant & 1 ? c : s;
+  return {quadrant & 2 ? -across : across, quadrant & 2 ? -up : up};
+}
+
+}  // namespace guardbit::math

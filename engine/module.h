@@ -1,0 +1,95 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/recipe.h"
+#include "engine/tensor.h"
+
+namespace guardbit {
+
+/// Reads or draws elements [begin, end) of a tensor, in row-major order: one axis, on the CPU, in
+/// whichever floating format they come in.
+using Source = std::function<Tensor(int64_t begin, int64_t end)>;
+
+Source constant_source(double value);
+Source uniform_source(double bound, Seed seed);
+Source normal_source(double deviation, Seed seed);
+Source tensor_source(const Tensor& tensor);
+
+/// A model's tensor. It is described first, and holds no memory until `fill`.
+struct Parameter {
+  /// The full name, as a checkpoint has it: "model.layers.0.mlp.up_proj.weight".
+  std::string name;
+  Shape shape;
+  Source source;
+  bool trainable = true;
+  Reach reach = Reach::none;
+
+  /// Set by `resolve`: the recipe's choices for this tensor.
+  Formats formats;
+  /// What ops read: the master rounded to `compute`, or a frozen tensor in `frozen`.
+  Tensor value;
+  /// Trainable tensors only, with one axis: what the optimizer updates, in `weights`. It shares
+  /// the memory of `value` when their formats agree.
+  Tensor master;
+  /// With one axis: the sum over the step's micro-batches, in `grads`. No tensor before the first.
+  Tensor gradient;
+
+  int64_t count() const { return element_count(shape); }
+  const Format& value_format() const { return trainable ? formats.compute : formats.frozen; }
+
+  /// Elements [begin, end) of the source, rounded once, read a piece at a time.
+  Tensor read(int64_t begin, int64_t end, const Format& format, Device& device) const;
+  /// Adds one micro-batch's wide gradient: rounded to `reduce`, then summed into `grads`.
+  void accumulate(const Tensor& contribution);
+};
+
+enum class Pass { forward, backward };
+
+/// A named node of a model. A subclass holds its children as members, and opens a `Scope` on
+/// itself when it is called.
+class Module {
+ public:
+  /// A root, whose path is "".
+  Module() = default;
+  /// `name` may hold dots, as "model.layers.3" does.
+  Module(Module& parent, std::string_view name);
+  virtual ~Module() = default;
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+
+  const std::string& path() const { return path_; }
+  const std::vector<Module*>& children() const { return children_; }
+  /// This module and all inside it, parents first.
+  std::vector<Module*> modules();
+
+  /// Makes the parameter `path().name`, which lives as long as this module. A module that shares
+  /// another's tensor keeps a pointer to it.
+  Parameter* add_parameter(std::string_view name, Shape shape, Source source,
+                           Reach reach = Reach::none);
+  std::vector<Parameter*> own_parameters() const;
+  /// Those of `modules()`, in that order.
+  std::vector<Parameter*> parameters();
+
+  /// Keep only this module's inputs for backward, and compute the rest again there.
+  bool recompute = false;
+  /// Called as each pass goes into and out of this module's scope.
+  std::function<void(Pass)> on_enter, on_exit;
+
+ private:
+  std::string path_;
+  std::vector<Module*> children_;
+  std::vector<std::unique_ptr<Parameter>> parameters_;
+};
+
+/// Checks the recipe against the model and sets each parameter's formats. It reads no weights.
+void resolve(Module& model, const Recipe& recipe);
+
+/// Resolves the recipe and loads every parameter from its source.
+void fill(Module& model, const Recipe& recipe, Device& device = cpu());
+
+}  // namespace guardbit

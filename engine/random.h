@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "engine/math.h"
+
+namespace guardbit {
+
+/// A counter-based generator: a number is a function of the key and an index, so it does not
+/// depend on which thread, rank or device draws it, nor on what was drawn before.
+struct Seed {
+  uint64_t key = 0;
+
+  GUARDBIT_HOST_DEVICE uint64_t bits(uint64_t index) const {
+    return mix(key + (index + 1) * 0x9e3779b97f4a7c15U);
+  }
+
+  /// An independent generator for a step, a module or a purpose.
+  GUARDBIT_HOST_DEVICE Seed with(uint64_t label) const { return {mix(bits(label) ^ key)}; }
+  Seed with(std::string_view label) const {
+    Seed seed = with(label.size());
+    for (const char letter : label) seed = seed.with(uint64_t{uint8_t(letter)});
+    return seed;
+  }
+
+  /// In [0, 1).
+  GUARDBIT_HOST_DEVICE double uniform(uint64_t index) const {
+    return double(int64_t(bits(index) >> 11)) * 0x1p-53;
+  }
+
+  /// Mean 0 and deviation 1, by the Box-Muller transform.
+  GUARDBIT_HOST_DEVICE double normal(uint64_t index) const {
+    return std::sqrt(-2 * math::log(1 - uniform(2 * index))) *
+           math::rotation(uniform(2 * index + 1)).cos;
+  }
+
+ private:
+  // The SplitMix64 finaliser.
+  GUARDBIT_HOST_DEVICE static uint64_t mix(uint64_t z) {
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9U;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebU;
+    return z ^ (z >> 31);
+  }
+};
+
+}  // namespace guardbit
