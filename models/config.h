@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/format.h"
+
+namespace guardbit {
+
+/// SmolLM2 is a Llama.
+enum class Family { llama, qwen2, qwen3, gpt2 };
+
+/// What a Hugging Face `config.json` says about a transformer.
+struct ModelConfig {
+  Family family = Family::llama;
+  int64_t vocabulary = 0, width = 0, mlp_width = 0, layers = 0;
+  int64_t heads = 0, kv_heads = 0, head_size = 0;
+  /// The longest row that the model was made for.
+  int64_t positions = 0;
+  double norm_eps = 0;
+  /// The deviation of fresh weights.
+  double init_deviation = 0;
+  bool tied = false;
+  bool qkv_bias = false, output_bias = false, mlp_bias = false;
+  /// In radians a position, scaling included. Empty for GPT-2.
+  std::vector<double> rope_frequencies;
+
+  std::optional<int32_t> bos, padding;
+  /// Any of these ends a text.
+  std::vector<int32_t> eos;
+  /// What the file claims the weights are stored in. The safetensors' own header decides.
+  std::optional<Format> declared_format;
+  /// The whole file, so that an export keeps what is not read here.
+  std::string json;
+
+  /// GPT-2 has a table of positions, and cannot go past its end. RoPE can.
+  std::optional<int64_t> position_limit() const {
+    return family == Family::gpt2 ? std::optional(positions) : std::nullopt;
+  }
+};
+
+/// Refuses, by name, every architecture and option that would be computed wrongly, and sizes that
+/// are absurd or disagree. Messages start with `where`.
+ModelConfig parse_config(std::string_view json, std::string_view where);
+
+/// The `config.json` of an export whose tensors `format` holds.
+std::string config_json(const ModelConfig& config, const Format& format);
+
+}  // namespace guardbit
