@@ -69,6 +69,12 @@ void OutputFile::write(std::string_view bytes) {
   }
 }
 
+void OutputFile::overwrite(uint64_t offset, std::string_view bytes) {
+  if (lseek(descriptor_, off_t(offset), SEEK_SET) < 0) write_failed(path_);
+  write(bytes);
+  if (lseek(descriptor_, 0, SEEK_END) < 0) write_failed(path_);
+}
+
 void OutputFile::commit() {
   if (fsync(descriptor_) != 0 || rename(draft_.c_str(), path_.c_str()) != 0) write_failed(path_);
 }

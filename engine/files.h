@@ -38,6 +38,8 @@ class OutputFile {
   OutputFile& operator=(const OutputFile&) = delete;
 
   void write(std::string_view bytes);
+  /// Replaces bytes that were already written.
+  void overwrite(uint64_t offset, std::string_view bytes);
   void commit();
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "engine/module.h"
@@ -28,4 +29,15 @@ struct LoraOptions {
 /// weight. A name that matches nothing is refused with the choices.
 void add_lora(Module& model, const LoraOptions& options, Seed seed);
 
+namespace detail {
+
+inline constexpr int64_t max_lora_rank = 1 << 16;
+
+// Whether `name` is the path, or its end from a dot on.
+bool names_module(std::string_view name, std::string_view path);
+
+// Whether the path is, or lies inside, a module that one of `names` names in that way.
+bool lies_in(const std::vector<std::string>& names, std::string_view path);
+
+}  // namespace detail
 }  // namespace guardbit

@@ -11,8 +11,8 @@ struct MergeReport {
   int64_t dequantised = 0;
   /// Whether a tied head had to become a tensor of its own.
   bool untied = false;
-  /// |written - exact| / |update|, in the 2-norm over the merged and replaced tensors. 0 is exact,
-  /// and 1 is what writing the base unchanged would give.
+  /// |written - exact| / |update|, in the 2-norm over the merged layers. 0 is exact, and 1 is
+  /// what writing the base unchanged would give.
   double error = 0;
   /// The share of changed elements that rounding put back where they were.
   double vanished = 0;

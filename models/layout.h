@@ -1,0 +1,22 @@
+#pragma once
+
+// Between a Transformer's parameters and the tensors of Hugging Face's files.
+
+#include "models/model.h"
+
+namespace guardbit::detail {
+
+// Reads the parameter from the file's tensor `name`, which must have the right shape.
+Source stored_source(const Transformer& model, const Parameter& parameter, const Safetensors& file,
+                     const std::string& name);
+
+// Writes what `whole` gives for the parameter as the tensor `name`.
+TensorEntry stored_entry(const Transformer& model, const Parameter& parameter, std::string name,
+                         Whole whole);
+
+// Whether `copy` holds the elements of `original`, rounded to its own format.
+bool same_values(const Tensor& original, const Tensor& copy);
+
+void make_folder(const fs::path& folder);
+
+}  // namespace guardbit::detail

@@ -1,0 +1,100 @@
+#include "models/merge.h"
+
+#include <map>
+
+#include "engine/context.h"
+#include "engine/error.h"
+#include "models/adapter.h"
+#include "ops/ops.h"
+
+namespace guardbit {
+namespace {
+
+// The parameter as its source has it.
+Tensor read_whole(const Parameter& parameter) {
+  return parameter.source(0, parameter.count()).reshaped(parameter.shape);
+}
+
+std::span<const double> elements(const Tensor& wide) {
+  return {static_cast<const double*>(wide.data()), size_t(wide.count())};
+}
+
+// How far rounding took the merged layers from their exact values.
+struct Tally {
+  double error = 0, update = 0;  // Sums of squares.
+  int64_t changed = 0, vanished = 0;
+};
+
+Tensor fold(const Linear& layer, const Tensor& frozen, const Format& format, Tally& tally) {
+  const Tensor base = frozen.to(fp64).contiguous();
+  const Tensor update =
+      matmul(read_whole(*layer.lora_b).to(fp64), read_whole(*layer.lora_a).to(fp64)) *
+      layer.lora_scale;
+  const Tensor exact = base + update;
+  Tensor written = exact.to(format);
+
+  const Tensor after = written.to(fp64), before = base.to(format).to(fp64);
+  const auto wanted = elements(exact), step = elements(update);
+  const auto now = elements(after), was = elements(before);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    tally.error += (now[i] - wanted[i]) * (now[i] - wanted[i]);
+    tally.update += step[i] * step[i];
+    tally.changed += step[i] != 0 ? 1 : 0;
+    tally.vanished += step[i] != 0 && now[i] == was[i] ? 1 : 0;
+  }
+  return written;
+}
+
+}  // namespace
+
+MergeReport merge(const ModelSpec& spec, const Tokenizer& tokenizer, const fs::path& adapter,
+                  const Recipe& recipe, const Format& format, const fs::path& out, Seed seed) {
+  if (!is_floating(format)) {
+    refuse(
+        "a merged model cannot be written as {}: quantising again would round the update away. "
+        "Write fp32, and quantise it as it loads.",
+        format.name);
+  }
+  if (std::error_code ignored; fs::equivalent(out, spec.folder, ignored)) {
+    refuse("{} is the base model, which merging would overwrite. Choose another folder.",
+           out.string());
+  }
+  const std::unique_ptr<Transformer> model = describe(spec, seed);
+  load_adapter(*model, adapter);
+  resolve(*model, recipe);
+  if (Linear& head = model->head(); head.lora_a != nullptr && head.is_tied()) {
+    head.untie();
+    head.weight->formats = model->embedding().weight->formats;
+  }
+
+  std::map<const Parameter*, const Linear*> adapted;
+  for (const Module* module : model->modules()) {
+    const auto* layer = dynamic_cast<const Linear*>(module);
+    if (layer != nullptr && layer->lora_a != nullptr) adapted[layer->weight] = layer;
+  }
+
+  const detail::Bare bare;
+  MergeReport report{.merged = int64_t(adapted.size()),
+                     .untied = spec.config.tied && !model->head().is_tied()};
+  Tally tally;
+  save_model(*model, spec, tokenizer, out, [&](const Parameter& parameter) {
+    if (parameter.trainable) {
+      ++report.replaced;
+      return read_whole(parameter).to(format);
+    }
+    Tensor frozen = read_whole(parameter).to(parameter.formats.frozen);
+    if (!is_floating(frozen.format())) {
+      ++report.dequantised;
+      frozen = frozen.to(fp64);
+    }
+    const auto layer = adapted.find(&parameter);
+    return layer == adapted.end() ? frozen.to(format) : fold(*layer->second, frozen, format, tally);
+  });
+  if (tally.changed > 0) {
+    report.error = std::sqrt(tally.error / tally.update);
+    report.vanished = double(tally.vanished) / double(tally.changed);
+  }
+  return report;
+}
+
+}  // namespace guardbit

@@ -1,0 +1,291 @@
+#include "models/model.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "engine/error.h"
+#include "models/layout.h"
+#include "models/settings.h"
+
+namespace guardbit {
+namespace {
+
+constexpr uint64_t config_size_limit = uint64_t{16} << 20;
+const std::string head_name = "lm_head.weight";
+
+// The throwing forms would turn a name that is too long, say, into an internal error.
+fs::file_type type_of(const fs::path& path) {
+  std::error_code ignored;
+  return fs::status(path, ignored).type();
+}
+bool is_folder(const fs::path& path) { return type_of(path) == fs::file_type::directory; }
+bool is_file(const fs::path& path) { return type_of(path) == fs::file_type::regular; }
+
+ModelConfig tiny_config(const Tokenizer& tokenizer) {
+  const auto id = [](std::optional<int32_t> token) { return token ? Json(*token) : Json(); };
+  const Json file{{"model_type", "llama"},
+                  {"vocab_size", tokenizer.size()},
+                  {"hidden_size", 128},
+                  {"intermediate_size", 512},
+                  {"num_hidden_layers", 4},
+                  {"num_attention_heads", 4},
+                  {"num_key_value_heads", 4},
+                  {"max_position_embeddings", 2048},
+                  {"rms_norm_eps", 1e-5},
+                  {"rope_theta", 1e4},
+                  {"tie_word_embeddings", true},
+                  {"bos_token_id", id(tokenizer.bos())},
+                  {"eos_token_id", id(tokenizer.eos())}};
+  return parse_config(file.dump(), "tiny");
+}
+
+ModelConfig read_config(const fs::path& path) {
+  return parse_config(read_file(path, config_size_limit), path.string());
+}
+
+// The folder of what is neither a file nor a folder here. `kind` is "model" or "tokenizer".
+fs::path fetch_named(const std::string& name, Fetch what, std::string_view kind,
+                     std::string_view choices) {
+  if (!is_hub_id(name) || name.ends_with(".json")) {
+    refuse(
+        "there is no {} at \"{}\": no such file or folder. Name {}, or a hub id such as "
+        "openai-community/gpt2.",
+        kind, name, choices);
+  }
+  try {
+    return fetch_model(name, what);
+  } catch (const std::runtime_error& error) {
+    // "runs/frist" is spelled like a hub id, but beside a folder `runs` it is more likely a slip.
+    const fs::path parent = fs::path(name).parent_path();
+    if (is_folder(parent)) {
+      refuse(
+          "there is no {} at \"{}\": the folder {} has no {}. Check the spelling. As a hub id: {}",
+          kind, name, parent.string(), fs::path(name).filename().string(), error.what());
+    }
+    throw;
+  }
+}
+
+void require_config(const fs::path& folder) {
+  if (is_file(folder / "config.json")) return;
+  std::string fix = "Name a folder that transformers' save_pretrained wrote.";
+  if (is_file(folder / "model" / "config.json")) {
+    fix = fmt::format("The run's model is {}.", (folder / "model").string());
+  }
+  for (const fs::path& place : {folder, folder / "adapter"}) {
+    if (!is_file(place / "adapter_config.json")) continue;
+    fix = fmt::format("Pass {} as --adapter, and its base model as --model.", place.string());
+  }
+  refuse("{} is not a model: it has no config.json. {}", folder.string(), fix);
+}
+
+Safetensors open_weights(const fs::path& folder) {
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (is_file(folder / name)) return Safetensors(folder / name);
+  }
+  if (is_file(folder / "pytorch_model.bin") || is_file(folder / "pytorch_model.bin.index.json")) {
+    refuse(
+        "{} has its weights as pytorch_model.bin, and only safetensors are read. Load it in "
+        "transformers and call save_pretrained.",
+        folder.string());
+  }
+  refuse(
+      "{} has no model.safetensors or model.safetensors.index.json. Add the weights, or name {} "
+      "to start from random ones.",
+      folder.string(), (folder / "config.json").string());
+}
+
+// The checkpoint's tensor for a parameter. A model saved without its head has no "model." or
+// "transformer." in its names, and of two tied tensors either may be the one that was kept.
+const StoredTensor* find_stored(const ModelSpec& spec, const std::string& name) {
+  const Safetensors& file = *spec.weights;
+  const std::string embedding =
+      spec.config.family == Family::gpt2 ? "transformer.wte.weight" : "model.embed_tokens.weight";
+  const bool shared = spec.config.tied && (name == embedding || name == head_name);
+  const std::string& own = shared ? embedding : name;
+  if (const StoredTensor* tensor = file.find(own)) return tensor;
+  if (own == head_name) return nullptr;
+  if (const StoredTensor* tensor = file.find(own.substr(own.find('.') + 1))) return tensor;
+  return shared ? file.find(head_name) : nullptr;
+}
+
+// As in transformers, a stored head that differs from the embedding overrules the config.
+bool has_own_head(const ModelSpec& spec) {
+  const StoredTensor* head = spec.weights->find(head_name);
+  const StoredTensor* embedding = find_stored(spec, head_name);
+  if (head == nullptr || head == embedding) return false;
+  if (head->shape != embedding->shape) return true;
+  constexpr int64_t piece = 1 << 20;
+  for (int64_t at = 0, count = element_count(head->shape); at < count; at += piece) {
+    const int64_t end = std::min(count, at + piece);
+    if (!detail::same_values(embedding->source()(at, end), head->source()(at, end))) return true;
+  }
+  return false;
+}
+
+void add_end_tokens(ModelConfig& config, const fs::path& path) {
+  if (!is_file(path)) return;
+  const Json file = read_json(path);
+  for (const int64_t id : detail::Settings(file, path.string()).integers("eos_token_id")) {
+    const bool known = std::find(config.eos.begin(), config.eos.end(), id) != config.eos.end();
+    if (!known && id >= 0 && id < config.vocabulary) config.eos.push_back(int32_t(id));
+  }
+}
+
+// Older checkpoints hold masks and RoPE tables, and some hold heads for other tasks.
+bool may_go_unused(std::string_view name) {
+  for (const char* end : {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"}) {
+    if (name.ends_with(end)) return true;
+  }
+  return name == head_name || name.starts_with("v_head.") || name.starts_with("score.");
+}
+
+void attach_weights(Transformer& model, const ModelSpec& spec) {
+  std::set<std::string> used;
+  for (Parameter* parameter : model.parameters()) {
+    const StoredTensor* found = find_stored(spec, parameter->name);
+    const std::string& name = found != nullptr ? found->name : parameter->name;
+    parameter->source = detail::stored_source(model, *parameter, *spec.weights, name);
+    used.insert(name);
+  }
+  for (const auto& [name, tensor] : spec.weights->tensors()) {
+    if (used.contains(name) || may_go_unused(name)) continue;
+    refuse(
+        "{} has a tensor \"{}\", for which the model of config.json has no place. Check that "
+        "the two files are of the same model.",
+        tensor.file->path().string(), name);
+  }
+}
+
+bool is_factor(const Parameter& parameter) {
+  return parameter.name.ends_with(".lora_A.weight") || parameter.name.ends_with(".lora_B.weight");
+}
+
+}  // namespace
+
+ModelSpec find_model(const std::string& name, Fetch what) {
+  ModelSpec spec{.name = name};
+  if (name == "tiny") {
+    spec.config = tiny_config(Tokenizer::bytes());
+    return spec;
+  }
+  if (is_file(name)) {
+    for (const char* end : {".safetensors", ".safetensors.index.json", ".bin", ".gguf", ".pt"}) {
+      if (!name.ends_with(end)) continue;
+      refuse("{} is not a whole model. Name a folder with config.json and safetensors.", name);
+    }
+    spec.config = read_config(name);
+    spec.files = {name};
+    return spec;
+  }
+
+  spec.folder = is_folder(name)
+                    ? fs::path(name)
+                    : fetch_named(name, Fetch::config, "model", "tiny, a folder, a config.json");
+  require_config(spec.folder);
+  spec.files = {spec.folder / "config.json"};
+  spec.config = read_config(spec.files.front());
+  // Only now, so that an architecture is refused before its weights are downloaded.
+  if (!is_folder(name) && what != Fetch::config) spec.folder = fetch_model(name, what);
+  add_end_tokens(spec.config, spec.folder / "generation_config.json");
+  try {
+    spec.weights = open_weights(spec.folder);
+  } catch (const InputError&) {
+    // A plan can be made before the weights have arrived.
+    if (what == Fetch::all) throw;
+    return spec;
+  }
+  spec.files.insert(spec.files.end(), spec.weights->files().begin(), spec.weights->files().end());
+  if (spec.config.tied && has_own_head(spec)) spec.config.tied = false;
+  return spec;
+}
+
+Tokenizer find_tokenizer(ModelSpec& spec, const std::string& choice) {
+  fs::path place;
+  if (choice.empty()) {
+    if (!spec.folder.empty() && is_file(spec.folder / "tokenizer.json")) place = spec.folder;
+    // Bytes would feed a trained model ids that mean something else to it.
+    for (const char* other : {"tokenizer.model", "vocab.json"}) {
+      if (spec.folder.empty() || !place.empty() || !is_file(spec.folder / other)) continue;
+      refuse(
+          "{} has {} but no tokenizer.json. Save its tokenizer again with transformers, or name "
+          "one with --tokenizer.",
+          spec.folder.string(), other);
+    }
+  } else if (choice != "bytes") {
+    place = is_file(choice) || is_folder(choice)
+                ? fs::path(choice)
+                : fetch_named(choice, Fetch::tokenizer, "tokenizer",
+                              "bytes, a folder, a tokenizer.json");
+  }
+
+  Tokenizer tokenizer = place.empty() ? Tokenizer::bytes() : Tokenizer::load(place);
+  ModelConfig& config = spec.config;
+  if (spec.name == "tiny") {
+    config = tiny_config(tokenizer);
+  } else if (tokenizer.size() > config.vocabulary) {
+    refuse(
+        "the tokenizer ({}) has {} ids, but the model {} has only {}. Name the model's own with "
+        "--tokenizer.",
+        place.empty() ? "bytes" : place.string(), tokenizer.size(), spec.name, config.vocabulary);
+  }
+  return tokenizer;
+}
+
+std::unique_ptr<Transformer> describe(const ModelSpec& spec, Seed seed) {
+  auto model = std::make_unique<Transformer>(spec.config, seed.with("weights"));
+  if (spec.has_weights()) {
+    attach_weights(*model, spec);
+  } else if (!spec.folder.empty()) {
+    // Random weights must never stand in for a checkpoint's.
+    for (Parameter* parameter : model->parameters()) {
+      parameter->source = [name = spec.name](int64_t /*begin*/, int64_t /*end*/) -> Tensor {
+        refuse("{} was found without its weights. Find it with Fetch::all to load them.", name);
+      };
+    }
+  }
+  return model;
+}
+
+std::optional<Format> stored_format(const ModelSpec& spec, const Parameter& parameter) {
+  if (spec.folder.empty() || is_factor(parameter)) return {};
+  if (!spec.has_weights()) return spec.config.declared_format;
+  const StoredTensor* tensor = find_stored(spec, parameter.name);
+  return tensor != nullptr ? tensor->format : std::nullopt;
+}
+
+void save_model(Transformer& model, const ModelSpec& spec, const Tokenizer& tokenizer,
+                const fs::path& folder, const Whole& whole) {
+  // transformers loads every tensor in the config's dtype, so that must hold them all.
+  std::optional<Format> common;
+  const Whole noting = [&](const Parameter& parameter) {
+    Tensor tensor = whole(parameter);
+    const Format format = tensor.format();
+    if (!common || holds(format, *common)) {
+      common = format;
+    } else if (!holds(*common, format)) {
+      common = fp32;
+    }
+    return tensor;
+  };
+  std::vector<TensorEntry> entries;
+  for (const Parameter* parameter : model.parameters()) {
+    if (is_factor(*parameter)) continue;
+    entries.push_back(detail::stored_entry(model, *parameter, parameter->name, noting));
+  }
+
+  detail::make_folder(folder);
+  write_safetensors(folder / "model.safetensors", entries);
+  tokenizer.save(folder);
+  if (const fs::path from = spec.folder / "generation_config.json";
+      !spec.folder.empty() && is_file(from)) {
+    write_file(folder / from.filename(), read_file(from, config_size_limit));
+  }
+  // Last, so that a new folder is not taken for a model until it is whole.
+  ModelConfig config = model.config();
+  config.tied = model.head().is_tied();
+  write_file(folder / "config.json", config_json(config, *common));
+}
+
+}  // namespace guardbit
