@@ -202,7 +202,7 @@ TEST_CASE("PEFT's ways of selecting layers are honoured") {
       R"("target_modules": null, "layers_to_transform": 1)",
       R"("target_modules": ["q_proj", "v_proj", "c_attn"], "layers_to_transform": [1, 10],
          "layers_pattern": "layers", "modules_to_save": ["score"])",
-      R"("target_modules": "all-linear", "exclude_modules": ".*(\\.0\\..*|mlp.*|[ko]_proj)")",
+      R"x("target_modules": "all-linear", "exclude_modules": ".*(\\.0\\..*|mlp.*|[ko]_proj)")x",
       R"("use_dora": false, "rank_pattern": {}, "init_lora_weights": "gaussian", "new_key": 1)");
   edit_json(adapted.config(), settings);
   CHECK(logits_of(*adapted.load()) == logits_of(*adapted.model));
