@@ -52,7 +52,7 @@ struct Op {
 };
 
 struct Input {
-  /// May be absent. A parameter is never cast: it already has the format that the recipe gave it.
+  /// May be absent. A floating parameter is not cast: the recipe already gave it its format.
   Tensor tensor;
   Role role = Role::compute;
   /// Whether `gradient` reads it.

@@ -14,7 +14,9 @@ class Hash {
  public:
   Hash() { XXH3_128bits_reset(state_.get()); }
 
-  void add(std::string_view bytes) { XXH3_128bits_update(state_.get(), bytes.data(), bytes.size()); }
+  void add(std::string_view bytes) {
+    XXH3_128bits_update(state_.get(), bytes.data(), bytes.size());
+  }
 
   std::string hex() const {
     const XXH128_hash_t digest = XXH3_128bits_digest(state_.get());

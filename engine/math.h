@@ -157,8 +157,8 @@ GUARDBIT_HOST_DEVICE T log(T x) {
   // x = 2^e m, with m in [sqrt(1/2), sqrt(2)).
   const Bits<T> biased = (bits + (to_bits(T(1)) - to_bits(T(0.70710678118654752)))) >> shift;
   const T m = from_bits<T>(bits - ((biased - bias<T>) << shift));
-  const T e = (from_bits<T>(to_bits(+integer_shifter<T>) + biased) - integer_shifter<T>)-T(
-      subnormal ? bias<T> + shift : bias<T>);
+  const T e = (from_bits<T>(to_bits(+integer_shifter<T>) + biased) -
+               integer_shifter<T>)-T(subnormal ? bias<T> + shift : bias<T>);
   const T s = (m - T(1)) / (m + T(1));
   const T y =
       e * T(detail::ln2_high) + (e * T(detail::ln2_low) + 2 * s * detail::atanh_series<1>(s * s));

@@ -10,7 +10,7 @@ int thread_count();
 void set_thread_count(int threads);
 
 /// Calls `body(begin, end)` on every piece [i * grain, (i + 1) * grain) of [0, count), in any order
-/// and on any thread. The pieces do not depend on the thread count. `body` must not throw.
+/// and on any thread. The pieces do not depend on the thread count.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -48,9 +48,14 @@ GUARDBIT_HOST_DEVICE float decode_bf16(uint16_t code) {
   return math::from_bits<float>(uint32_t{code} << 16);
 }
 
-GUARDBIT_HOST_DEVICE uint16_t encode_bf16(float x) {
+GUARDBIT_HOST_DEVICE float round_to_bf16(float x) {
   const uint32_t bits = math::to_bits(x);
-  return uint16_t(x != x ? 0x7fffU : (bits + 0x7fffU + ((bits >> 16) & 1)) >> 16);
+  const uint32_t carried = x != x ? 0x7fffffffU : bits + 0x7fffU + ((bits >> 16) & 1);
+  return math::from_bits<float>(carried & 0xffff0000U);
+}
+
+GUARDBIT_HOST_DEVICE uint16_t encode_bf16(float x) {
+  return uint16_t(math::to_bits(round_to_bf16(x)) >> 16);
 }
 
 GUARDBIT_HOST_DEVICE float decode_fp16(uint16_t code) {

@@ -35,7 +35,8 @@ Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, doubl
 
 /// cross_entropy(linear(x, head, Role::logits), targets, weight), a chunk of tokens at a time, so
 /// that the full logits never exist. It also works out its gradients as it goes, with those of the
-/// logits rounded to `compute`: put the loss scale in `weight`, where it comes before that rounding.
+/// logits rounded to `compute`: put the loss scale in `weight`, where it comes before that
+/// rounding.
 Loss head_loss(const Tensor& x, const LinearWeights& head, std::span<const int32_t> targets,
                double weight = 1);
 

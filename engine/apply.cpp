@@ -1,0 +1,98 @@
+#include "engine/apply.h"
+
+#include "engine/error.h"
+#include "engine/tape.h"
+
+namespace guardbit {
+namespace {
+
+using detail::ambient;
+
+// Without a recipe: the narrowest format that holds every input.
+Format widest(const std::vector<Input>& inputs) {
+  std::optional<Format> found;
+  for (const bool stored_too : {false, true}) {
+    for (const Input& input : inputs) {
+      if (!input.tensor || !is_floating(input.tensor.format())) continue;
+      if (input.role == Role::stored && !stored_too) continue;
+      const Format& format = input.tensor.format();
+      if (!found || holds(format, *found)) found = format;
+      if (!holds(*found, format)) found = fp32;
+    }
+    if (found) return *found;
+  }
+  return fp32;
+}
+
+Format format_of(Role role, const Formats& formats, const Tensor& stored) {
+  switch (role) {
+    case Role::compute: return formats.compute;
+    case Role::residual: return formats.residual;
+    case Role::logits: return formats.logits;
+    case Role::wide: return formats.wide();
+    case Role::stored: break;
+  }
+  return stored.format();
+}
+
+void check_devices(const Op& op, const std::vector<Input>& inputs) {
+  if (inputs.empty() || !inputs[0].tensor) refuse("{}: the first input is absent.", op.name);
+  const Device& device = inputs[0].tensor.device();
+  for (const Input& input : inputs) {
+    if (input.tensor && &input.tensor.device() != &device) {
+      refuse("{}: its inputs are on {} and on {}. Move one with Tensor::to.", op.name,
+             device.name(), input.tensor.device().name());
+    }
+  }
+}
+
+}  // namespace
+
+Tensors apply(Op op, std::vector<Input> inputs) {
+  check_devices(op, inputs);
+  const std::shared_ptr<detail::Frame> frame = ambient().frame;
+  Tape* const tape = ambient().tape;
+  const uint64_t place = frame ? frame->ops : 0;
+
+  Call call{.formats = ambient().recipe != nullptr ? frame->formats : Formats::all(widest(inputs)),
+            .seed = (frame ? frame->seed : Seed{}).with(place)};
+  bool differentiable = false;
+  for (Input& input : inputs) {
+    Tensor& x = input.tensor;
+    if (x && (x.owner() == nullptr || !is_floating(x.format()))) {
+      x = cast(x, format_of(input.role, call.formats, x));
+    }
+    call.inputs.push_back(x);
+    call.wanted.emplace_back();
+    if (op.gradient && needs_gradient(x)) {
+      // A parameter's gradient stays wide until all its uses are summed.
+      call.wanted.back() = x.owner() != nullptr ? wide_for(x.format()) : x.format();
+      differentiable = true;
+    }
+  }
+  call.output = format_of(op.output, call.formats, call.inputs[0]);
+  // The casts take no place of their own, so that every recipe draws the same random numbers.
+  if (frame) frame->ops = place + 1;
+
+  Tensors outputs = detail::run(op, Pass::forward, call, frame.get());
+  if (differentiable) {
+    // The tape knows a tensor by its handle, and an op may have returned one that it was given.
+    outputs[0] = outputs[0].broadcast(outputs[0].shape());
+    tape->record(std::move(op), std::move(call), inputs, outputs, frame);
+  }
+  return outputs;
+}
+
+Tensor cast(const Tensor& x, const Format& format) {
+  if (x.format() == format) return x;
+  Op op{.name = "cast",
+        .forward = [format](const Call& c) { return Tensors{c.inputs[0].to(format)}; }};
+  if (is_floating(format)) op.gradient = [](const Call& c) { return Tensors{c.dy}; };
+  return apply(std::move(op), {{x, Role::stored, false}})[0];
+}
+
+bool needs_gradient(const Tensor& x) {
+  return x && ambient().tape != nullptr && ambient().tape->tracks(x);
+}
+
+}  // namespace guardbit

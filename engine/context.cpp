@@ -1,0 +1,83 @@
+#include "engine/context.h"
+
+#include <atomic>
+#include <exception>
+#include <utility>
+
+#include "engine/tape.h"
+
+namespace guardbit {
+namespace detail {
+
+Ambient& ambient() {
+  thread_local Ambient current;
+  return current;
+}
+
+Bare::Bare() : hidden_(std::exchange(ambient(), {})) {}
+Bare::~Bare() { ambient() = std::move(hidden_); }
+
+Tensors run(const Op& op, Pass pass, const Call& call, const Frame* frame) {
+  const Bare bare;
+  Tensors results = pass == Pass::forward ? op.forward(call) : op.gradient(call);
+  if (pass == Pass::backward) {
+    results.resize(call.wanted.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      results[i] = call.wanted[i] && results[i] ? results[i].to(*call.wanted[i]) : Tensor();
+    }
+  }
+  if (frame != nullptr && frame->observers) {
+    for (const Observer& observer : *frame->observers) {
+      observer({op, pass, frame->path, call, results});
+    }
+  }
+  return results;
+}
+
+}  // namespace detail
+
+using detail::ambient;
+using detail::Frame;
+
+Context::Context(const Recipe& recipe, Seed seed, std::vector<Observer> observers)
+    : outer_(ambient()) {
+  ambient().recipe = &recipe;
+  ambient().seed = seed;
+  Frame root = outer_.frame ? *outer_.frame : Frame{};
+  root.formats = recipe.at(root.path);
+  root.observers = std::make_shared<const std::vector<Observer>>(std::move(observers));
+  root.seed = seed.with(root.path);
+  ambient().frame = std::make_shared<Frame>(std::move(root));
+}
+
+Context::~Context() {
+  outer_.tape = ambient().tape;
+  ambient() = std::move(outer_);
+}
+
+Scope::Scope(const Module& module)
+    : module_(module), outer_(ambient().frame), exceptions_(std::uncaught_exceptions()) {
+  static std::atomic<uint64_t> segments = 0;
+  detail::Ambient& now = ambient();
+  if (module.on_enter) module.on_enter(Pass::forward);
+  // Backward meets the marks in reverse, and so leaves the module where forward went in.
+  if (now.tape != nullptr) now.tape->mark(module.on_exit);
+
+  Frame frame{.path = module.path(), .seed = now.seed.with(module.path())};
+  if (now.recipe != nullptr) frame.formats = now.recipe->at(module.path());
+  if (outer_) {
+    frame.observers = outer_->observers;
+    frame.segment = outer_->segment;
+  }
+  if (module.recompute) frame.segment = ++segments;
+  now.frame = std::make_shared<Frame>(std::move(frame));
+}
+
+Scope::~Scope() noexcept(false) {
+  ambient().frame = std::move(outer_);
+  if (std::uncaught_exceptions() > exceptions_) return;
+  if (ambient().tape != nullptr) ambient().tape->mark(module_.on_enter);
+  if (module_.on_exit) module_.on_exit(Pass::forward);
+}
+
+}  // namespace guardbit

@@ -1,0 +1,136 @@
+#include "engine/module.h"
+
+#include "engine/error.h"
+
+namespace guardbit {
+namespace {
+
+std::string join_path(const std::string& parent, std::string_view name) {
+  return parent.empty() ? std::string(name) : fmt::format("{}.{}", parent, name);
+}
+
+// Loading needs no more memory than the tensors themselves and one piece.
+constexpr int64_t piece_size = 1 << 22;
+
+Tensor read_matrix(const Parameter& parameter, const Format& format, Device& device) {
+  Tensor out = Tensor::empty(parameter.shape, format, device);
+  const int64_t width = out.size(1);
+  const int64_t rows = std::max<int64_t>(1, piece_size / width);
+  for (int64_t row = 0; row < out.size(0); row += rows) {
+    const int64_t end = std::min(out.size(0), row + rows);
+    const Tensor piece = parameter.source(row * width, end * width);
+    out.sliced(0, row, end).assign(piece.reshaped({end - row, width}));
+  }
+  return out;
+}
+
+}  // namespace
+
+Source constant_source(double value) {
+  return [value](int64_t begin, int64_t end) {
+    return Tensor::scalar(value, fp64).broadcast({end - begin});
+  };
+}
+
+Source uniform_source(double bound, Seed seed) {
+  return [=](int64_t begin, int64_t end) {
+    return uniform({end - begin}, -bound, bound, seed, begin);
+  };
+}
+
+Source normal_source(double deviation, Seed seed) {
+  return [=](int64_t begin, int64_t end) { return normal({end - begin}, deviation, seed, begin); };
+}
+
+Source tensor_source(const Tensor& tensor) {
+  const Tensor flat = tensor.to(cpu()).reshaped({tensor.count()});
+  return [flat](int64_t begin, int64_t end) { return flat.sliced(0, begin, end); };
+}
+
+Tensor Parameter::read(int64_t begin, int64_t end, const Format& format, Device& device) const {
+  Tensor out = Tensor::empty({end - begin}, format, device);
+  for (int64_t at = begin; at < end; at += piece_size) {
+    const int64_t stop = std::min(end, at + piece_size);
+    out.sliced(0, at - begin, stop - begin).assign(source(at, stop));
+  }
+  return out;
+}
+
+void Parameter::accumulate(const Tensor& contribution) {
+  const Tensor term = contribution.reshaped({contribution.count()}).to(formats.reduce);
+  if (!gradient) {
+    gradient = term.to(formats.grads);
+    return;
+  }
+  // Not in place: the first term may be a tensor that the caller still holds.
+  const Tensor total = Tensor::empty(term.shape(), formats.grads, term.device());
+  if (total.count() > 0) {
+    term.device().add(std::array{gradient.array(), term.array()}, total.array(), total.count());
+  }
+  gradient = total;
+}
+
+Module::Module(Module& parent, std::string_view name) : path_(join_path(parent.path_, name)) {
+  parent.children_.push_back(this);
+}
+
+std::vector<Module*> Module::modules() {
+  std::vector<Module*> all{this};
+  for (Module* child : children_) {
+    const std::vector<Module*> inside = child->modules();
+    all.insert(all.end(), inside.begin(), inside.end());
+  }
+  return all;
+}
+
+Parameter* Module::add_parameter(std::string_view name, Shape shape, Source source, Reach reach) {
+  parameters_.push_back(std::make_unique<Parameter>(Parameter{.name = join_path(path_, name),
+                                                              .shape = std::move(shape),
+                                                              .source = std::move(source),
+                                                              .reach = reach}));
+  return parameters_.back().get();
+}
+
+std::vector<Parameter*> Module::own_parameters() const {
+  std::vector<Parameter*> own;
+  own.reserve(parameters_.size());
+  for (const auto& parameter : parameters_) own.push_back(parameter.get());
+  return own;
+}
+
+std::vector<Parameter*> Module::parameters() {
+  std::vector<Parameter*> all;
+  for (const Module* module : modules()) {
+    for (const auto& parameter : module->parameters_) all.push_back(parameter.get());
+  }
+  return all;
+}
+
+void resolve(Module& model, const Recipe& recipe) {
+  std::vector<std::string> paths;
+  for (const Module* module : model.modules()) {
+    paths.push_back(module->path());
+    for (Parameter* parameter : module->own_parameters()) {
+      parameter->formats = recipe.at(module->path(), parameter->reach);
+    }
+  }
+  recipe.check(paths);
+}
+
+void fill(Module& model, const Recipe& recipe, Device& device) {
+  resolve(model, recipe);
+  for (Parameter* p : model.parameters()) {
+    const Format& format = p->value_format();
+    if (p->trainable) {
+      p->master = p->read(0, p->count(), p->formats.weights, device);
+      p->value = p->master.to(format).reshaped(p->shape);
+    } else if (format.scaling == Scaling::none) {
+      p->value = p->read(0, p->count(), format, device).reshaped(p->shape);
+    } else {
+      p->value = read_matrix(*p, format, device);
+    }
+    p->value.set_owner(p);
+  }
+}
+
+}  // namespace guardbit

@@ -1,0 +1,163 @@
+#include <bit>
+
+#include "engine/parallel.h"
+#include "ops/operands.h"
+#include "ops/transformer.h"
+
+namespace guardbit {
+
+using namespace detail;
+
+Rows::Rows(const std::vector<int32_t>& lengths, Device& device, int32_t past) {
+  if (lengths.empty() || past < 0 || (past > 0 && lengths.size() > 1)) {
+    refuse("Rows: it takes at least one row, and exactly one with a cache, not {}.",
+           lengths.size());
+  }
+  State state{.offsets = {0}, .past = past};
+  for (const int32_t length : lengths) {
+    if (length < 1) refuse("Rows: a row has {} tokens, and needs at least one.", length);
+    state.offsets.push_back(state.offsets.back() + length);
+    for (int32_t i = 0; i < length; ++i) state.positions.push_back(past + i);
+    state.longest = std::max(state.longest, past + length);
+  }
+  state.device_offsets = Tensor::indices(state.offsets, device);
+  state.device_positions = Tensor::indices(state.positions, device);
+  state_ = std::make_shared<const State>(std::move(state));
+}
+
+struct Rotary::State {
+  std::vector<double> frequencies;
+  Tensors tables;  // One for each format and device that has been asked for.
+};
+
+Rotary::Rotary(std::vector<double> frequencies)
+    : state_(std::make_shared<State>(State{std::move(frequencies)})) {
+  if (state_->frequencies.empty()) refuse("Rotary: it needs at least one frequency.");
+}
+
+int64_t Rotary::head_size() const { return 2 * std::ssize(state_->frequencies); }
+
+Tensor Rotary::table(int64_t positions, const Format& wide, Device& device) const {
+  const auto same_kind = [&](const Tensor& t) {
+    return t.format() == wide && &t.device() == &device;
+  };
+  for (const Tensor& table : state_->tables) {
+    if (same_kind(table) && table.size(0) >= positions) return table;
+  }
+  // Doubling, so that decoding does not rebuild it for each token.
+  const Tensor table =
+      Tensor::empty({int64_t(std::bit_ceil(uint64_t(positions))), head_size()}, fp64);
+  auto* values = static_cast<double*>(table.data());
+  const int64_t half = head_size() / 2;
+  parallel_for(table.size(0), 64, [&](int64_t begin, int64_t end) {
+    for (int64_t p = begin; p < end; ++p) {
+      for (int64_t i = 0; i < half; ++i) {
+        const math::Rotation r = math::rotation(double(p) * state_->frequencies[i] / math::two_pi);
+        values[2 * p * half + i] = r.cos;
+        values[(2 * p + 1) * half + i] = r.sin;
+      }
+    }
+  });
+  std::erase_if(state_->tables, same_kind);
+  return state_->tables.emplace_back(table.to(wide).to(device));
+}
+
+namespace {
+
+void check_heads(std::string_view op, const Tensor& x, int64_t tokens, int64_t head_size,
+                 const Rows& rows) {
+  if (x.rank() != 2 || x.size(0) != tokens || head_size < 1 || x.size(1) == 0 ||
+      x.size(1) % head_size != 0) {
+    refuse("{}: the shape {} is not {} tokens of heads of size {}.", op, to_string(x.shape()),
+           tokens, head_size);
+  }
+  if (&rows.device_offsets().device() != &x.device()) {
+    refuse("{}: the input is on {}, and its Rows must be too.", op, x.device().name());
+  }
+}
+
+Tensor rotate(const Tensor& x, const Rotary& rotary, const Rows& rows, const Format& format,
+              bool inverse) {
+  const Tensor in = x.contiguous();
+  const Tensor table = rotary.table(rows.longest(), wide_for(x.format()), x.device());
+  Tensor out = empty_like(x, format);
+  kernels(x).rope({in.array(), out.array(), table.array(), index_data(rows.device_positions()),
+                   x.size(0), x.size(1) / rotary.head_size(), rotary.head_size(), inverse});
+  return out;
+}
+
+// Holds the tensors that a kernel's description points into.
+struct AttentionOperands {
+  Tensor q, k, v;
+
+  // The casts act only on a parameter, which `apply` leaves as it is.
+  explicit AttentionOperands(const Call& c)
+      : q(as_rows(c.inputs[0].to(c.output))),
+        k(as_rows(c.inputs[1].to(c.output))),
+        v(as_rows(c.inputs[2].to(c.output))) {}
+
+  Attention describe(const Call& c, const Tensors& outputs, const Rows& rows,
+                     int64_t head_size) const {
+    return {.q = matrix(q),
+            .k = matrix(k),
+            .v = matrix(v),
+            .heads = q.size(1) / head_size,
+            .kv_heads = k.size(1) / head_size,
+            .head_size = head_size,
+            .offsets = rows.offsets(),
+            .device_offsets = index_data(rows.device_offsets()),
+            .past = rows.past(),
+            .scores = c.formats.scores,
+            .compute = c.output,
+            .out = outputs[0].array(),
+            .log_sums = outputs[1].array()};
+  }
+};
+
+}  // namespace
+
+Tensor rope(const Tensor& x, const Rotary& rotary, const Rows& rows) {
+  check_heads("rope", x, rows.tokens(), rotary.head_size(), rows);
+  const auto forward = [=](const Call& c) {
+    return Tensors{rotate(c.inputs[0], rotary, rows, c.output, false)};
+  };
+  const auto gradient = [=](const Call& c) {
+    return Tensors{rotate(c.dy, rotary, rows, *c.wanted[0], true)};
+  };
+  return apply({.name = "rope", .forward = forward, .gradient = gradient},
+               {{x, Role::compute, false}})[0];
+}
+
+Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Rows& rows,
+                        int64_t head_size) {
+  check_heads("causal_attention", q, rows.tokens(), head_size, rows);
+  check_heads("causal_attention", k, rows.past() + rows.tokens(), head_size, rows);
+  if (k.shape() != v.shape() || q.size(1) % k.size(1) != 0) {
+    refuse("causal_attention: k {} and v {} must match, with a head count that divides q's {}.",
+           to_string(k.shape()), to_string(v.shape()), to_string(q.shape()));
+  }
+
+  const auto forward = [=](const Call& c) {
+    const AttentionOperands in(c);
+    const Tensors out{empty_like(in.q, c.output),
+                      Tensor::empty({in.q.size(1) / head_size, rows.tokens()}, wide_for(c.output),
+                                    in.q.device())};
+    kernels(in.q).attention(in.describe(c, out, rows, head_size));
+    return out;
+  };
+  const auto gradient = [=](const Call& c) {
+    if (rows.past() > 0) refuse("causal_attention: there is no gradient through a cache.");
+    const AttentionOperands in(c);
+    const Tensor dy = c.dy.contiguous();
+    const Tensors out{empty_like(in.q, c.output), empty_like(in.k, c.output),
+                      empty_like(in.v, c.output)};
+    kernels(dy).attention_gradient(in.describe(c, c.outputs, rows, head_size),
+                                   {dy.array(), out[0].array(), out[1].array(), out[2].array()});
+    return out;
+  };
+  return apply(
+      {.name = "attention", .forward = forward, .gradient = gradient, .keeps_result = true},
+      {{q}, {k}, {v}})[0];
+}
+
+}  // namespace guardbit

@@ -1,0 +1,148 @@
+#include "ops/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/device.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu/kernels-inl.h"
+
+#if HWY_ONCE
+
+#include <cstdlib>
+
+#include "engine/error.h"
+#include "engine/text.h"
+#include "ops/cpu/isa.h"
+
+namespace guardbit {
+namespace detail {
+namespace {
+
+struct Isa {
+  std::string_view name;
+  int64_t target;
+};
+
+// Highway numbers better targets lower.
+constexpr std::array isas{Isa{"avx512", HWY_AVX3}, Isa{"avx2", HWY_AVX2}, Isa{"neon", HWY_NEON},
+                          Isa{"scalar", HWY_SCALAR}};
+
+std::vector<std::string> isa_names(int64_t targets) {
+  std::vector<std::string> names;
+  for (const Isa& isa : isas) {
+    if ((isa.target & targets) != 0) names.emplace_back(isa.name);
+  }
+  return names;
+}
+
+// Asked once, before any cap hides some of them.
+int64_t usable_targets() {
+  static const int64_t targets = (hwy::SupportedTargets() & HWY_TARGETS) | HWY_SCALAR;
+  return targets;
+}
+
+void cap_isa(std::string_view name) {
+  usable_targets();
+  for (const Isa& isa : isas) {
+    if (isa.name == lower_case(name)) return hwy::DisableTargets(isa.target - 1);
+  }
+  refuse("GUARDBIT_ISA: \"{}\" is no instruction set. {}", name, choices(name, isa_names(~0)));
+}
+
+HWY_EXPORT(convert);
+HWY_EXPORT(add);
+HWY_EXPORT(gemm);
+HWY_EXPORT(map);
+HWY_EXPORT(reduce);
+HWY_EXPORT(dropout);
+HWY_EXPORT(gather_rows);
+HWY_EXPORT(scatter_rows);
+HWY_EXPORT(norm);
+HWY_EXPORT(norm_gradient);
+HWY_EXPORT(rope);
+HWY_EXPORT(attention);
+HWY_EXPORT(attention_gradient);
+HWY_EXPORT(softmax);
+HWY_EXPORT(cross_entropy);
+HWY_EXPORT(square_sums);
+HWY_EXPORT(adamw);
+
+class Cpu final : public Kernels {
+ public:
+  Cpu() {
+    const char* cap = std::getenv("GUARDBIT_ISA");
+    if (cap != nullptr && *cap != '\0') cap_isa(cap);
+  }
+
+  std::string_view name() const override { return "cpu"; }
+  std::string description() const override {
+    return fmt::format("CPU, {}, {} thread{}",
+                       isa_names((hwy::SupportedTargets() & HWY_TARGETS) | HWY_SCALAR).front(),
+                       thread_count(), thread_count() == 1 ? "" : "s");
+  }
+
+  void* allocate(int64_t bytes) override { return pool_allocate(bytes); }
+  void release(void* data, int64_t bytes) noexcept override { pool_release(data, bytes); }
+  int64_t memory_limit() const override { return host_memory_limit(); }
+  int64_t peak_memory() const override { return peak_resident_bytes(); }
+  void upload(void* to, const void* from, int64_t bytes) override { memcpy(to, from, bytes); }
+  void download(void* to, const void* from, int64_t bytes) override { memcpy(to, from, bytes); }
+  void synchronize() override {}
+  void zero(void* data, int64_t bytes) override {
+    parallel_for(bytes, 1 << 20, [&](int64_t begin, int64_t end) {
+      memset(static_cast<char*>(data) + begin, 0, end - begin);
+    });
+  }
+
+  void convert(const View& from, const View& to) override {
+    HWY_DYNAMIC_DISPATCH(convert)(from, to);
+  }
+  void add(std::span<const Array> terms, Array out, int64_t count) override {
+    HWY_DYNAMIC_DISPATCH(add)(terms, out, count);
+  }
+  void gemm(const Gemm& g) override { HWY_DYNAMIC_DISPATCH(gemm)(g); }
+  void map(const Map& m) override { HWY_DYNAMIC_DISPATCH(map)(m); }
+  void reduce(const Reduce& r) override { HWY_DYNAMIC_DISPATCH(reduce)(r); }
+  void dropout(const Dropout& d) override { HWY_DYNAMIC_DISPATCH(dropout)(d); }
+  void gather_rows(const GatherRows& g) override { HWY_DYNAMIC_DISPATCH(gather_rows)(g); }
+  void scatter_rows(const ScatterRows& s) override { HWY_DYNAMIC_DISPATCH(scatter_rows)(s); }
+  void norm(const Norm& n, Array y) override { HWY_DYNAMIC_DISPATCH(norm)(n, y); }
+  void norm_gradient(const Norm& n, const NormGradient& g) override {
+    HWY_DYNAMIC_DISPATCH(norm_gradient)(n, g);
+  }
+  void rope(const Rope& r) override { HWY_DYNAMIC_DISPATCH(rope)(r); }
+  void attention(const Attention& a) override { HWY_DYNAMIC_DISPATCH(attention)(a); }
+  void attention_gradient(const Attention& a, const AttentionGradient& g) override {
+    HWY_DYNAMIC_DISPATCH(attention_gradient)(a, g);
+  }
+  void softmax(const Softmax& s) override { HWY_DYNAMIC_DISPATCH(softmax)(s); }
+  void cross_entropy(const CrossEntropy& c) override { HWY_DYNAMIC_DISPATCH(cross_entropy)(c); }
+  void square_sums(std::span<const Run> runs, double* sums) override {
+    HWY_DYNAMIC_DISPATCH(square_sums)(runs, sums);
+  }
+  void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& settings,
+             const element::StepTotals* totals) override {
+    HWY_DYNAMIC_DISPATCH(adamw)(tensors, settings, totals);
+  }
+
+  int64_t head_chunk() const override { return 256; }
+};
+
+}  // namespace
+}  // namespace detail
+
+Device& cpu() {
+  static Device& forever = *new detail::Cpu;  // It must outlive every static tensor.
+  return forever;
+}
+
+std::vector<std::string> cpu_isas() { return detail::isa_names(detail::usable_targets()); }
+
+void set_cpu_isa(std::string_view name) {
+  cpu();  // Its constructor reads GUARDBIT_ISA, which must not come after this.
+  detail::cap_isa(name);
+}
+
+}  // namespace guardbit
+
+#endif

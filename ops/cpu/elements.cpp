@@ -1,0 +1,204 @@
+// Kernels in which each element stands alone.
+
+#include "ops/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/elements.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu/kernels-inl.h"
+#include "ops/element_math.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace guardbit::detail::HWY_NAMESPACE {
+namespace {
+
+// Calls body(first, count) for each strip of [0, count), across the threads.
+template <class Body>
+void for_strips(int64_t count, const Body& body) {
+  parallel_for(count, task_size, [&](int64_t begin, int64_t end) HWY_ATTR {
+    for (int64_t i = begin; i < end; i += strip) body(i, std::min(strip, end - i));
+  });
+}
+
+template <class T>
+using StripFunction = void (*)(const T* a, const T* b, const T* dy, int64_t count, T* out,
+                               T* out_b);
+
+template <class F, class T>
+void values(const T* a, const T* b, const T*, int64_t count, T* out, T*) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    if constexpr (element::is_binary<F>) {
+      out[i] = F::value(a[i], b[i]);
+    } else {
+      out[i] = F::value(a[i]);
+    }
+  }
+}
+
+// In a function of its own because a struct inside an `omp simd` loop is given memory for each
+// lane, which stops the loop from being vectorised.
+template <class F, class T>
+HWY_INLINE void both_gradients(T a, T b, T dy, T* da, T* db) {
+  const element::Pair<T> d = F::gradient(a, b, dy);
+  *da = d.a;
+  *db = d.b;
+}
+
+template <class F, class T>
+void gradients(const T* a, const T* b, const T* dy, int64_t count, T* da, T* db) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    if constexpr (element::is_binary<F>) {
+      both_gradients<F>(a[i], b[i], dy[i], da + i, db + i);
+    } else {
+      da[i] = F::gradient(a[i], dy[i]);
+    }
+  }
+}
+
+template <class T>
+void map_as(const Map& m) {
+  StripFunction<T> function = nullptr;
+  element::with_function(m.function,
+                         [&]<class F>(F) { function = m.dy ? gradients<F, T> : values<F, T>; });
+  T scalar[strip];
+  if (m.b_is_scalar) std::fill_n(scalar, strip, T(*read(m.b, 1, scalar)));
+  for_strips(m.count, [&](int64_t i, int64_t count) HWY_ATTR {
+    alignas(64) T buffers[5][strip];
+    const auto at = [i](Array array) { return array ? array + i : array; };
+    const T* a = read(at(m.a), count, buffers[0]);
+    const T* b = m.b && !m.b_is_scalar ? read(at(m.b), count, buffers[1]) : scalar;
+    const T* dy = m.dy ? read(at(m.dy), count, buffers[2]) : nullptr;
+    T* out = staging(at(m.out), buffers[3]);
+    T* out_b = staging(at(m.out_b), buffers[4]);
+    function(a, b, dy, count, out, out_b);
+    write(out, count, at(m.out));
+    write(out_b, count, at(m.out_b));
+  });
+}
+
+template <class T>
+void add_to(T* total, Array term, int64_t count, T* buffer) {
+  const T* values = read(term, count, buffer);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) total[i] += values[i];
+}
+
+template <class T>
+void add_as(std::span<const Array> terms, Array out, int64_t count) {
+  for_strips(count, [&](int64_t i, int64_t n) HWY_ATTR {
+    alignas(64) T total[strip], buffer[strip];
+    decode(terms[0] + i, n, total);
+    for (const Array& term : terms.subspan(1)) add_to(total, term + i, n, buffer);
+    encode(total, n, out + i);
+  });
+}
+
+template <class T>
+void scatter_rows_as(const ScatterRows& s) {
+  parallel_for(s.groups, rows_per_task(s.width), [&](int64_t begin, int64_t end) HWY_ATTR {
+    const Scratch<T> total(s.width), buffer(s.width);
+    for (int64_t g = begin; g < end; ++g) {
+      decode<T>(s.in + s.order[s.starts[g]] * s.width, s.width, total);
+      for (int64_t i = s.starts[g] + 1; i < s.starts[g + 1]; ++i) {
+        add_to<T>(total, s.in + s.order[i] * s.width, s.width, buffer);
+      }
+      encode<T>(total, s.width, s.out + s.targets[g] * s.width);
+    }
+  });
+}
+
+template <class T>
+void dropout_as(const Dropout& d) {
+  parallel_for(d.rows, rows_per_task(d.columns), [&](int64_t begin, int64_t end) HWY_ATTR {
+    const Scratch<T> buffer(d.columns);
+    T* const row = buffer;
+    const Dropout local = d;  // The compiler cannot tell that `row` leaves `d` alone.
+    for (int64_t i = begin; i < end; ++i) {
+      decode(d.in + i * d.columns, d.columns, row);
+#pragma omp simd
+      for (int64_t j = 0; j < local.columns; ++j) {
+        row[j] = element::dropout(row[j], local.probability, local.seed,
+                                  i * local.width + local.first + j);
+      }
+      encode(row, d.columns, d.out + i * d.columns);
+    }
+  });
+}
+
+template <class T>
+void adamw_strip(const AdamTensor& t, const element::AdamUpdate<T> update, int64_t at,
+                 int64_t count) {
+  alignas(64) T gradient[strip], weights[strip], first[strip], second[strip];
+  decode(t.gradient + at, count, gradient);
+  decode(t.weights + at, count, weights);
+  decode(t.first + at, count, first);
+  decode(t.second + at, count, second);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) update(gradient[i], weights[i], first[i], second[i]);
+  encode(weights, count, t.weights + at);
+  encode(first, count, t.first + at);
+  encode(second, count, t.second + at);
+  // From the stored weights, so that a resumed run, which has only those, gets the same copy.
+  if (t.working) encode(read(t.weights + at, count, weights), count, t.working + at);
+}
+
+// Calls body(tensor, first, count, place) for each unit of each tensor, across the threads.
+template <class Tensor, class Body>
+void for_units(std::span<const Tensor> tensors, const Body& body) {
+  std::vector<int64_t> starts{0};
+  for (const Tensor& t : tensors) starts.push_back(starts.back() + ceil_div(t.count, unit_size));
+  parallel_for(starts.back(), task_size / unit_size, [&](int64_t begin, int64_t end) HWY_ATTR {
+    for (int64_t unit = begin; unit < end; ++unit) {
+      const int64_t i = std::upper_bound(starts.begin(), starts.end(), unit) - starts.begin() - 1;
+      const int64_t first = (unit - starts[i]) * unit_size;
+      body(tensors[i], first, std::min(unit_size, tensors[i].count - first), unit);
+    }
+  });
+}
+
+}  // namespace
+
+void map(const Map& m) {
+  any_fp64({m.a, m.b, m.dy, m.out, m.out_b}) ? map_as<double>(m) : map_as<float>(m);
+}
+
+void add(std::span<const Array> terms, Array out, int64_t count) {
+  const auto is_wide = [&](const Array& term) { return any_fp64({term, out}); };
+  std::any_of(terms.begin(), terms.end(), is_wide) ? add_as<double>(terms, out, count)
+                                                   : add_as<float>(terms, out, count);
+}
+
+void scatter_rows(const ScatterRows& s) {
+  any_fp64({s.in, s.out}) ? scatter_rows_as<double>(s) : scatter_rows_as<float>(s);
+}
+
+void dropout(const Dropout& d) {
+  any_fp64({d.in, d.out}) ? dropout_as<double>(d) : dropout_as<float>(d);
+}
+
+void square_sums(std::span<const Run> runs, double* sums) {
+  for_units(runs, [&](const Run& run, int64_t first, int64_t count, int64_t unit) HWY_ATTR {
+    alignas(64) double buffer[unit_size];
+    const double* values = read(run.array + first, count, buffer);
+    sums[unit] = dot(values, values, count);
+  });
+}
+
+void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& settings,
+           const element::StepTotals* totals) {
+  if (!totals->finite()) return;
+  for_units(tensors, [&](const AdamTensor& t, int64_t first, int64_t count, int64_t) HWY_ATTR {
+    const bool wide = any_fp64({t.weights, t.gradient, t.first, t.second, t.working});
+    for (int64_t i = 0; i < count; i += strip) {
+      const int64_t n = std::min(strip, count - i);
+      wide ? adamw_strip<double>(t, {settings, *totals, t.decays}, first + i, n)
+           : adamw_strip<float>(t, {settings, *totals, t.decays}, first + i, n);
+    }
+  });
+}
+
+}  // namespace guardbit::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace guardbit {
+
+/// The instruction sets that this build can use on this CPU, best first; the last is "scalar".
+/// All give the same bits.
+std::vector<std::string> cpu_isas();
+
+/// Caps the instruction set for the whole process, as GUARDBIT_ISA does at its start.
+void set_cpu_isa(std::string_view name);
+
+}  // namespace guardbit

@@ -1,0 +1,167 @@
+#include "ops/cpu/memory.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "engine/error.h"
+#include "engine/parallel.h"
+#include "engine/text.h"
+
+namespace guardbit::detail {
+namespace {
+
+constexpr int64_t alignment = 256;
+
+// AddressSanitizer sees an overrun only if every buffer is an allocation of its own.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool reuse = false;
+#else
+constexpr bool reuse = true;
+#endif
+
+[[noreturn]] void out_of_memory(int64_t bytes) {
+  fail("out of memory: {} more were needed. Lower --micro-batch or --seq-len, or add --recompute.",
+       byte_size(double(bytes)));
+}
+
+void* allocate_alone(int64_t bytes) {
+  void* data = nullptr;
+  if (posix_memalign(&data, alignment, std::max<int64_t>(bytes, 1)) != 0) out_of_memory(bytes);
+  return data;
+}
+
+// Best fit over large mappings. Pages count as memory only once they are touched.
+class Pool {
+ public:
+  void* allocate(int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    if (by_size_.lower_bound({bytes, nullptr}) == by_size_.end()) grow(bytes);
+    const auto [size, start] = *by_size_.lower_bound({bytes, nullptr});
+    remove(start);
+    if (size > bytes) insert(start + bytes, size - bytes);
+    return start;
+  }
+
+  void release(char* start, int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    if (by_start_.contains(start + bytes) && !mappings_.contains(start + bytes)) {
+      bytes += remove(start + bytes);
+    }
+    auto before = by_start_.lower_bound(start);
+    if (before != by_start_.begin() && !mappings_.contains(start)) {
+      --before;
+      if (before->first + before->second == start) {
+        start = before->first;
+        bytes += remove(start);
+      }
+    }
+    insert(start, bytes);
+  }
+
+ private:
+  void grow(int64_t bytes) {
+    // Mappings that lie wholly idle were too small for this request: give them back first.
+    std::erase_if(mappings_, [&](const auto& mapping) {
+      const auto block = by_start_.find(mapping.first);
+      if (block == by_start_.end() || block->second != mapping.second) return false;
+      munmap(mapping.first, remove(mapping.first));
+      return true;
+    });
+    const int64_t size = round_up(std::max<int64_t>(bytes, 256 << 20), 2 << 20);
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) out_of_memory(bytes);
+    madvise(start, size, MADV_HUGEPAGE);
+    mappings_[static_cast<char*>(start)] = size;
+    insert(static_cast<char*>(start), size);
+  }
+
+  void insert(char* start, int64_t bytes) {
+    by_start_[start] = bytes;
+    by_size_.emplace(bytes, start);
+  }
+
+  int64_t remove(char* start) {
+    const int64_t bytes = by_start_.extract(start).mapped();
+    by_size_.erase({bytes, start});
+    return bytes;
+  }
+
+  std::mutex mutex_;
+  std::map<char*, int64_t> mappings_, by_start_;
+  std::set<std::pair<int64_t, char*>> by_size_;
+};
+
+Pool& pool() {
+  static Pool& forever = *new Pool;  // A static tensor may be released after any other static.
+  return forever;
+}
+
+struct ScratchStack {
+  struct Slot {
+    std::unique_ptr<void, decltype(&free)> data{nullptr, free};
+    int64_t bytes = -1;
+  };
+  std::vector<Slot> slots;
+  size_t depth = 0;
+};
+
+thread_local ScratchStack scratch;
+
+}  // namespace
+
+void* pool_allocate(int64_t bytes) {
+  return reuse ? pool().allocate(round_up(bytes, alignment)) : allocate_alone(bytes);
+}
+
+void pool_release(void* data, int64_t bytes) noexcept {
+  reuse ? pool().release(static_cast<char*>(data), round_up(bytes, alignment)) : free(data);
+}
+
+void* push_scratch(int64_t bytes) {
+  if (scratch.depth == scratch.slots.size()) scratch.slots.emplace_back();
+  ScratchStack::Slot& slot = scratch.slots[scratch.depth];
+  if (slot.bytes < bytes || !reuse) {
+    slot.data.reset(allocate_alone(bytes));
+    slot.bytes = bytes;
+  }
+  ++scratch.depth;
+  return slot.data.get();
+}
+
+void pop_scratch() noexcept { --scratch.depth; }
+
+int64_t l2_cache_bytes() {
+  static const int64_t bytes = std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10);
+  return bytes;
+}
+
+int64_t host_memory_limit() {
+  int64_t limit = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t bytes = 0; std::ifstream(path) >> bytes) limit = std::min(limit, bytes);
+  }
+  rlimit address_space{};
+  getrlimit(RLIMIT_AS, &address_space);
+  return int64_t(std::min<rlim_t>(limit, address_space.rlim_cur));
+}
+
+// getrusage would report the peak of the process that started this one, if that was larger.
+int64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  int64_t kilobytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:") status >> kilobytes;
+  }
+  return kilobytes * 1024;
+}
+
+}  // namespace guardbit::detail

@@ -1,0 +1,217 @@
+// Reductions along a row, and the kernels that are little more than that.
+
+#include "ops/cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/rows.cpp"
+#include <hwy/foreach_target.h>
+
+#include "ops/cpu/kernels-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace guardbit::detail::HWY_NAMESPACE {
+namespace {
+
+constexpr int sum_lanes = 32;
+
+// Element i goes to lane i % 32, and the lanes are folded in halves. `step(lane, x, y)` takes in
+// one vector; a short last group is filled up with `neutral`.
+template <class T, class Step, class Join>
+HWY_INLINE T fold(const T* x, const T* y, int64_t count, T neutral, const Step& step,
+                  const Join& join) {
+  const hn::ScalableTag<T> d;
+  constexpr int vectors = sum_lanes / lanes<T>;
+  hn::Vec<decltype(d)> totals[vectors];
+  for (auto& total : totals) total = hn::Set(d, neutral);
+  const auto take = [&](const T* xs, const T* ys) HWY_ATTR {
+#pragma GCC unroll 8
+    for (int v = 0; v < vectors; ++v) {
+      totals[v] = step(totals[v], hn::LoadU(d, xs + v * lanes<T>), hn::LoadU(d, ys + v * lanes<T>));
+    }
+  };
+  int64_t i = 0;
+  for (; i + sum_lanes <= count; i += sum_lanes) take(x + i, y + i);
+  T xs[sum_lanes], ys[sum_lanes];
+  if (i < count) {
+#pragma omp simd
+    for (int64_t j = 0; j < sum_lanes; ++j) {
+      xs[j] = i + j < count ? x[i + j] : neutral;
+      ys[j] = i + j < count ? y[i + j] : neutral;
+    }
+    take(xs, ys);
+  }
+  for (int v = 0; v < vectors; ++v) hn::StoreU(totals[v], d, xs + v * lanes<T>);
+#pragma GCC unroll 8
+  for (int half = sum_lanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 16
+    for (int j = 0; j < half; ++j) xs[j] = join(xs[j], xs[j + half]);
+  }
+  return xs[0];
+}
+
+}  // namespace
+
+template <class T>
+T sum_of(const T* x, int64_t count) {
+  const auto step = [](auto total, auto a, auto) HWY_ATTR { return hn::Add(total, a); };
+  return fold(x, x, count, T(0), step, std::plus<T>());
+}
+
+template <class T>
+T dot(const T* x, const T* y, int64_t count) {
+  const auto step = [](auto total, auto a, auto b)
+                        HWY_ATTR { return hn::Add(total, hn::Mul(a, b)); };
+  return fold(x, y, count, T(0), step, std::plus<T>());
+}
+
+template <class T>
+T largest(const T* x, int64_t count) {
+  const auto step = [](auto top, auto a, auto) HWY_ATTR { return hn::Max(top, a); };
+  return fold(x, x, count, -math::infinity<T>, step, [](T a, T b) { return a > b ? a : b; });
+}
+
+template <class T>
+T exponentials(const T* x, int64_t count, T shift, T scale, T* to) {
+  const int64_t whole = count / lanes<T> * lanes<T>;
+#pragma omp simd
+  for (int64_t i = 0; i < whole; ++i) to[i] = math::exp((x[i] - shift) * scale);
+  // One more vector is much cheaper than a scalar tail, and attention's rows are short.
+  if (whole < count) {
+    T tail[lanes<T>] = {};
+    std::copy(x + whole, x + count, tail);
+#pragma omp simd
+    for (int i = 0; i < lanes<T>; ++i) tail[i] = math::exp((tail[i] - shift) * scale);
+    std::copy_n(tail, count - whole, to + whole);
+  }
+  return sum_of(to, count);
+}
+
+template float sum_of(const float*, int64_t);
+template double sum_of(const double*, int64_t);
+template float dot(const float*, const float*, int64_t);
+template double dot(const double*, const double*, int64_t);
+template float largest(const float*, int64_t);
+template double largest(const double*, int64_t);
+template float exponentials(const float*, int64_t, float, float, float*);
+template double exponentials(const double*, int64_t, double, double, double*);
+
+namespace {
+
+// Reduces `count` neighbouring columns of one [length, inner] slab.
+template <class T>
+void reduce_columns(const Reduce& r, Array in, int64_t count, Array out) {
+  alignas(64) T total[strip], buffer[strip];
+  decode(in, count, total);
+  for (int64_t i = 1; i < r.length; ++i) {
+    const T* row = read(in + i * r.inner, count, buffer);
+    const bool maximum = r.maximum;
+#pragma omp simd
+    for (int64_t j = 0; j < count; ++j) {
+      total[j] = maximum ? math::maximum(total[j], row[j]) : total[j] + row[j];
+    }
+  }
+  for (int64_t j = 0; j < count; ++j) total[j] /= T(r.divisor);
+  encode(total, count, out);
+}
+
+// Halves the run until it is one strip, so that a long sum's error grows with its logarithm.
+template <class T>
+T reduce_run(Array in, int64_t count, bool maximum) {
+  if (count > strip) {
+    const int64_t half = round_up(count / 2, strip);
+    const T a = reduce_run<T>(in, half, maximum);
+    const T b = reduce_run<T>(in + half, count - half, maximum);
+    return maximum ? math::maximum(a, b) : a + b;
+  }
+  alignas(64) T buffer[strip];
+  const T* values = read(in, count, buffer);
+  if (!maximum) return sum_of(values, count);
+  T top = values[0];
+  for (int64_t i = 1; i < count; ++i) top = math::maximum(top, values[i]);
+  return top;
+}
+
+template <class T>
+void reduce_as(const Reduce& r) {
+  constexpr int64_t width = 128;
+  const int64_t across = ceil_div(r.inner, width);
+  const int64_t grain = rows_per_task(r.length * std::min(width, r.inner));
+  parallel_for(r.outer * across, grain, [&](int64_t begin, int64_t end) HWY_ATTR {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t column = task % across * width;
+      const Array in = r.in + (task / across * r.length * r.inner + column);
+      const Array out = r.out + (task / across * r.inner + column);
+      if (r.inner > 1) {
+        reduce_columns<T>(r, in, std::min(width, r.inner - column), out);
+      } else {
+        const T total = reduce_run<T>(in, r.length, r.maximum) / T(r.divisor);
+        encode(&total, 1, out);
+      }
+    }
+  });
+}
+
+template <class T>
+void softmax_as(const Softmax& s) {
+  const int64_t n = s.width;
+  parallel_for(s.rows, rows_per_task(n), [&](int64_t begin, int64_t end) HWY_ATTR {
+    const Scratch<T> input(n), output(n);
+    T* const y = output;
+    for (int64_t i = begin; i < end; ++i) {
+      const T* x = read<T>(s.in + i * n, n, input);
+      const T top = largest(x, n);
+      const T total = exponentials(x, n, top, T(1), y);
+      const T log_total = math::log(total);
+      const bool log = s.log;
+#pragma omp simd
+      for (int64_t j = 0; j < n; ++j) y[j] = log ? (x[j] - top) - log_total : y[j] / total;
+      encode(y, n, s.out + i * n);
+    }
+  });
+}
+
+template <class T>
+void cross_entropy_as(const CrossEntropy& c) {
+  const int64_t n = c.logits.columns;
+  parallel_for(c.logits.rows, rows_per_task(n), [&](int64_t begin, int64_t end) HWY_ATTR {
+    const Scratch<T> input(n), output(n);
+    T* const e = output;
+    for (int64_t i = begin; i < end; ++i) {
+      const int32_t target = c.targets[i];
+      T loss = 0;
+      if (target < 0) {
+        std::fill_n(e, n, T(0));
+      } else {
+        const T* x = read<T>(c.logits.at(i, 0), n, input);
+        const T top = largest(x, n);
+        const T total = exponentials(x, n, top, T(1), e);
+        loss = (top - x[target]) + math::log(total);
+        const T at_target = (e[target] / total - 1) * T(c.weight);
+        const T factor = T(c.weight) / total;
+#pragma omp simd
+        for (int64_t j = 0; j < n; ++j) e[j] *= factor;
+        e[target] = at_target;
+      }
+      encode(&loss, 1, c.losses + i);
+      if (c.gradient) encode(e, n, c.gradient.at(i, 0));
+    }
+  });
+}
+
+}  // namespace
+
+void reduce(const Reduce& r) {
+  any_fp64({r.in, r.out}) ? reduce_as<double>(r) : reduce_as<float>(r);
+}
+
+void softmax(const Softmax& s) {
+  any_fp64({s.in, s.out}) ? softmax_as<double>(s) : softmax_as<float>(s);
+}
+
+void cross_entropy(const CrossEntropy& c) {
+  any_fp64({c.logits.array, c.losses, c.gradient.array}) ? cross_entropy_as<double>(c)
+                                                         : cross_entropy_as<float>(c);
+}
+
+}  // namespace guardbit::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

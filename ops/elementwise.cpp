@@ -1,0 +1,158 @@
+#include "ops/element_math.h"
+#include "ops/operands.h"
+#include "ops/ops.h"
+#include "ops/transformer.h"
+
+namespace guardbit {
+namespace {
+
+using detail::empty_like;
+using detail::kernels;
+
+Shape common_shape(std::string_view op, const Shape& a, const Shape& b) {
+  Shape shape = a.size() >= b.size() ? a : b;
+  const Shape& shorter = a.size() >= b.size() ? b : a;
+  for (size_t i = 0; i < shorter.size(); ++i) {
+    int64_t& size = shape[shape.size() - shorter.size() + i];
+    if (size != shorter[i] && size != 1 && shorter[i] != 1) {
+      refuse("{}: the shapes {} and {} do not broadcast.", op, to_string(a), to_string(b));
+    }
+    if (size == 1) size = shorter[i];
+  }
+  return shape;
+}
+
+Tensor spread(const Tensor& x, const Shape& shape) {
+  return x ? x.broadcast(shape).contiguous() : x;
+}
+
+Tensors map(int function, const Shape& shape, const Call& c) {
+  const bool b_is_scalar = c.inputs[1] && c.inputs[1].count() == 1;
+  const Tensor a = spread(c.inputs[0], shape);
+  const Tensor b = b_is_scalar ? c.inputs[1] : spread(c.inputs[1], shape);
+  Tensor out = empty_like(a, c.output);
+  if (out.count() == 0) return {out};
+  kernels(a).map({.function = function,
+                  .a = a.array(),
+                  .b = b.array(),
+                  .out = out.array(),
+                  .count = out.count(),
+                  .b_is_scalar = b_is_scalar});
+  return {out};
+}
+
+Tensors map_gradient(int function, const Call& c) {
+  const Tensor dy = c.dy.contiguous();
+  const Tensor a = spread(c.inputs[0], dy.shape());
+  const Tensor b = spread(c.inputs[1], dy.shape());
+  Tensors gradients(2);
+  for (int i = 0; i < 2; ++i) {
+    if (!c.wanted[i]) continue;
+    // The terms of a broadcast input's gradient stay wide until they are summed.
+    const bool summed = c.inputs[i].shape() != dy.shape();
+    gradients[i] = empty_like(dy, summed ? wide_for(*c.wanted[i]) : *c.wanted[i]);
+  }
+  if (dy.count() > 0) {
+    kernels(dy).map({function, a.array(), b.array(), dy.array(), gradients[0].array(),
+                     gradients[1].array(), dy.count()});
+  }
+  for (int i = 0; i < 2; ++i) {
+    if (c.wanted[i]) gradients[i] = detail::sum_to(gradients[i], c.inputs[i].shape(), *c.wanted[i]);
+  }
+  return gradients;
+}
+
+template <class F>
+Op elementwise(const Tensor& a, const Tensor& b) {
+  constexpr int function = element::index_of<F>();
+  const Shape shape =
+      element::is_binary<F> ? common_shape(F::name, a.shape(), b.shape()) : a.shape();
+  return {.name = F::name,
+          .forward = [shape](const Call& c) { return map(function, shape, c); },
+          .gradient = [](const Call& c) { return map_gradient(function, c); }};
+}
+
+template <class F>
+Tensor apply(const Tensor& a, const Tensor& b = {}) {
+  return apply(elementwise<F>(a, b), {{a}, {b}})[0];
+}
+
+template <class F>
+Tensor apply(const Tensor& a, double number) {
+  const Tensor b = Tensor::scalar(number, wide_for(a.format()), a.device());
+  return apply(elementwise<F>(a, b), {{a}, {b, Role::stored}})[0];
+}
+
+// An activation costs less to compute again than its result costs to keep.
+template <class F>
+Tensor activation(const Tensor& a, const Tensor& b = {}) {
+  Op op = elementwise<F>(a, b);
+  op.cheap = true;
+  return apply(std::move(op), {{a}, {b}})[0];
+}
+
+}  // namespace
+
+Tensor operator+(const Tensor& a, const Tensor& b) { return apply<element::Add>(a, b); }
+Tensor operator-(const Tensor& a, const Tensor& b) { return apply<element::Subtract>(a, b); }
+Tensor operator*(const Tensor& a, const Tensor& b) { return apply<element::Multiply>(a, b); }
+Tensor operator/(const Tensor& a, const Tensor& b) { return apply<element::Divide>(a, b); }
+Tensor operator+(const Tensor& a, double b) { return apply<element::Add>(a, b); }
+Tensor operator-(const Tensor& a, double b) { return apply<element::Subtract>(a, b); }
+Tensor operator*(const Tensor& a, double b) { return apply<element::Multiply>(a, b); }
+Tensor operator/(const Tensor& a, double b) { return apply<element::Divide>(a, b); }
+Tensor equal(const Tensor& a, const Tensor& b) { return apply<element::Equal>(a, b); }
+Tensor operator-(const Tensor& x) { return apply<element::Negate>(x); }
+Tensor exp(const Tensor& x) { return apply<element::Exp>(x); }
+Tensor log(const Tensor& x) { return apply<element::Log>(x); }
+Tensor sqrt(const Tensor& x) { return apply<element::Sqrt>(x); }
+Tensor relu(const Tensor& x) { return activation<element::Relu>(x); }
+Tensor sigmoid(const Tensor& x) { return activation<element::Sigmoid>(x); }
+Tensor tanh(const Tensor& x) { return activation<element::Tanh>(x); }
+Tensor silu(const Tensor& x) { return activation<element::Silu>(x); }
+Tensor gelu(const Tensor& x) { return activation<element::Gelu>(x); }
+Tensor swiglu(const Tensor& gate, const Tensor& up) {
+  return activation<element::Swiglu>(gate, up);
+}
+
+Tensor add_residual(const Tensor& stream, const Tensor& branch) {
+  if (stream.shape() != branch.shape()) {
+    refuse("add_residual: the shapes {} and {} differ.", to_string(stream.shape()),
+           to_string(branch.shape()));
+  }
+  detail::require_floating("add_residual", {stream, branch});
+  Op op = elementwise<element::Add>(stream, branch);
+  op.name = "add_residual";
+  op.output = Role::residual;
+  op.gradient = [](const Call& c) { return Tensors{c.dy, c.dy}; };
+  // Casting the branch here would undo an override that widened its module to stop an overflow.
+  return apply(std::move(op), {{stream, Role::stored, false}, {branch, Role::stored, false}})[0];
+}
+
+Tensor detail::drop(const Tensor& x, double probability, Seed seed, const Format& format,
+                    int64_t width, int64_t first) {
+  const Tensor in = x.contiguous();
+  Tensor out = empty_like(x, format);
+  if (x.count() == 0) return out;
+  const int64_t columns = x.rank() > 0 ? x.size(-1) : 1;
+  kernels(x).dropout(
+      {in.array(), out.array(), x.count() / columns, columns, width, first, probability, seed});
+  return out;
+}
+
+Tensor dropout(const Tensor& x, double probability) {
+  if (!(probability >= 0 && probability < 1)) {
+    refuse("dropout: the probability is {}, and must be at least 0 and below 1.", probability);
+  }
+  const int64_t width = x.rank() > 0 ? x.size(-1) : 1;
+  const auto forward = [=](const Call& c) {
+    return Tensors{detail::drop(c.inputs[0], probability, c.seed, c.output, width)};
+  };
+  const auto gradient = [=](const Call& c) {
+    return Tensors{detail::drop(c.dy, probability, c.seed, *c.wanted[0], width)};
+  };
+  return apply({.name = "dropout", .forward = forward, .gradient = gradient},
+               {{x, Role::compute, false}})[0];
+}
+
+}  // namespace guardbit

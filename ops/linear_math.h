@@ -1,0 +1,44 @@
+#pragma once
+
+// A linear layer's two passes on plain matrices, for the ops that contain one.
+
+#include "ops/linear.h"
+#include "ops/operands.h"
+
+namespace guardbit::detail {
+
+/// Where a layer's tensors stand among an op's inputs.
+enum LinearInput : uint8_t { input_x, input_weight, input_bias, input_a, input_b, linear_inputs };
+
+/// Checks the shapes, and lists x and the layer's tensors in the order above.
+std::vector<Input> linear_inputs_for(std::string_view op, const Tensor& x, const LinearWeights& w);
+
+/// What an op remembers of a layer beside its tensors.
+struct LinearOptions {
+  double lora_scale = 1, lora_dropout = 0;
+};
+
+class LinearMath {
+ public:
+  LinearMath(const Call& call, const LinearOptions& options, Seed seed);
+
+  /// Writes y, and returns round(dropout(x) A') if there is an adapter. Both are from `as_rows`.
+  Tensor forward(const Tensor& x, const Tensor& y) const;
+
+  /// Writes each gradient that is present in `out`, which is indexed by LinearInput. With `adding`,
+  /// those of the layer's tensors are added to what is there. `low` is what forward returned.
+  void backward(const Tensor& x, const Tensor& low, const Tensor& dy, const Tensors& out,
+                bool adding = false) const;
+
+ private:
+  Tensor dropped(const Tensor& x) const;
+  void multiply(const Product& main, const Tensor& out, const Product& extra = {},
+                const Matrix& addend = {}) const;
+
+  const Formats& formats_;
+  LinearOptions options_;
+  Seed seed_;
+  Tensor weight_, bias_, a_, b_;
+};
+
+}  // namespace guardbit::detail

@@ -1,0 +1,112 @@
+#include "engine/parallel.h"
+#include "ops/linear_math.h"
+#include "ops/ops.h"
+
+namespace guardbit {
+namespace {
+
+using namespace detail;
+
+Tensor checked_targets(std::string_view op, const Tensor& x, int64_t classes,
+                       std::span<const int32_t> targets) {
+  if (x.rank() != 2 || x.count() == 0 || x.size(0) != std::ssize(targets)) {
+    refuse("{}: {} targets do not fit an input of {}, which has a row for each.", op,
+           targets.size(), to_string(x.shape()));
+  }
+  for (const int32_t target : targets) {
+    if (target >= classes) refuse("{}: the target {} is not below {}.", op, target, classes);
+  }
+  return Tensor::indices(targets, x.device());
+}
+
+// Both losses work out their gradients in forward, for a dy of 1, as by-products after these two.
+constexpr size_t first_gradient = 2;
+
+Tensors scale_gradients(const Call& c) {
+  Tensors gradients;
+  for (size_t i = first_gradient; i < c.outputs.size(); ++i) {
+    gradients.push_back(c.outputs[i] ? c.outputs[i] * c.dy : Tensor());
+  }
+  return gradients;
+}
+
+// Rows that start on a 128-byte boundary, which a vocabulary such as 50257 would not give.
+Tensor padded_rows(int64_t rows, int64_t columns, const Format& format, Device& device) {
+  return Tensor::empty({rows, round_up(columns, 64)}, format, device).sliced(1, 0, columns);
+}
+
+Tensors head_loss_forward(const Call& c, const LinearOptions& options, const Tensor& targets,
+                          double weight) {
+  const Tensor x = as_rows(c.inputs[input_x]);
+  Device& device = x.device();
+  const int64_t tokens = x.size(0);
+  const int64_t classes = c.inputs[input_weight].size(0);
+  const int64_t chunk = std::min(tokens, kernels(x).head_chunk());
+
+  Tensors gradients(linear_inputs);
+  bool differentiable = false;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (!c.wanted[i]) continue;
+    gradients[i] = empty_like(c.inputs[i], i == input_x ? *c.wanted[i] : wide_for(*c.wanted[i]));
+    differentiable = true;
+  }
+  const Tensor losses = Tensor::empty({tokens}, c.output, device);
+  const Tensor logits = padded_rows(chunk, classes, c.formats.logits, device);
+  const Tensor dlogits = !differentiable || c.formats.compute == c.formats.logits
+                             ? logits
+                             : padded_rows(chunk, classes, c.formats.compute, device);
+
+  for (int64_t begin = 0; begin < tokens; begin += chunk) {
+    const int64_t end = std::min(tokens, begin + chunk);
+    const LinearMath head(c, options, c.seed.with(begin));
+    const Tensor rows = x.sliced(0, begin, end);
+    const Tensor y = logits.sliced(0, 0, end - begin);
+    const Tensor dy = dlogits.sliced(0, 0, end - begin);
+    const Tensor low = head.forward(rows, y);
+    kernels(x).cross_entropy({matrix(y), index_data(targets) + begin, losses.array() + begin,
+                              differentiable ? matrix(dy) : Matrix{}, weight});
+    if (!differentiable) continue;
+    Tensors out = gradients;
+    if (out[input_x]) out[input_x] = out[input_x].sliced(0, begin, end);
+    head.backward(rows, low, dy, out, begin > 0);
+  }
+  gradients.insert(gradients.begin(), {sum(losses) * weight, losses});
+  return gradients;
+}
+
+}  // namespace
+
+Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, double weight) {
+  const Tensor on_device = checked_targets("cross_entropy", logits, logits.size(-1), targets);
+  const auto forward = [=](const Call& c) {
+    const Tensor x = as_rows(c.inputs[0]);
+    const Tensor losses = Tensor::empty({x.size(0)}, c.output, x.device());
+    const Tensor dx = c.wanted[0] ? empty_like(x, wide_for(x.format())) : Tensor();
+    kernels(x).cross_entropy(
+        {matrix(x), index_data(on_device), losses.array(), dx ? matrix(dx) : Matrix{}, weight});
+    return Tensors{sum(losses) * weight, losses, dx};
+  };
+  const Tensors out = apply({.name = "cross_entropy",
+                             .output = Role::wide,
+                             .forward = forward,
+                             .gradient = scale_gradients},
+                            {{logits, Role::logits, false}});
+  return {out[0], out[1]};
+}
+
+Loss head_loss(const Tensor& x, const LinearWeights& head, std::span<const int32_t> targets,
+               double weight) {
+  std::vector<Input> inputs = linear_inputs_for("head_loss", x, head);
+  for (Input& input : inputs) input.keep = false;
+  const Tensor on_device = checked_targets("head_loss", x, head.weight.size(0), targets);
+  const LinearOptions options{head.lora_scale, head.lora_dropout};
+  const auto forward = [=](const Call& c) {
+    return head_loss_forward(c, options, on_device, weight);
+  };
+  const Tensors out = apply(
+      {.name = "head_loss", .output = Role::wide, .forward = forward, .gradient = scale_gradients},
+      std::move(inputs));
+  return {out[0], out[1]};
+}
+
+}  // namespace guardbit

@@ -1,0 +1,88 @@
+#include "ops/operands.h"
+#include "ops/ops.h"
+
+namespace guardbit {
+namespace {
+
+using detail::Matrix;
+
+// A stack of matrices, [batch, rows, columns]. One that was transposed is read where it lies.
+class Stack {
+ public:
+  Stack(const Tensor& x, int64_t batch)
+      : flipped_(x.rank() == 2 && !x.scales() && x.strides()[0] == 1 && x.strides()[1] > 1),
+        rows_(detail::as_rows(flipped_ ? x.transposed() : x)),
+        height_(rows_.size(0) / batch) {}
+
+  Matrix operator[](int64_t i) const {
+    const Matrix one = detail::matrix(rows_.sliced(0, i * height_, (i + 1) * height_));
+    return flipped_ ? one.transposed() : one;
+  }
+
+ private:
+  bool flipped_;
+  Tensor rows_;
+  int64_t height_;
+};
+
+// `product(i)` gives the operands of the i-th matrix of the result.
+template <class Product>
+Tensor multiply(const Call& c, const Shape& shape, const Format& format, int64_t batch,
+                const Product& product) {
+  Device& device = c.inputs[0].device();
+  Tensor out = Tensor::empty(shape, format, device);
+  const Stack results(out, batch);
+  for (int64_t i = 0; i < batch; ++i) {
+    detail::kernels(device).gemm(
+        {.main = product(i), .out = results[i], .accumulate = c.formats.accumulate});
+  }
+  return out;
+}
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  const auto leading = [](const Tensor& x) {
+    return Shape(x.shape().begin(), x.shape().end() - 2);
+  };
+  if (a.rank() < 2 || b.rank() < 2 || a.size(-1) != b.size(-2) ||
+      (b.rank() > 2 && leading(a) != leading(b)) || a.count() == 0 || b.count() == 0) {
+    refuse("matmul: {} x {} is not [..., m, k] x [..., k, n] with no size zero.",
+           to_string(a.shape()), to_string(b.shape()));
+  }
+  // With one `b` for all, the rows of `a` are one tall matrix.
+  const int64_t batch = element_count(leading(b));
+  Shape shape = a.shape();
+  shape.back() = b.size(-1);
+
+  const auto forward = [=](const Call& c) {
+    const MatmulFormats& f = c.formats.matmul;
+    const Stack x(c.inputs[0], batch);
+    const Stack w(c.inputs[1], batch);
+    return Tensors{multiply(c, shape, c.output, batch, [&](int64_t i) {
+      return detail::Product{x[i], w[i], f.forward_input, f.forward_weight};
+    })};
+  };
+  const auto gradient = [=](const Call& c) {
+    const MatmulFormats& f = c.formats.matmul;
+    const Stack x(c.inputs[0], batch);
+    const Stack w(c.inputs[1], batch);
+    const Stack dy(c.dy, batch);
+    Tensors gradients(2);
+    if (c.wanted[0]) {
+      gradients[0] = multiply(c, c.inputs[0].shape(), *c.wanted[0], batch, [&](int64_t i) {
+        return detail::Product{dy[i], w[i].transposed(), f.dgrad_grad, f.dgrad_weight};
+      });
+    }
+    if (c.wanted[1]) {
+      gradients[1] = multiply(c, c.inputs[1].shape(), *c.wanted[1], batch, [&](int64_t i) {
+        return detail::Product{x[i].transposed(), dy[i], f.wgrad_input, f.wgrad_grad};
+      });
+    }
+    return gradients;
+  };
+  return apply({.name = "matmul", .forward = forward, .gradient = gradient},
+               {{a}, {b, b.scales() ? Role::stored : Role::compute}})[0];
+}
+
+}  // namespace guardbit

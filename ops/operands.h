@@ -1,0 +1,50 @@
+#pragma once
+
+// From tensors to the descriptions that kernels take.
+
+#include "engine/apply.h"
+#include "engine/error.h"
+#include "ops/kernels.h"
+
+namespace guardbit::detail {
+
+inline Kernels& kernels(const Tensor& x) { return kernels(x.device()); }
+
+inline Tensor empty_like(const Tensor& x, const Format& format) {
+  return Tensor::empty(x.shape(), format, x.device());
+}
+
+inline Tensor contiguous_or_absent(const Tensor& x) { return x ? x.contiguous() : x; }
+
+inline const int32_t* index_data(const Tensor& x) { return static_cast<const int32_t*>(x.data()); }
+
+/// [..., width] as [rows, width] with consecutive elements in a row. It copies only if it must.
+inline Tensor as_rows(const Tensor& x) {
+  if (x.rank() == 2 && x.strides()[1] == 1 && x.strides()[0] >= x.size(1)) return x;
+  return x.reshaped({element_count({x.shape().begin(), x.shape().end() - 1}), x.size(-1)});
+}
+
+/// For a tensor from `as_rows`, which must outlive the kernel's call.
+inline Matrix matrix(const Tensor& x) {
+  return {x.array(), x.size(0),
+          x.size(1), x.strides()[0],
+          1,         x.scales() ? static_cast<const float*>(x.scales().data()) : nullptr};
+}
+
+/// For inputs that an op reads as they are stored. Absent ones pass.
+inline void require_floating(std::string_view op, const Tensors& inputs) {
+  for (const Tensor& x : inputs) {
+    if (x && !is_floating(x.format())) {
+      refuse("{}: it cannot take {}. Cast it to a floating format.", op, x.format().name);
+    }
+  }
+}
+
+/// Sums x over the axes along which `shape` was broadcast to it, wide, and rounds once.
+Tensor sum_to(const Tensor& x, const Shape& shape, const Format& format);
+
+/// Dropout on x as [rows, its last axis]: columns [first, ...) of a tensor that is `width` wide.
+Tensor drop(const Tensor& x, double probability, Seed seed, const Format& format, int64_t width,
+            int64_t first = 0);
+
+}  // namespace guardbit::detail
