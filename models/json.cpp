@@ -1,5 +1,6 @@
 #include "models/json.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 #include <vector>
@@ -13,15 +14,19 @@ namespace {
 // vocabulary. This one looks keys up in a hash map, and bounds the depth.
 class Builder {
  public:
-  explicit Builder(std::string_view where) : where_(where) {}
+  enum class Numbers { as_values, as_text };
+
+  explicit Builder(Numbers numbers) : keep_spelling_(numbers == Numbers::as_text) {}
 
   Json take() { return std::move(root_); }
+  /// Why the parser stopped, if it did.
+  const std::string& fault() const { return fault_; }
 
   bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
-  bool number_integer(int64_t value) { return add(value); }
-  bool number_unsigned(uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string& /*text*/) { return add(value); }
+  bool number_integer(int64_t value) { return number(value, std::to_string(value)); }
+  bool number_unsigned(uint64_t value) { return number(value, std::to_string(value)); }
+  bool number_float(double value, const std::string& text) { return number(value, text); }
   bool string(std::string& value) { return add(value); }
   bool binary(Json::binary_t& /*value*/) { return false; }
   bool start_object(size_t /*size*/) { return open(true); }
@@ -56,10 +61,16 @@ class Builder {
   }
 
   bool parse_error(size_t /*byte*/, const std::string& /*token*/, const std::exception& error) {
+    // "[json.exception.parse_error.101] parse error at line 1, column 2: CAUSE; last read: ..."
     std::string_view cause = error.what();
-    cause.remove_prefix(cause.find("] ") + 2);
-    refuse("{} is not valid JSON: {}. Correct it, or fetch it again if it was cut short.", where_,
-           cause.substr(0, cause.find("; last read")));
+    cause = cause.substr(0, cause.find("; last read"));
+    for (const std::string_view lead : {"] ", ": ", " - "}) {
+      if (const size_t at = cause.find(lead); at != cause.npos) {
+        cause.remove_prefix(at + lead.size());
+      }
+    }
+    fault_ = cause.substr(0, 200);
+    return false;
   }
 
  private:
@@ -73,11 +84,15 @@ class Builder {
 
   bool open(bool is_object) {
     if (open_.size() == json_nesting_limit) {
-      refuse("{} nests lists and objects more than {} deep, which is the limit.", where_,
-             json_nesting_limit);
+      fault_ = fmt::format("lists and objects nest past the limit of {}", json_nesting_limit);
+      return false;
     }
     open_.push_back({.is_object = is_object});
     return true;
+  }
+
+  bool number(Json value, const std::string& text) {
+    return add(keep_spelling_ ? Json(text) : std::move(value));
   }
 
   bool add(Json value) {
@@ -91,9 +106,95 @@ class Builder {
     return true;
   }
 
-  std::string_view where_;
+  bool keep_spelling_;
+  std::string fault_;
   std::vector<Container> open_;
   Json root_;
+};
+
+// A place in a text of one or more JSON values.
+class Reader {
+ public:
+  Reader(std::string_view text, std::string_view where)
+      : text_(text), where_(where), at_(text.data()), counted_(at_), line_start_(at_) {}
+
+  // Skips white space, and tells whether anything follows.
+  bool more() {
+    while (at_ != end() && (*at_ == ' ' || *at_ == '\t' || *at_ == '\n' || *at_ == '\r')) ++at_;
+    return at_ != end();
+  }
+
+  bool take(char mark) {
+    if (!more() || *at_ != mark) return false;
+    ++at_;
+    return true;
+  }
+
+  int64_t line() {
+    for (; counted_ < at_; ++counted_) {
+      const bool is_lone_cr = *counted_ == '\r' && (counted_ + 1 == end() || counted_[1] != '\n');
+      if (*counted_ != '\n' && !is_lone_cr) continue;
+      ++line_;
+      line_start_ = counted_ + 1;
+    }
+    return line_;
+  }
+
+  Json value(Builder::Numbers numbers, size_t limit, bool is_last) {
+    const char* const start = at_;
+    const char* stop = at_ + std::min<size_t>(limit, end() - at_);
+    Builder builder(numbers);
+    if (Json::sax_parse(Cursor{&at_}, Cursor{&stop}, &builder, Json::input_format_t::json,
+                        is_last)) {
+      return builder.take();
+    }
+    if (at_ == stop && stop != end()) {
+      at_ = start;
+      refuse(
+          "{}, line {}: the row is longer than the limit of {} bytes. Each row must be an "
+          "object of its own, in a top-level list or on a line.",
+          where_, line(), limit);
+    }
+    if (at_ != start && at_ != end()) --at_;  // back to the byte that the parser could not use
+    reject(builder.fault());
+  }
+
+  [[noreturn]] void reject(std::string_view cause) {
+    const int64_t at_line = line();
+    refuse(
+        "{} is not valid JSON at line {}, column {}: {}. {}", where_, at_line,
+        at_ - line_start_ + 1, cause,
+        at_ == end() ? "It may have been cut short: save or fetch it again." : "Correct it there.");
+  }
+
+ private:
+  // The parser copies its iterators. This one moves the reader, which so learns where a value ends.
+  struct Cursor {
+    using iterator_category = std::input_iterator_tag;
+    using value_type = char;
+    using difference_type = ptrdiff_t;
+    using pointer = const char*;
+    using reference = char;
+
+    const char** at;
+
+    // The parser would take a NUL for the end of the text, and ignore what follows it.
+    char operator*() const { return **at == '\0' ? '\1' : **at; }
+    Cursor& operator++() {
+      ++*at;
+      return *this;
+    }
+    bool operator==(const Cursor& other) const { return *at == *other.at; }
+  };
+
+  const char* end() const { return text_.data() + text_.size(); }
+
+  std::string_view text_;
+  std::string_view where_;
+  const char* at_;
+  const char* counted_;
+  const char* line_start_;
+  int64_t line_ = 1;
 };
 
 }  // namespace
@@ -102,9 +203,7 @@ Json parse_json(std::string_view text, std::string_view where) {
   if (text.size() > json_size_limit) {
     refuse("{} has {} bytes of JSON, and the limit is {}.", where, text.size(), json_size_limit);
   }
-  Builder builder(where);
-  Json::sax_parse(text, &builder);
-  return builder.take();
+  return Reader(text, where).value(Builder::Numbers::as_values, text.size(), true);
 }
 
 Json read_json(const fs::path& path) {
@@ -113,6 +212,26 @@ Json read_json(const fs::path& path) {
 
 void write_json(const fs::path& path, const Json& value) {
   write_file(path, value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+void detail::for_each_json_row(std::string_view text, std::string_view where, size_t row_limit,
+                               const std::function<void(const Json&, int64_t)>& visit) {
+  Reader reader(text, where);
+  const auto read_row = [&] {
+    reader.more();
+    const int64_t line = reader.line();
+    visit(reader.value(Builder::Numbers::as_text, row_limit, false), line);
+  };
+  while (reader.more()) {
+    if (!reader.take('[')) {
+      read_row();
+    } else if (!reader.take(']')) {
+      do {
+        read_row();
+      } while (reader.take(','));
+      if (!reader.take(']')) reader.reject("expected ',' or ']' after a row");
+    }
+  }
 }
 
 }  // namespace guardbit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <string_view>
 
@@ -23,4 +24,13 @@ Json read_json(const fs::path& path);
 /// Replaces the file atomically. Bytes that are not UTF-8 are written as U+FFFD.
 void write_json(const fs::path& path, const Json& value);
 
+namespace detail {
+
+/// Visits each value of a top-level list, or of a run of values as in JSONL, with its first line.
+/// Only one value is in memory at a time, and one over `row_limit` bytes is refused. Numbers arrive
+/// as strings, spelled as in the text.
+void for_each_json_row(std::string_view text, std::string_view where, size_t row_limit,
+                       const std::function<void(const Json& row, int64_t line)>& visit);
+
+}  // namespace detail
 }  // namespace guardbit

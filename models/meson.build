@@ -1,7 +1,11 @@
 sources += files(
   'adapter.cpp',
+  'bpe.cpp',
   'config.cpp',
+  'download.cpp',
   'generate.cpp',
+  'http.cpp',
+  'hub.cpp',
   'json.cpp',
   'layout.cpp',
   'lora.cpp',
@@ -9,5 +13,8 @@ sources += files(
   'model.cpp',
   'safetensors.cpp',
   'settings.cpp',
+  'tokenizer.cpp',
+  'tokenizer_files.cpp',
   'transformer.cpp',
+  'unicode.cpp',
 )

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +12,9 @@
 #include "engine/files.h"
 
 namespace guardbit {
+namespace detail {
+struct TokenizerState;
+}
 
 /// A byte-level BPE tokenizer, as GPT-2, SmolLM2, Llama 3, Qwen2 and Qwen3 use. A cheap handle, and
 /// safe to use from several threads.
@@ -27,6 +31,10 @@ class Tokenizer {
   /// is an InputError.
   std::vector<int32_t> encode(std::string_view text) const;
 
+  /// The same ids, handed over a few thousand at a time, for a text whose ids would fill memory.
+  void encode(std::string_view text,
+              const std::function<void(std::span<const int32_t>)>& receive) const;
+
   /// The raw bytes, which may start or end inside a character. An id without a token gives nothing.
   std::string decode(std::span<const int32_t> ids) const;
 
@@ -34,6 +42,8 @@ class Tokenizer {
   int32_t size() const;
   std::optional<int32_t> bos() const;
   std::optional<int32_t> eos() const;
+  /// Whether the model expects `bos()` before every prompt, as Llama 3 does.
+  bool starts_with_bos() const;
 
   /// The id of the token that decodes to exactly this text.
   std::optional<int32_t> find(std::string_view token) const;
@@ -45,7 +55,7 @@ class Tokenizer {
   void save(const fs::path& folder) const;
 
  private:
-  struct State;
+  using State = detail::TokenizerState;
   explicit Tokenizer(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
   std::shared_ptr<const State> state_;

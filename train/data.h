@@ -10,11 +10,15 @@
 #include "models/tokenizer.h"
 
 namespace guardbit {
+namespace detail {
+struct DatasetState;
+}
 
 struct DataOptions {
   std::string encoding = "utf-8";
   /// Empty leaves the choice to `choose_template`.
   std::string template_name;
+  /// The most inputs in a window of text, and the most tokens kept of a row.
   int64_t seq_len = 0;
 };
 
@@ -46,7 +50,7 @@ class Dataset {
   const std::vector<std::string>& notes() const;
 
  private:
-  struct State;
+  using State = detail::DatasetState;
   explicit Dataset(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
   std::shared_ptr<const State> state_;

@@ -1,0 +1,221 @@
+#include "train/table.h"
+
+#include <csv.h>
+
+#include <algorithm>
+
+#include "engine/error.h"
+#include "models/unicode.h"
+
+namespace guardbit::detail {
+namespace {
+
+constexpr int header_search_lines = 20;
+constexpr size_t header_limit = size_t{1} << 20;
+constexpr size_t column_limit = 16384;
+
+// Removes the first line and returns it without its LF, CRLF or CR.
+std::string_view take_line(std::string_view& text) {
+  const auto end =
+      std::find_if(text.begin(), text.end(), [](char c) { return c == '\n' || c == '\r'; });
+  const std::string_view line(text.begin(), end);
+  text.remove_prefix(line.size());
+  if (!text.empty()) text.remove_prefix(text.starts_with("\r\n") ? 2 : 1);
+  return line;
+}
+
+bool is_blank(const std::string& cell) { return trim_front(cell).empty(); }
+
+// Gives libcsv a line at a time, so that each record has a line number.
+class Records {
+ public:
+  enum class Status { record, end, stray_quote, open_quote, too_long };
+
+  Records(const Table& table, size_t row_limit, bool has_quotes = true)
+      : rest_(table.body), next_line_(table.body_line), row_limit_(row_limit) {
+    csv_init(&parser_, CSV_STRICT);
+    csv_set_delim(&parser_, table.separator);
+    csv_set_blk_size(&parser_, 1 << 16);
+    if (!has_quotes) csv_set_quote(&parser_, 0xFF);  // never a byte of UTF-8
+    if (!table.is_padded) csv_set_space_func(&parser_, [](unsigned char) { return 0; });
+  }
+  ~Records() { csv_free(&parser_); }
+  Records(const Records&) = delete;
+  Records& operator=(const Records&) = delete;
+
+  // Skips empty records.
+  Status next() {
+    while (!rest_.empty()) {
+      const Status status = read_record();
+      if (status != Status::record || !std::all_of(cells.begin(), cells.end(), is_blank)) {
+        return status;
+      }
+    }
+    return Status::end;
+  }
+
+  Cells cells;
+  int64_t line = 0;
+
+ private:
+  Status read_record() {
+    cells.clear();
+    line = next_line_;
+    is_complete_ = false;
+    for (size_t size = 0; !is_complete_;) {
+      if (rest_.empty()) return Status::open_quote;
+      const std::string_view text = take_line(rest_);
+      ++next_line_;
+      if (size == 0 && trim_front(text).empty()) break;
+      size += text.size() + 1;
+      if (size > row_limit_) return Status::too_long;
+      if (!feed(text) || !feed("\n")) return Status::stray_quote;
+    }
+    return cells.size() > column_limit ? Status::too_long : Status::record;
+  }
+
+  // Strict parsing stops at the harmless quote in `a 5" nail`. Lax parsing lets `"Hi" she said`
+  // swallow the rows below it. So be lax only about a quote in a cell that did not open with one.
+  bool feed(std::string_view text) {
+    while (true) {
+      text.remove_prefix(csv_parse(&parser_, text.data(), text.size(), on_cell, on_end, this));
+      if (text.empty()) return true;
+      if (parser_.quoted != 0 || text.front() != '"') return false;
+      csv_set_opts(&parser_, 0);
+      csv_parse(&parser_, text.data(), 1, on_cell, on_end, this);
+      csv_set_opts(&parser_, CSV_STRICT);
+      text.remove_prefix(1);
+    }
+  }
+
+  static void on_cell(void* bytes, size_t size, void* records) {
+    Cells& cells = static_cast<Records*>(records)->cells;
+    if (cells.size() <= column_limit) cells.emplace_back(static_cast<const char*>(bytes), size);
+  }
+
+  static void on_end(int /*terminator*/, void* records) {
+    static_cast<Records*>(records)->is_complete_ = true;
+  }
+
+  csv_parser parser_{};
+  std::string_view rest_;
+  int64_t next_line_;
+  size_t row_limit_;
+  bool is_complete_ = false;
+};
+
+Cells split_header(std::string_view line, char separator) {
+  Records records({.separator = separator, .is_padded = true, .body = line}, header_limit);
+  if (records.next() != Records::Status::record) return {};
+  for (std::string& cell : records.cells) cell = field_name(cell);
+  return std::move(records.cells);
+}
+
+// Spreadsheets quote TSV cells as in CSV. Scripts just join them with tabs, and then a cell may
+// open with a quote that is part of its text. Only a stray quote in an otherwise perfect grid shows
+// that.
+bool has_quoted_cells(const Table& table, size_t row_limit) {
+  if (table.separator != '\t') return true;
+  Records quoted(table, row_limit), plain(table, row_limit, false);
+  Records::Status status = quoted.next();
+  while (status == Records::Status::record) status = quoted.next();
+  if (status != Records::Status::stray_quote) return true;
+  while (plain.next() == Records::Status::record) {
+    if (plain.cells.size() != table.columns.size()) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string field_name(std::string_view text) {
+  // Files that were joined end to end keep their BOMs.
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  std::string name(trim(text));
+  for (char& letter : name) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return name;
+}
+
+std::optional<Table> find_table(std::string_view text, bool (*is_known)(std::string_view)) {
+  std::optional<Table> best;
+  int64_t best_known = 0;
+  for (int64_t number = 1, titles = 0; !text.empty() && titles < header_search_lines; ++number) {
+    const std::string_view line = take_line(text);
+    if (line.find_first_not_of(" \t,;|\"") == line.npos) continue;
+    for (const char separator : {',', '\t', ';', '|'}) {
+      Cells columns = split_header(line, separator);
+      const int64_t known = std::count_if(columns.begin(), columns.end(), is_known);
+      // "text<TAB>" is a header under any separator, and the tab tells which is meant.
+      const bool is_wider = best && best->title_lines == titles && known == best_known &&
+                            columns.size() > best->columns.size();
+      if (known <= best_known && !is_wider) continue;
+      best_known = known;
+      best = Table{.separator = columns.size() == 1 ? '\0' : separator,
+                   .is_padded = line.find(std::string{separator, ' '}) != line.npos,
+                   .columns = std::move(columns),
+                   .title_lines = titles,
+                   .body = text,
+                   .body_line = number + 1};
+    }
+    ++titles;
+  }
+  return best;
+}
+
+bool is_regular(const Table& table) {
+  Records records(table, header_limit);
+  int count = 0;
+  for (; count < header_search_lines && records.next() == Records::Status::record; ++count) {
+    if (records.cells.size() != table.columns.size()) return false;
+  }
+  return count > 0;
+}
+
+void for_each_record(const Table& table, std::string_view where, size_t row_limit,
+                     const std::function<void(Cells&, int64_t)>& visit) {
+  Records records(table, row_limit, has_quoted_cells(table, row_limit));
+  const auto is_heading = [](const std::string& cell, const std::string& column) {
+    return field_name(cell) == column;
+  };
+  while (true) {
+    switch (records.next()) {
+      case Records::Status::record: break;
+      case Records::Status::end: return;
+      case Records::Status::stray_quote:
+        refuse(
+            "{}, line {}: text follows the closing quote of a cell. Put the whole cell in "
+            "quotes, and double each quote inside it.",
+            where, records.line);
+      case Records::Status::open_quote:
+        refuse(
+            "{}, line {}: a quote opens a cell and nothing closes it. Close it, or save the "
+            "file again if it was cut short.",
+            where, records.line);
+      case Records::Status::too_long:
+        refuse(
+            "{}, line {}: the row is past the limit of {} bytes or {} cells. Look for a quote "
+            "that is not closed.",
+            where, records.line, row_limit, column_limit);
+    }
+    Cells& cells = records.cells;
+    for (size_t i = 0; i < cells.size(); ++i) {
+      // Rows may end in separators, and so may the header. A first column often has no name.
+      const bool is_spare =
+          i >= table.columns.size() || (i + 1 == table.columns.size() && table.columns[i].empty());
+      if (is_spare && !is_blank(cells[i])) {
+        refuse(
+            "{}, line {}: cell {}, \"{}\", lies beyond the header's columns. Put quotes around "
+            "a cell that holds the separator.",
+            where, records.line, i + 1, excerpt(cells[i]));
+      }
+    }
+    const bool repeats_header =
+        cells.size() > 1 && std::equal(cells.begin(), cells.end(), table.columns.begin(),
+                                       table.columns.end(), is_heading);
+    if (!repeats_header) visit(cells, records.line);
+  }
+}
+
+}  // namespace guardbit::detail

@@ -1,0 +1,74 @@
+#include "train/token_store.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <vector>
+
+#include "engine/error.h"
+
+namespace guardbit::detail {
+
+static_assert(std::endian::native == std::endian::little);
+
+PackedIds::PackedIds(int32_t vocabulary_size)
+    : bits_(std::bit_width(static_cast<uint32_t>(std::max(vocabulary_size - 1, 1)))) {}
+
+void PackedIds::push_back(int32_t id) {
+  const int64_t bit = size_++ * bits_;
+  while (std::ssize(words_) < bit / 32 + 2) words_.push_back(0);
+  const uint64_t shifted = static_cast<uint64_t>(id) << bit % 32;
+  words_[bit / 32] |= static_cast<uint32_t>(shifted);
+  words_[bit / 32 + 1] |= static_cast<uint32_t>(shifted >> 32);
+  largest_ = std::max(largest_, id);
+}
+
+int32_t PackedIds::operator[](int64_t index) const {
+  const int64_t bit = index * bits_;
+  const uint64_t pair = uint64_t{words_[bit / 32 + 1]} << 32 | words_[bit / 32];
+  return static_cast<int32_t>(pair >> bit % 32 & ((uint64_t{1} << bits_) - 1));
+}
+
+MappedIds::MappedIds(const fs::path& path) {
+  const InputFile file(path);
+  const auto reject = [&](std::string_view fault) {
+    refuse(
+        "{} {}. A .bin file must hold 16-bit token ids and nothing else, as NumPy's "
+        "astype('uint16').tofile() writes them.",
+        path.string(), fault);
+  };
+  const uint64_t bytes = file.size();
+  if (bytes % 2 != 0 || bytes < 4) reject(fmt::format("has {} bytes", bytes));
+  uint32_t magic = 0;
+  file.read(0, &magic, sizeof magic);
+  if (magic == 20240520 || magic == 20240801) reject("starts with llm.c's header");
+  size_ = static_cast<int64_t>(bytes / 2);
+
+  // Read, not mapped, so that a corpus larger than memory never counts as resident.
+  std::array<uint16_t, 2> largest_by_parity{};
+  std::vector<uint16_t> piece;
+  for (int64_t at = 0; at < size_; at += std::ssize(piece)) {
+    piece.resize(std::min<int64_t>(1 << 18, size_ - at));
+    file.read(2 * at, piece.data(), 2 * piece.size());
+    for (size_t i = 0; i < piece.size(); ++i) {
+      largest_by_parity[i % 2] = std::max(largest_by_parity[i % 2], piece[i]);
+    }
+  }
+  largest_ = std::max(largest_by_parity[0], largest_by_parity[1]);
+  // Every second id is then the upper half of a wider one.
+  if (size_ >= 64 && largest_by_parity[1] <= 3 && largest_ > 64) reject("seems to hold wider ids");
+
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  void* const start = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, descriptor, 0);
+  const int error = errno;
+  close(descriptor);
+  if (start == MAP_FAILED) fail("cannot map {}: {}.", path.string(), std::strerror(error));
+  ids_.reset(static_cast<uint16_t*>(start), [bytes](uint16_t* ids) { munmap(ids, bytes); });
+}
+
+}  // namespace guardbit::detail
