@@ -47,6 +47,8 @@ subdir('train')
 library = static_library('guardbit', sources, include_directories: root, dependencies: deps)
 guardbit = declare_dependency(link_with: library, include_directories: root, dependencies: deps)
 
+subdir('ops/cuda')
+
 if get_option('tests').allowed()
   subdir('tests')
 endif

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+#include <memory>
+
+#include "ops/cuda/stream.h"
+#include "ops/kernels.h"
+
+namespace guardbit::detail::cuda {
+
+/// One product that cuBLASLt can do as it stands: out = scale a b + addend, with wide sums.
+/// Every row or column that lies together starts on 16 bytes.
+struct Multiplication {
+  /// Both hold values of `type`, in its storage.
+  Matrix a, b;
+  /// fp16, bf16, tf32, fp32 or fp64.
+  Format type;
+  double scale = 1;
+  /// Optional, in out's format: row-major, or a bias.
+  Matrix addend;
+  /// Row-major, in the operands' storage or in fp32.
+  Matrix out;
+};
+
+class Blas {
+ public:
+  explicit Blas(Stream& stream);
+  void multiply(const Multiplication& m);
+
+ private:
+  template <class Handle>
+  using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+  using Layout = Owned<cublasLtMatrixLayout_t>;
+
+  struct Plan {
+    Owned<cublasLtMatmulDesc_t> operation;
+    Layout a, b, addend, out;
+    cublasLtMatmulAlgo_t algorithm;
+  };
+  Plan make_plan(const Multiplication& m) const;
+  cublasLtMatmulAlgo_t choose_algorithm(const Plan& plan, const Multiplication& m) const;
+
+  Stream& stream_;
+  Owned<cublasLtHandle_t> handle_;
+  uint64_t workspace_bytes_;
+  Scratch workspace_;
+  std::map<std::array<int64_t, 11>, Plan> plans_;
+};
+
+/// Any Gemm, as copies and Multiplications.
+void gemm(Stream& stream, Blas& blas, const Gemm& g);
+
+}  // namespace guardbit::detail::cuda

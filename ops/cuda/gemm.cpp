@@ -1,0 +1,171 @@
+// Brings a Gemm into the forms that cuBLASLt takes, and keeps its one rounding.
+
+#include <cmath>
+#include <vector>
+
+#include "ops/cuda/blas.h"
+#include "ops/cuda/launches.h"
+
+namespace guardbit::detail::cuda {
+namespace {
+
+bool has_aligned_rows(const Matrix& m) {
+  return m.column_stride == 1 && m.row_stride >= m.columns && is_aligned(m.array) &&
+         is_aligned(m.at(1, 0));
+}
+
+bool has_aligned_lines(const Matrix& m) {
+  return has_aligned_rows(m.column_stride == 1 ? m : m.transposed());
+}
+
+Matrix columns_of(Matrix m, int64_t first, int64_t count) {
+  m.array = m.at(0, first);
+  m.columns = count;
+  return m;
+}
+
+Matrix rows_of(const Matrix& m, int64_t first, int64_t count) {
+  return columns_of(m.transposed(), first, count).transposed();
+}
+
+Format wide_format(const Gemm& g) {
+  for (const Matrix* m : {&g.main.a, &g.main.b, &g.extra.a, &g.extra.b, &g.addend, &g.out}) {
+    if (*m && m->array.format.storage == Storage::f64) return fp64;
+  }
+  return wide_for(g.accumulate);
+}
+
+// scale = copies * factor, where multiplying a value of `type` by the factor is exact.
+struct ExactScale {
+  int copies = 0;  // Zero if there is no such split.
+  double factor = 1;
+};
+
+ExactScale split_scale(double scale, const Format& type) {
+  // A power of two can push an fp16 value out of range. bf16 has the range of the sum itself.
+  for (int copies = 1, exponent = 0; copies <= 4; ++copies) {
+    const double factor = scale / copies;
+    if (factor == 1 || (type == bf16 && std::frexp(factor, &exponent) == 0.5)) {
+      return {copies, factor};
+    }
+  }
+  return {};
+}
+
+class GemmRun {
+ public:
+  GemmRun(Stream& stream, Blas& blas, const Gemm& g)
+      : stream_(stream), blas_(blas), g_(g), wide_(wide_format(g)) {}
+
+  void run() {
+    const Format type = operand_type(g_.main);
+    const Format& format = g_.out.array.format;
+    // Whether cuBLASLt's own rounding of the result can be the only one.
+    const bool narrow = element_bytes(type) == 2 && format == type && has_aligned_rows(g_.out) &&
+                        (!g_.addend || adds_directly(type, format));
+    if (narrow && !g_.extra.a) return multiply(prepared(g_.main), g_.addend, g_.out);
+    if (narrow && should_join(type)) return multiply(joined(type), g_.addend, g_.out);
+
+    const bool in_place = format == wide_ && has_aligned_rows(g_.out);
+    const Matrix sum = in_place ? g_.out : temporary(g_.out.rows, g_.out.columns, wide_);
+    Matrix addend = g_.addend;
+    if (addend && !adds_directly(operand_type(g_.extra.a ? g_.extra : g_.main), wide_)) {
+      convert(stream_, addend, sum);
+      addend = sum;
+    }
+    // The short product first: the long one hides the time to read the sum back.
+    if (g_.extra.a) {
+      multiply(prepared(g_.extra), addend, sum);
+      addend = sum;
+    }
+    multiply(prepared(g_.main), addend, sum);
+    if (!in_place) convert(stream_, sum, g_.out);
+  }
+
+ private:
+  // The fastest type that holds both operands' formats.
+  Format operand_type(const Product& p) const {
+    if (wide_ == fp64) return fp64;
+    for (const Format& type : {fp16, bf16, tf32}) {
+      if (holds(type, p.a_format) && holds(type, p.b_format) &&
+          (type == fp16 || stream_.capability() >= 80)) {
+        return type;
+      }
+    }
+    return fp32;
+  }
+
+  bool adds_directly(const Format& type, const Format& result) const {
+    const Matrix& addend = g_.addend;
+    if (addend.array.format != result) return false;
+    if (addend.row_stride != 0) return has_aligned_rows(addend);
+    return addend.column_stride == 1 && is_aligned(addend.array) &&
+           type.storage == result.storage && type != fp64;
+  }
+
+  // Row-major. Padded rows keep odd widths, such as a rank of 1, on the fast kernels.
+  Matrix temporary(int64_t rows, int64_t columns, const Format& format) {
+    const int64_t unit = columns < 64 ? 8 : 64, stride = divide_up(columns, unit) * unit;
+    held_.emplace_back(stream_, rows * stride * element_bytes(format));
+    return {{held_.back().data(), format}, rows, columns, stride};
+  }
+
+  Matrix temporary_like(const Matrix& m, int64_t rows, int64_t columns, const Format& format) {
+    if (m.column_stride == 1) return temporary(rows, columns, format);
+    return temporary(columns, rows, format).transposed();
+  }
+
+  Matrix prepared(const Matrix& m, const Format& format, const Format& type) {
+    const Format& stored = m.array.format;
+    if (stored.storage == type.storage && holds(format, stored) && has_aligned_lines(m)) return m;
+    const Matrix copy = temporary_like(m, m.rows, m.columns, type);
+    convert(stream_, m, copy, format);
+    return copy;
+  }
+
+  Multiplication prepared(const Product& p) {
+    const Format type = operand_type(p);
+    return {prepared(p.a, p.a_format, type), prepared(p.b, p.b_format, type), type, p.scale};
+  }
+
+  // Joining reads and writes both operands once more. A wide sum is written, read and rounded.
+  bool should_join(const Format& type) const {
+    const int64_t m = g_.out.rows, n = g_.out.columns, k = g_.main.a.columns;
+    return operand_type(g_.extra) == type && g_.main.scale == 1 &&
+           split_scale(g_.extra.scale, type).copies > 0 && 4 * k * (m + n) < 10 * m * n;
+  }
+
+  // Both products as one, side by side along k.
+  Multiplication joined(const Format& type) {
+    const Product &main = g_.main, &extra = g_.extra;
+    const ExactScale scale = split_scale(extra.scale, type);
+    const int64_t k = main.a.columns, rank = extra.a.columns, total = k + scale.copies * rank;
+    const Matrix a = temporary_like(main.a, main.a.rows, total, type);
+    const Matrix b = temporary_like(main.b, total, main.b.columns, type);
+    convert(stream_, main.a, columns_of(a, 0, k), main.a_format);
+    convert(stream_, main.b, rows_of(b, 0, k), main.b_format);
+    for (int64_t first = k; first < total; first += rank) {
+      convert(stream_, extra.a, columns_of(a, first, rank), extra.a_format);
+      convert(stream_, extra.b, rows_of(b, first, rank), extra.b_format, scale.factor);
+    }
+    return {a, b, type};
+  }
+
+  void multiply(Multiplication m, const Matrix& addend, const Matrix& out) {
+    m.addend = addend;
+    m.out = out;
+    blas_.multiply(m);
+  }
+
+  Stream& stream_;
+  Blas& blas_;
+  const Gemm& g_;
+  Format wide_;
+  std::vector<Scratch> held_;
+};
+
+}  // namespace
+
+void gemm(Stream& stream, Blas& blas, const Gemm& g) { GemmRun(stream, blas, g).run(); }
+
+}  // namespace guardbit::detail::cuda

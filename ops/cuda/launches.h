@@ -1,0 +1,43 @@
+#pragma once
+
+// The host's side of each kernel. ops/kernels.h says what they compute.
+
+#include "ops/cuda/stream.h"
+#include "ops/kernels.h"
+
+namespace guardbit::detail::cuda {
+
+inline bool is_aligned(const Array& array) {
+  return reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
+}
+
+void convert(Stream&, const View& from, const View& to);
+/// to = factor * round(from, through), for matrices of one shape. `from` may be int8.
+void convert(Stream&, const Matrix& from, const Matrix& to, const Format& through = fp64,
+             double factor = 1);
+void gather_rows(Stream&, const GatherRows&);
+void scatter_rows(Stream&, const ScatterRows&);
+
+void add(Stream&, std::span<const Array> terms, Array out, int64_t count);
+void map(Stream&, const Map&);
+void dropout(Stream&, const Dropout&);
+void rope(Stream&, const Rope&);
+
+void reduce(Stream&, const Reduce&);
+void norm(Stream&, const Norm&, Array y);
+void norm_gradient(Stream&, const Norm&, const NormGradient&);
+void softmax(Stream&, const Softmax&);
+void cross_entropy(Stream&, const CrossEntropy&);
+
+void square_sums(Stream&, std::span<const Run> runs, double* sums);
+void adamw(Stream&, std::span<const AdamTensor>, const element::AdamSettings&,
+           const element::StepTotals*);
+
+/// Whether the tensor-core kernels can run this attention on this card.
+bool can_fuse(const Stream&, const Attention&, const AttentionGradient& = {});
+void fused_attention(Stream&, const Attention&);
+void fused_attention_gradient(Stream&, const Attention&, const AttentionGradient&);
+void plain_attention(Stream&, const Attention&);
+void plain_attention_gradient(Stream&, const Attention&, const AttentionGradient&);
+
+}  // namespace guardbit::detail::cuda
