@@ -41,6 +41,7 @@ deps = [
 sources = []
 subdir('engine')
 subdir('ops')
+subdir('dist')
 subdir('models')
 subdir('train')
 

@@ -13,6 +13,7 @@ sources += files(
   'model.cpp',
   'safetensors.cpp',
   'settings.cpp',
+  'sharding.cpp',
   'tokenizer.cpp',
   'tokenizer_files.cpp',
   'transformer.cpp',

@@ -71,8 +71,13 @@ Loss Linear::loss(const Tensor& x, std::span<const int32_t> targets, double loss
 
 LinearWeights Linear::weights() const {
   const bool training = lora_a != nullptr && needs_gradient(value_of(lora_a));
-  return {value_of(weight), value_of(bias), value_of(lora_a),
-          value_of(lora_b), lora_scale,     training ? lora_dropout : 0};
+  return {value_of(weight),
+          value_of(bias),
+          value_of(lora_a),
+          value_of(lora_b),
+          lora_scale,
+          training ? lora_dropout : 0,
+          split};
 }
 
 bool Linear::is_tied() const {

@@ -43,6 +43,8 @@ class Linear : public Module {
   Parameter* lora_b = nullptr;  ///< [out, rank], or null
   double lora_scale = 1;
   double lora_dropout = 0;
+  /// Under tensor parallelism, the part that this rank's values are.
+  LinearSplit split;
 };
 
 /// A row of a table for each id, in `residual`.

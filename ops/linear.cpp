@@ -55,12 +55,22 @@ LinearMath::LinearMath(const Call& call, const LinearOptions& options, Seed seed
 
 Tensor LinearMath::dropped(const Tensor& x) const {
   if (options_.lora_dropout == 0) return x;
-  return drop(x, options_.lora_dropout, seed_, x.format(), x.size(1));
+  const LinearSplit& split = splits_inputs() ? options_.split : LinearSplit{};
+  return drop(x, options_.lora_dropout, seed_, x.format(), x.size(1) * split.parts,
+              x.size(1) * split.part);
 }
 
 void LinearMath::multiply(const Product& main, const Tensor& out, const Product& extra,
                           const Matrix& addend) const {
   kernels(out).gemm({main, extra, addend, matrix(out), formats_.accumulate});
+}
+
+void LinearMath::multiply_across(bool across, const Product& main, const Tensor& out,
+                                 const Product& extra, const Matrix& addend) const {
+  if (!across) return multiply(main, out, extra, addend);
+  const Tensor partial = empty_like(out, formats_.accumulate);
+  options_.split.part == 0 ? multiply(main, partial, extra, addend) : multiply(main, partial);
+  out.assign(options_.split.sum(partial, out.format()));
 }
 
 Tensor LinearMath::forward(const Tensor& x, const Tensor& y) const {
@@ -71,9 +81,10 @@ Tensor LinearMath::forward(const Tensor& x, const Tensor& y) const {
   Tensor low;
   if (a_) low = Tensor::empty({x.size(0), a_.size(0)}, formats_.compute, x.device());
   if (x.count() == 0) return low;
-  if (a_) multiply(product(dropped(x), a_), low);
-  multiply(product(x, weight_), y, a_ ? product(low, b_, options_.lora_scale) : Product{},
-           bias_ ? Matrix{bias_.array(), y.size(0), y.size(1), 0, 1} : Matrix{});
+  if (a_) multiply_across(splits_inputs(), product(dropped(x), a_), low);
+  multiply_across(splits_inputs(), product(x, weight_), y,
+                  a_ ? product(low, b_, options_.lora_scale) : Product{},
+                  bias_ ? Matrix{bias_.array(), y.size(0), y.size(1), 0, 1} : Matrix{});
   return low;
 }
 
@@ -93,7 +104,7 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
   Tensor dlow;
   if (a_ && (out[input_x] || out[input_a])) {
     dlow = Tensor::empty({dy.size(0), a_.size(0)}, formats_.compute, dy.device());
-    multiply(dgrad(dy, b_, options_.lora_scale), dlow);
+    multiply_across(splits_outputs(), dgrad(dy, b_, options_.lora_scale), dlow);
   }
   if (out[input_b]) wgrad(dy, low, out[input_b], options_.lora_scale);
   if (out[input_a]) wgrad(dlow, dropped(x), out[input_a]);
@@ -106,13 +117,14 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
   const Tensor& dx = out[input_x];
   if (!dx) return;
   if (!a_ || options_.lora_dropout == 0) {
-    return multiply(dgrad(dy, weight_), dx, a_ ? dgrad(dlow, a_) : Product{});
+    return multiply_across(splits_outputs(), dgrad(dy, weight_), dx,
+                           a_ ? dgrad(dlow, a_) : Product{});
   }
   // The mask comes between the adapter's product and the sum, so that term is made first, wide.
   Tensor term = empty_like(dx, formats_.accumulate);
   multiply(dgrad(dlow, a_), term);
   term = dropped(term);
-  multiply(dgrad(dy, weight_), dx, {}, matrix(term));
+  multiply_across(splits_outputs(), dgrad(dy, weight_), dx, {}, matrix(term));
 }
 
 }  // namespace detail
@@ -120,7 +132,7 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
 Tensor linear(const Tensor& x, const LinearWeights& weights, Role output) {
   using namespace detail;
   std::vector<Input> inputs = linear_inputs_for("linear", x, weights);
-  const LinearOptions options{weights.lora_scale, weights.lora_dropout};
+  const LinearOptions options{weights.lora_scale, weights.lora_dropout, weights.split};
 
   const auto forward = [options](const Call& c) {
     Shape shape = c.inputs[input_x].shape();

@@ -6,6 +6,14 @@
 
 namespace guardbit {
 
+/// One rank's part of a linear layer whose input or output features are split over ranks.
+struct LinearSplit {
+  bool by_inputs = false;
+  int part = 0, parts = 1;
+  /// The sum of every rank's wide tensor, rounded once.
+  std::function<Tensor(const Tensor&, const Format&)> sum;
+};
+
 /// The tensors of a linear layer. All but `weight` are optional.
 struct LinearWeights {
   Tensor weight;  ///< [out, in], floating or int8.
@@ -14,13 +22,15 @@ struct LinearWeights {
   Tensor lora_b;  ///< [out, rank]
   double lora_scale = 1;
   double lora_dropout = 0;
+  LinearSplit split;
 };
 
 /// y = round(x W' + b + s round(dropout(x) A') B'), for x of [..., in], with each product's
 /// operands rounded to `matmul`. The result has the format of `output`.
 ///
 /// Backward has t = round(s dy B) and dx = round(dy W + dropout(t A)). dropout(x), round(x A')
-/// and t are rounded to `compute`.
+/// and t are rounded to `compute`. A split layer rounds in the same places, after summing over
+/// ranks.
 Tensor linear(const Tensor& x, const LinearWeights& weights, Role output = Role::compute);
 
 struct Loss {

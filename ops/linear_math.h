@@ -16,6 +16,7 @@ std::vector<Input> linear_inputs_for(std::string_view op, const Tensor& x, const
 /// What an op remembers of a layer beside its tensors.
 struct LinearOptions {
   double lora_scale = 1, lora_dropout = 0;
+  LinearSplit split;
 };
 
 class LinearMath {
@@ -34,6 +35,11 @@ class LinearMath {
   Tensor dropped(const Tensor& x) const;
   void multiply(const Product& main, const Tensor& out, const Product& extra = {},
                 const Matrix& addend = {}) const;
+  /// The same where each rank has a stretch of k, if `across`. Only one adds the other two terms.
+  void multiply_across(bool across, const Product& main, const Tensor& out,
+                       const Product& extra = {}, const Matrix& addend = {}) const;
+  bool splits_inputs() const { return options_.split.parts > 1 && options_.split.by_inputs; }
+  bool splits_outputs() const { return options_.split.parts > 1 && !options_.split.by_inputs; }
 
   const Formats& formats_;
   LinearOptions options_;

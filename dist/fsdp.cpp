@@ -1,0 +1,246 @@
+// A step on a mesh: gathering each stage for its use, and bringing gradients to their owners.
+//
+// The collectives of a round follow one list of visits, which is the same on every rank. A module's
+// hook only moves its rank along that list, so a rank with no micro-batch just walks to the end.
+
+#include <algorithm>
+#include <utility>
+
+#include "dist/held.h"
+#include "engine/error.h"
+#include "engine/parallel.h"
+#include "ops/operands.h"
+#include "ops/ops.h"
+
+namespace guardbit {
+
+using detail::unit_size;
+
+void Shards::forward(int64_t count, const std::function<void(int64_t)>& work) {
+  for (int64_t first = 0; first < count; first += mesh_.data.size()) {
+    round(count - first, false, [&] { work(first + mesh_.data.rank()); });
+  }
+}
+
+Tensor Shards::gradients(int64_t count, const std::function<Tensor(int64_t)>& loss) {
+  if (count < 1) refuse("a step needs at least one micro-batch.");
+  clear_gradients();
+  const int64_t rounds = ceil_div(count, mesh_.data.size());
+  const Tensor losses = Tensor::zeros({rounds}, fp64, device_);
+  for (int64_t i = 0; i < rounds; ++i) {
+    const int64_t first = i * mesh_.data.size();
+    round(count - first, true, [&] {
+      Tape tape([this](Parameter& parameter, const Tensor& wide) { deliver(parameter, wide); });
+      const Tensor total = loss(first + mesh_.data.rank());
+      losses.sliced(0, i, i + 1).assign(total.reshaped({1}));
+      tape.backward(total);
+    });
+  }
+  return totals(losses, count);
+}
+
+void Shards::clear_gradients() {
+  for (std::vector<Held>& packs : held_) {
+    for (Held& held : packs) {
+      held.gradients = {};
+      for (const Placement& member : held.pack->members) member.parameter->gradient = {};
+    }
+  }
+}
+
+void Shards::round(int64_t micro_batches, bool with_backward, const std::function<void()>& work) {
+  if (mesh_.data.size() == 1) return work();
+  active_ = std::min<int64_t>(micro_batches, mesh_.data.size());
+  for (size_t stage = 1; stage < held_.size(); ++stage) visits_.push_back({stage, Pass::forward});
+  for (size_t stage = held_.size() - 1; with_backward && stage > 0; --stage) {
+    visits_.push_back({stage, Pass::backward});
+  }
+  visited_ = 0;
+
+  fetch(0);
+  if (!visits_.empty()) fetch(visits_.front().stage);
+  bind(0);
+  if (mesh_.data.rank() < active_) work();
+  while (visited_ <= visits_.size()) advance();
+  visits_.clear();
+  release(0);
+  if (with_backward) {
+    send_gradients(0);
+    add_gradients();
+  }
+}
+
+// A stage may be entered again while it is the current one, as the head is for chunks of logits.
+void Shards::reach(size_t stage, Pass pass) {
+  for (size_t i = visited_ > 0 ? visited_ - 1 : 0; i < visits_.size(); ++i) {
+    if (visits_[i].stage != stage || visits_[i].pass != pass) continue;
+    while (visited_ <= i) advance();
+    return;
+  }
+  refuse("{} is sharded, and runs only in its turn, inside Shards::forward or Shards::gradients.",
+         layout_.stages[stage].module->path());
+}
+
+// Leaves the current visit, and starts the next. At most two stages are gathered at once.
+void Shards::advance() {
+  const auto next = visits_.begin() + std::ptrdiff_t(visited_++);
+  if (next != visits_.begin()) {
+    const Visit& last = *(next - 1);
+    const bool stays = next != visits_.end() && next->stage == last.stage && reads(*next);
+    if (!stays && reads(last)) release(last.stage);
+    if (last.pass == Pass::backward) send_gradients(last.stage);
+  }
+  if (next == visits_.end() || !reads(*next)) return;
+  fetch(next->stage);
+  const auto after =
+      std::find_if(next + 1, visits_.end(), [&](const Visit& v) { return reads(v); });
+  if (after != visits_.end()) fetch(after->stage);
+  bind(next->stage);
+}
+
+bool Shards::reads(const Visit& visit) const {
+  return visit.pass == Pass::forward || layout_.stages[visit.stage].read_in_backward;
+}
+
+void Shards::fetch(size_t stage) {
+  for (Held& held : held_[stage]) {
+    if (!held.gathered) held.gathered = mesh_.data.all_gather(held.values);
+  }
+}
+
+void Shards::bind(size_t stage) {
+  for (Held& held : held_[stage]) {
+    const Tensor& all = held.gathered.get();
+    for (const Placement& member : held.pack->members) {
+      member.parameter->value.rebind(Held::view(all, member));
+    }
+  }
+}
+
+void Shards::release(size_t stage) {
+  for (Held& held : held_[stage]) {
+    held.gathered = {};
+    for (const Placement& member : held.pack->members) member.parameter->value.rebind({});
+  }
+}
+
+void Shards::deliver(Parameter& parameter, Tensor gradient) {
+  const auto [held, member] = places_.at(&parameter);
+  if (member->partial) gradient = mesh_.tensor.sum(gradient, gradient.format());
+  // The same roundings as below, without the copy into a pack.
+  if (mesh_.data.size() == 1) return parameter.accumulate(gradient);
+  const Pack& pack = *held->pack;
+  if (!held->outgoing) {
+    held->outgoing = Tensor::empty({mesh_.data.size() * pack.chunk}, pack.reduce, device_);
+  }
+  held->outgoing.sliced(0, member->offset, member->offset + gradient.count())
+      .assign(gradient.reshaped({gradient.count()}));
+  held->delivered.insert(&parameter);
+}
+
+// The exchange runs while the next stage computes, and is added when that one sends its own.
+void Shards::send_gradients(size_t stage) {
+  add_gradients();
+  for (Held& held : held_[stage]) {
+    const Pack& pack = *held.pack;
+    if (!pack.trainable) continue;
+    Tensor outgoing = std::exchange(held.outgoing, {});
+    if (!outgoing) outgoing = Tensor::empty({mesh_.data.size() * pack.chunk}, pack.reduce, device_);
+    for (const Placement& member : pack.members) {
+      if (held.delivered.erase(member.parameter) > 0) continue;
+      device_.zero((outgoing.array() + member.offset).data,
+                   member.cut.count() * element_bytes(pack.reduce));
+    }
+    held.incoming = mesh_.data.all_to_all(outgoing);
+    in_flight_.push_back(&held);
+  }
+}
+
+// Rank r ran the r-th micro-batch of the round, so rank order is the order of one rank's loop.
+void Shards::add_gradients() {
+  for (Held* held : std::exchange(in_flight_, {})) {
+    const Pack& pack = *held->pack;
+    const Tensor terms = std::exchange(held->incoming, {}).get();
+    int64_t rank = 0;
+    if (!held->gradients) {
+      held->gradients = Tensor::empty({pack.chunk}, pack.grads, device_);
+      held->gradients.assign(terms.sliced(0, 0, 1).reshaped({pack.chunk}));
+      for (const Placement& member : pack.members) {
+        member.parameter->gradient = held->shard(held->gradients, member, mesh_.data.rank());
+      }
+      ++rank;
+    }
+    // Several terms may share a pass only where rounding to `grads` between them changes nothing.
+    const size_t at_once = holds(pack.grads, wide_for(pack.reduce)) ? Device::max_terms : 2;
+    while (rank < active_) {
+      std::vector<Array> some{held->gradients.array()};
+      for (; rank < active_ && some.size() < at_once; ++rank) {
+        some.push_back(terms.array() + rank * pack.chunk);
+      }
+      device_.add(some, held->gradients.array(), pack.chunk);
+    }
+  }
+}
+
+Tensor Shards::totals(const Tensor& losses, int64_t count) {
+  const detail::Bare bare;
+  const int ranks = mesh_.data.size();
+
+  // A sum for each unit of each chunk, and then the losses: one list of one length on every rank.
+  std::vector<const Pack*> packs;
+  std::vector<detail::Run> runs;
+  const Tensor padding = Tensor::zeros({ranks * unit_size}, fp32, device_);
+  int64_t own_units = 0, all_units = 0;
+  for (const Layout::Stage& stage : layout_.stages) {
+    for (const Pack& pack : stage.packs) {
+      if (!pack.trainable) continue;
+      int64_t spare = pack.chunk;
+      for (const Placement& member : pack.members) {
+        Tensor& gradient = member.parameter->gradient;
+        if (!gradient) gradient = Tensor::zeros({member.cut.count()}, pack.grads, device_);
+        if (gradient.count() > 0) runs.push_back({gradient.array(), gradient.count()});
+        spare -= round_up(gradient.count(), unit_size);
+      }
+      if (spare > 0) runs.push_back({padding.array(), spare});
+      packs.push_back(&pack);
+      own_units += pack.chunk / unit_size;
+      all_units += pack.length / unit_size;
+    }
+  }
+  const int64_t rounds = losses.count();
+  const Tensor own = Tensor::empty({own_units + rounds}, fp64, device_);
+  detail::kernels(device_).square_sums(runs, static_cast<double*>(own.data()));
+  own.sliced(0, own_units, own.count()).assign(losses);
+  const Tensor all = mesh_.data.all_gather(own).get();
+
+  // In the order that one rank has them. Each pack overwrites the padding of the one before.
+  Tensor squares = ranks == 1 ? own : Tensor::empty({all_units + ranks}, fp64, device_);
+  int64_t from = 0, to = 0;
+  for (const Pack* pack : packs) {
+    const int64_t units = pack->chunk / unit_size;
+    if (ranks > 1) {
+      squares.sliced(0, to, to + ranks * units)
+          .reshaped({ranks, units})
+          .assign(all.sliced(1, from, from + units));
+    }
+    for (const Placement& member : pack->members) {
+      // A tensor that is whole on every rank counts on the first. Times zero, an overflow stays.
+      if (mesh_.tensor.rank() == 0 || member.cut.parts > 1) continue;
+      const int64_t first = to + member.offset / unit_size;
+      const Tensor copy = squares.sliced(0, first, first + ceil_div(member.cut.count(), unit_size));
+      copy.assign(copy * 0.0);
+    }
+    from += units;
+    to += pack->length / unit_size;
+  }
+  const Tensor in_order =
+      all.sliced(1, from, from + rounds).transposed().reshaped({ranks * rounds});
+  const Tensor loss = sum(in_order.sliced(0, 0, count));
+
+  const Tensor both = Tensor::empty({2}, fp64, device_);
+  both.sliced(0, 0, 1).assign(sum(squares.sliced(0, 0, all_units)).reshaped({1}));
+  both.sliced(0, 1, 2).assign((mesh_.tensor.rank() == 0 ? loss : loss * 0.0).reshaped({1}));
+  return mesh_.tensor.sum(both, fp64);
+}
+
+}  // namespace guardbit

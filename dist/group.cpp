@@ -1,0 +1,108 @@
+#include "dist/group.h"
+
+#include <atomic>
+#include <utility>
+
+#include "engine/error.h"
+
+namespace guardbit {
+namespace {
+
+std::atomic<int64_t> received_bytes = 0;
+
+// Below this many elements, a second round of messages costs more than it saves.
+constexpr int64_t two_round_sum = 1 << 14;
+
+// The rows of a wide matrix added from the first to the last, and rounded once.
+Tensor add_rows(const Tensor& rows, const Format& format) {
+  const int64_t count = rows.size(1);
+  Tensor total;
+  for (int64_t row = 0; row < rows.size(0);) {
+    std::vector<Array> terms;
+    if (total) terms.push_back(total.array());
+    for (; row < rows.size(0) && terms.size() < Device::max_terms; ++row) {
+      terms.push_back(rows.array() + row * count);
+    }
+    const Tensor out =
+        Tensor::empty({count}, row < rows.size(0) ? rows.format() : format, rows.device());
+    rows.device().add(terms, out.array(), count);
+    total = out;
+  }
+  return total;
+}
+
+}  // namespace
+
+const Tensor& Transfer::get() {
+  if (wait_) std::exchange(wait_, {})();
+  sent_ = {};
+  return received_;
+}
+
+Transfer Group::start(const Tensor& x, int64_t piece, bool gathering) const {
+  Transfer transfer;
+  if (!transport_ || piece == 0) {
+    transfer.received_ = x.reshaped({size(), piece});
+    return transfer;
+  }
+  if (&x.device() != device_) {
+    refuse("this group's tensors lie on {}, not {}.", device_->name(), x.device().name());
+  }
+  transfer.sent_ = x.contiguous();
+  transfer.received_ = Tensor::empty({size(), piece}, x.format(), *device_);
+  const void* send = transfer.sent_.data();
+  void* receive = transfer.received_.data();
+  const int64_t bytes = piece * element_bytes(x.format());
+  transfer.wait_ = gathering ? transport_->all_gather(send, receive, bytes)
+                             : transport_->all_to_all(send, receive, bytes);
+  received_bytes += bytes * (size() - 1);
+  return transfer;
+}
+
+Transfer Group::all_gather(const Tensor& x) const { return start(x, x.count(), true); }
+
+Transfer Group::all_to_all(const Tensor& x) const {
+  if (x.count() % size() != 0) {
+    refuse("all_to_all: {} elements are not {} equal pieces.", x.count(), size());
+  }
+  return start(x, x.count() / size(), false);
+}
+
+Tensor Group::sum(const Tensor& x, const Format& format) const {
+  if (x.format() != wide_for(x.format())) {
+    refuse("sum: partial sums cross ranks in fp32 or fp64, not {}.", x.format().name);
+  }
+  if (!transport_ || x.count() == 0) return x.to(format);
+  if (x.count() < two_round_sum || x.count() % size() != 0) {
+    return add_rows(all_gather(x).get(), format).reshaped(x.shape());
+  }
+  // Each rank adds one piece, and the results travel narrow.
+  const Tensor piece = add_rows(all_to_all(x).get(), format);
+  return all_gather(piece).get().reshaped(x.shape());
+}
+
+std::vector<double> Group::gather(const std::vector<double>& values) const {
+  if (!transport_) return values;
+  return all_gather(Tensor::from(values, {std::ssize(values)}, fp64, *device_))
+      .get()
+      .to_vector<double>();
+}
+
+Group Group::subgroup(int first, int stride, int count) const {
+  if (count == size()) return *this;
+  if (count == 1) return {};
+  return {transport_->subgroup(first, stride, count), *device_};
+}
+
+int64_t Group::bytes_received() { return received_bytes; }
+
+Mesh::Mesh(const Group& all, int tp) : world(all) {
+  if (tp < 1 || all.size() % tp != 0) {
+    refuse("{} ranks cannot be put in tensor-parallel groups of {}.", all.size(), tp);
+  }
+  const int place = all.rank() % tp;
+  data = all.subgroup(place, tp, all.size() / tp);
+  tensor = all.subgroup(all.rank() - place, 1, tp);
+}
+
+}  // namespace guardbit

@@ -1,0 +1,200 @@
+#include "dist/job.h"
+
+#include <dlfcn.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <csignal>
+#include <cstring>
+#include <fstream>
+#include <optional>
+#include <thread>
+
+#include "engine/error.h"
+#include "engine/files.h"
+
+namespace guardbit {
+namespace {
+
+using detail::Transport;
+using Seconds = std::chrono::duration<double>;
+
+std::optional<int> number_in(const char* variable) {
+  const char* text = std::getenv(variable);
+  int value = 0;
+  if (text == nullptr || std::from_chars(text, text + std::strlen(text), value).ec != std::errc()) {
+    return {};
+  }
+  return value;
+}
+
+struct Place {
+  int rank = 0, size = 1, local_rank = 0, local_size = 1;
+};
+
+Place read_place() {
+  // Slurm sets SLURM_NTASKS in a batch script too, and SLURM_STEP_NUM_TASKS only under srun.
+  constexpr const char* launchers[][4] = {
+      {"GUARDBIT_RANK", "GUARDBIT_RANKS", "GUARDBIT_RANK", "GUARDBIT_RANKS"},
+      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+       "OMPI_COMM_WORLD_LOCAL_SIZE"},
+      {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
+      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"}};
+  for (const auto& names : launchers) {
+    const auto rank = number_in(names[0]), size = number_in(names[1]);
+    const auto local_rank = number_in(names[2]);
+    if (rank && size && local_rank) {
+      return {*rank, *size, *local_rank, number_in(names[3]).value_or(1)};
+    }
+  }
+  return {};
+}
+
+std::optional<fs::path> job_folder() {
+  const char* folder = std::getenv(detail::job_variable);
+  return folder != nullptr ? std::optional<fs::path>(folder) : std::nullopt;
+}
+
+// In the order of opening. They are never destroyed, since `abandon` may come at any moment.
+std::vector<std::shared_ptr<Transport>>& transports() {
+  static auto& forever = *new std::vector<std::shared_ptr<Transport>>;
+  return forever;
+}
+
+template <class Open>
+Open* load(std::string_view name) {
+  // Global, since Open MPI's own plug-ins look for its symbols there.
+  void* module = dlopen(detail::find_module(name).c_str(), RTLD_NOW | RTLD_GLOBAL);
+  const std::string symbol = fmt::format("guardbit_open_{}", name);
+  void* open = module != nullptr ? dlsym(module, symbol.c_str()) : nullptr;
+  if (open == nullptr) {
+    refuse("the {} module does not load: {}. Put its library on LD_LIBRARY_PATH.", name, dlerror());
+  }
+  return reinterpret_cast<Open*>(open);
+}
+
+Group open_mpi(const Place& place, double timeout) {
+  const auto& mpi = transports().emplace_back(load<detail::OpenMpi>("mpi")(timeout));
+  if (mpi->size() != place.size) {
+    refuse(
+        "{} ranks were started, but MPI joined {} of them. Use the mpirun of the MPI that this "
+        "program was built with, or srun --mpi=pmix.",
+        place.size, mpi->size());
+  }
+  return {mpi, cpu()};
+}
+
+void share_by_file(const fs::path& path, int rank, double timeout, std::span<char> bytes) {
+  if (rank == 0) return write_file(path, {bytes.data(), bytes.size()});
+  constexpr Seconds pause{0.005};
+  for (Seconds waited{}; !fs::exists(path); waited += pause) {
+    if (waited.count() > timeout) fail("rank 0 has not started after {} s.", timeout);
+    std::this_thread::sleep_for(pause);
+  }
+  InputFile(path).read(0, bytes.data(), bytes.size());
+}
+
+void share_by_mpi(const Group& hosts, std::span<char> bytes) {
+  const std::vector<double> all = hosts.gather({bytes.begin(), bytes.end()});
+  std::transform(all.begin(), all.begin() + std::ssize(bytes), bytes.begin(),
+                 [](double byte) { return char(byte); });
+}
+
+Member join_cards(const Place& place, int tp, std::string_view name, double timeout) {
+  int card = 0;
+  if (name != "cuda") {
+    const char* end = name.data() + name.size();
+    if (!name.starts_with("cuda:") || std::from_chars(name.data() + 5, end, card).ptr != end) {
+      refuse("there is no device \"{}\". Use cpu, cuda, or cuda:N to start at card N.", name);
+    }
+  }
+  if (number_in("GUARDBIT_SHARE_GPU").value_or(0) == 0) {
+    card += place.local_rank;
+  } else {
+    // NCCL refuses two ranks on one card, unless it takes them for two hosts on a network.
+    setenv("NCCL_HOSTID", fmt::format("guardbit-{}", place.rank).c_str(), 1);
+    setenv("NCCL_NET", "Socket", 1);
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    setenv("NCCL_P2P_DISABLE", "1", 1);
+    setenv("NCCL_SHM_DISABLE", "1", 1);
+  }
+  Device& device = open_device(fmt::format("cuda:{}", card));
+  const auto share = [&](std::span<char> id) {
+    if (const auto folder = job_folder()) {
+      share_by_file(*folder / "nccl-id", place.rank, timeout, id);
+    } else if (place.size > 1) {
+      share_by_mpi(open_mpi(place, timeout), id);
+    }
+  };
+  std::shared_ptr<Transport> nccl(
+      load<detail::OpenNccl>("nccl")({place.rank, place.size, card, &device, timeout, share,
+                                      [](const std::string& message) { abandon(1, message); }}));
+  transports().push_back(nccl);
+  return {Mesh({nccl, device}, tp), &device, place.local_size};
+}
+
+// A link fails if its name is taken, so the first report wins, and appears whole.
+void report(const fs::path& folder, int rank, int status, const std::string& message) {
+  const fs::path draft = folder / fmt::format("failure-{}", rank);
+  std::ofstream(draft) << status << message;
+  std::error_code ignored;
+  fs::create_hard_link(draft, folder / "failure", ignored);
+}
+
+}  // namespace
+
+std::string detail::find_module(std::string_view name) {
+  const fs::path program = fs::read_symlink("/proc/self/exe").parent_path();
+  // In an installation, in a build folder, and from that folder's tests and benchmarks.
+  for (const char* folder : {"../lib/guardbit", "dist", "../dist"}) {
+    const fs::path module = program / folder / fmt::format("libguardbit-{}.so", name);
+    if (fs::exists(module)) return module;
+  }
+  refuse("this build cannot run several ranks on this device. Install {} and build again.",
+         name == "mpi" ? "Open MPI (libopenmpi-dev, openmpi-bin)" : "the CUDA Toolkit and NCCL");
+}
+
+bool is_rank() { return job_folder() || read_place().size > 1; }
+
+Member join(MeshShape shape, std::string_view device, double timeout) {
+  const Place place = read_place();
+  if (const auto folder = job_folder()) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    std::ofstream(*folder / fmt::format("pid-{}", place.rank)) << getpid() << '\n';
+  }
+  if (place.size != shape.ranks()) {
+    refuse("{} ranks were started, but --fsdp {} --tp {} makes {}. Make the two agree.", place.size,
+           shape.fsdp, shape.tp, shape.ranks());
+  }
+  if (!is_rank()) return {Mesh(), &open_device(device)};
+  if (device != "cpu") return join_cards(place, shape.tp, device, timeout);
+  return {Mesh(open_mpi(place, timeout), shape.tp), &cpu(), place.local_size};
+}
+
+void leave() {
+  for (auto& all = transports(); !all.empty(); all.pop_back()) all.back()->finish();
+}
+
+void abandon(int status, const std::string& message) {
+  if (!is_rank()) return;
+  const Place place = read_place();
+  const auto folder = job_folder();
+  // Bad input is the same on every rank, but a fault of the machine has a place.
+  const std::string text =
+      status == 1 ? fmt::format("on rank {}: {}", place.rank, message) : message;
+  if (folder) {
+    report(*folder, place.rank, status, text);
+  } else {
+    // If all have failed alike, the first speaks, and the launcher ends the rest before they do.
+    if (place.rank > 0) std::this_thread::sleep_for(Seconds(3 + 3.0 * place.rank / place.size));
+    fmt::print(stderr, "error: {}\n", text);
+  }
+  std::fflush(nullptr);
+  for (auto i = transports().rbegin(); i != transports().rend(); ++i) (*i)->abort(status);
+  std::_Exit(status);
+}
+
+}  // namespace guardbit

@@ -1,0 +1,54 @@
+#pragma once
+
+// A job is one command run by several processes, its ranks: starting them, joining them to a mesh,
+// and ending them all when one fails.
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "dist/group.h"
+
+namespace guardbit {
+
+inline constexpr int max_ranks = 1 << 16;
+
+/// Whether `launch`, mpirun or srun started this process as one of several.
+bool is_rank();
+
+/// Runs this program with `arguments` as `ranks` processes on this host, and waits until all are
+/// gone. CPU ranks are started by mpirun, and CUDA ranks directly. The first failure of any rank is
+/// thrown here, as the kind of exception that it was there.
+void launch(const std::vector<std::string>& arguments, int ranks, std::string_view device);
+
+/// This process's place in its job.
+struct Member {
+  Mesh mesh;
+  Device* device = &cpu();
+  /// How many ranks share this host.
+  int local_ranks = 1;
+};
+
+/// Opens the device and, in a rank, meets the others; call it once. With `cuda` or `cuda:N`, a
+/// host's ranks take consecutive cards. A rank that keeps another waiting for `timeout` seconds
+/// ends the job. A lone process loads neither MPI nor NCCL.
+Member join(MeshShape shape, std::string_view device, double timeout);
+
+/// After a success: waits for the other ranks, and closes what `join` opened.
+void leave();
+
+/// After a failure, in a rank: ends every rank, so that the job prints one message and exits with
+/// `status`. Outside a job, it returns at once.
+void abandon(int status, const std::string& message);
+
+namespace detail {
+
+// `launch` passes its ranks a folder in this variable. Each writes its process id to `pid-RANK`,
+// and the first to fail leaves its status and message in `failure`.
+inline constexpr const char* job_variable = "GUARDBIT_JOB";
+
+// The file of the module "mpi" or "nccl". A build without it is refused, with what to install.
+std::string find_module(std::string_view name);
+
+}  // namespace detail
+}  // namespace guardbit

@@ -1,0 +1,186 @@
+// Starting a job's ranks on this host, and seeing that none outlives it.
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <thread>
+#include <utility>
+
+#include "dist/job.h"
+#include "engine/error.h"
+#include "engine/files.h"
+
+namespace guardbit {
+namespace {
+
+using Variables = std::map<std::string, std::string>;
+
+// Time is counted in polls, so that it stands still while the whole job is suspended.
+constexpr std::chrono::milliseconds poll{10};
+constexpr int polls_per_second = 100;
+constexpr int seconds_stopped = 5, seconds_to_end = 3;
+constexpr int not_found = 127;
+
+// Open MPI's settings for one host, with perhaps more ranks than cores and several threads a rank.
+// Each yields to one that the user has set, and other MPIs ignore them.
+const Variables one_host{{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+                         {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+                         {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
+                         {"OMPI_MCA_hwloc_base_binding_policy", "none"},
+                         {"OMPI_MCA_pml", "ob1"},
+                         {"OMPI_MCA_btl", "self,vader"},
+                         {"OMPI_MCA_osc", "sm"},
+                         {"OMPI_MCA_plm", "isolated"},
+                         {"OMPI_MCA_ras", "^slurm"},
+                         {"OMPI_MCA_mpi_yield_when_idle", "1"},
+                         {"OMPI_MCA_orte_execute_quiet", "1"},
+                         {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+                         {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
+                         {"PRTE_MCA_hwloc_default_binding_policy", "none"},
+                         // Or hwloc would spend its time probing for OpenCL and other devices.
+                         {"HWLOC_PLUGINS_PATH", "/dev/null"}};
+
+constexpr std::array ending_signals{SIGINT, SIGTERM, SIGHUP};
+volatile std::sig_atomic_t caught = 0;
+
+// The processes of one job. When it goes, so do they and their folder.
+class Processes {
+ public:
+  Processes() {
+    std::string pattern = fs::temp_directory_path() / "guardbit-job-XXXXXX";
+    if (mkdtemp(pattern.data()) == nullptr) {
+      fail("cannot make {}: {}. Set TMPDIR to a folder that can be written.", pattern,
+           std::strerror(errno));
+    }
+    folder_ = pattern;
+    for (size_t i = 0; i < before_.size(); ++i) {
+      before_[i] = std::signal(ending_signals[i], [](int signal) { caught = signal; });
+      if (before_[i] == SIG_IGN) std::signal(ending_signals[i], SIG_IGN);  // As under nohup.
+    }
+  }
+
+  ~Processes() {
+    // mpirun passes the first on, and cleans up after itself. Its ranks do not survive the second.
+    for (const int signal : {SIGTERM, SIGKILL}) {
+      for (const auto& [pid, rank] : running_) {
+        kill(pid, signal);
+        kill(pid, SIGCONT);
+      }
+      for (int i = 0; i < seconds_to_end * polls_per_second && !running_.empty(); ++i) {
+        std::this_thread::sleep_for(poll);
+        std::erase_if(running_, [](const auto& p) { return waitpid(p.first, nullptr, WNOHANG); });
+      }
+    }
+    std::error_code ignored;
+    fs::remove_all(folder_, ignored);
+    for (size_t i = 0; i < before_.size(); ++i) std::signal(ending_signals[i], before_[i]);
+    if (caught != 0) std::raise(std::exchange(caught, 0));
+  }
+
+  Processes(const Processes&) = delete;
+  Processes& operator=(const Processes&) = delete;
+
+  // `name` is for messages.
+  void start(std::vector<std::string> command, const Variables& defaults, std::string name) {
+    std::vector<char*> words;
+    words.reserve(command.size() + 1);
+    for (std::string& word : command) words.push_back(word.data());
+    words.push_back(nullptr);
+    std::fflush(nullptr);
+    const pid_t pid = fork();
+    if (pid < 0) fail("cannot start {}: {}.", name, std::strerror(errno));
+    if (pid == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGTERM);
+      // mpirun would swallow the input of a script that runs this command in a loop.
+      dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+      setenv(detail::job_variable, folder_.c_str(), 1);
+      for (const auto& [key, value] : defaults) setenv(key.c_str(), value.c_str(), 0);
+      execvp(words[0], words.data());
+      std::_Exit(not_found);
+    }
+    running_[pid] = std::move(name);
+  }
+
+  // Returns once all have ended well, and throws as soon as one has not.
+  void wait(int ranks) {
+    std::vector<int> stopped(ranks);
+    for (int64_t polls = 1; !running_.empty(); ++polls) {
+      std::this_thread::sleep_for(poll);
+      if (caught != 0) fail("the job was stopped by a signal.");
+      for (auto process = running_.begin(); process != running_.end(); ++process) {
+        int status = 0;
+        if (waitpid(process->first, &status, WNOHANG) == 0) continue;
+        check(running_.extract(process).mapped(), status);
+        break;
+      }
+      for (int rank = 0; polls % polls_per_second == 0 && rank < ranks; ++rank) {
+        stopped[rank] = is_stopped(rank) ? stopped[rank] + 1 : 0;
+        if (stopped[rank] < seconds_stopped) continue;
+        fail("rank {} has been stopped for {} s, so the job was ended. Carry on with --resume.",
+             rank, seconds_stopped);
+      }
+    }
+  }
+
+ private:
+  bool is_stopped(int rank) const {
+    pid_t pid = 0;
+    std::string line;
+    std::ifstream(folder_ / fmt::format("pid-{}", rank)) >> pid;
+    std::ifstream stat(fmt::format("/proc/{}/stat", pid));
+    return std::getline(stat, line) && line.compare(line.rfind(')'), 3, ") T") == 0;
+  }
+
+  void check(const std::string& name, int status) const {
+    if (status == 0) return;
+    if (const fs::path path = folder_ / "failure"; fs::exists(path)) {
+      const std::string report = read_file(path), message = report.substr(1);
+      if (report[0] == '2') throw InputError(message);
+      if (report[0] == '3') throw Diverged(message);
+      throw std::runtime_error(message);
+    }
+    const int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    if (code == not_found) {
+      refuse("cannot start {}. CPU ranks need Open MPI's mpirun on PATH (openmpi-bin).", name);
+    }
+    if (code < 128) fail("{} ended with status {}, so the job was ended.", name, code);
+    fail("{} died of signal {} ({}), so the job was ended.{} Carry on with --resume.", name,
+         code - 128, strsignal(code - 128),
+         code - 128 == SIGKILL ? " If nobody killed it, the host ran out of memory." : "");
+  }
+
+  fs::path folder_;
+  std::map<pid_t, std::string> running_;
+  std::array<void (*)(int), ending_signals.size()> before_{};
+};
+
+}  // namespace
+
+void launch(const std::vector<std::string>& arguments, int ranks, std::string_view device) {
+  const bool on_cpu = device == "cpu";
+  detail::find_module(on_cpu ? "mpi" : "nccl");
+  std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+
+  Processes processes;
+  const std::string count = std::to_string(ranks);
+  if (on_cpu) {
+    command.insert(command.begin(), {"mpirun", "-n", count});
+    processes.start(command, one_host, "a rank");
+  }
+  for (int rank = 0; !on_cpu && rank < ranks; ++rank) {
+    processes.start(command, {{"GUARDBIT_RANK", std::to_string(rank)}, {"GUARDBIT_RANKS", count}},
+                    fmt::format("rank {}", rank));
+  }
+  processes.wait(ranks);
+}
+
+}  // namespace guardbit

@@ -1,0 +1,126 @@
+#include "dist/layout.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+
+#include "engine/error.h"
+#include "engine/parallel.h"
+#include "ops/kernels.h"
+
+namespace guardbit {
+namespace {
+
+using detail::unit_size;
+using Style = ShardingPlan::Style;
+using Placements = std::unordered_map<const Parameter*, Placement>;
+
+constexpr Format byte{"byte", Storage::i8, 0, 7};
+
+void check_tp(const ShardingPlan& plan, int tp) {
+  const std::vector<int> sizes = plan.tp_sizes();
+  if (std::find(sizes.begin(), sizes.end(), tp) != sizes.end()) return;
+  for (const auto& [what, count] : plan.divided) {
+    if (count % tp == 0) continue;
+    refuse("--tp {} does not divide this model's {} {}. It takes --tp {}, and any --fsdp.", tp,
+           count, what, fmt::join(sizes, " or "));
+  }
+  refuse("this model has no plan for --tp {}. Use --fsdp.", tp);
+}
+
+// Whatever has the split features as an axis is cut. LoRA's other factor stays whole, and gets its
+// whole gradient on every rank, because the layer sums its low-rank terms across them.
+void cut_layer(Linear& layer, const ShardingPlan::Rule& rule, int tp, Placements& placements) {
+  const bool by_inputs = rule.style == Style::inputs;
+  for (const Parameter* parameter :
+       {layer.weight, by_inputs ? layer.lora_a : layer.lora_b, by_inputs ? nullptr : layer.bias}) {
+    if (parameter == nullptr) continue;
+    const Cut cut{parameter->shape, by_inputs ? 1 : 0, tp, rule.fused};
+    if (cut.whole[cut.axis] % (int64_t{tp} * cut.fused) != 0) {
+      refuse("--tp {} cannot split {}, which is {}.", tp, parameter->name, to_string(cut.whole));
+    }
+    placements.at(parameter).cut = cut;
+  }
+}
+
+void add_to_pack(std::vector<Pack>& packs, Placement placement) {
+  const Parameter& parameter = *placement.parameter;
+  const Formats& formats = parameter.formats;
+  const Pack kind = parameter.trainable ? Pack{true, formats.compute, formats.reduce, formats.grads}
+                                        : Pack{false, byte};
+  auto pack = std::find_if(packs.begin(), packs.end(), [&](const Pack& other) {
+    return other.format == kind.format && other.reduce == kind.reduce && other.grads == kind.grads;
+  });
+  if (pack == packs.end()) pack = packs.insert(pack, kind);
+
+  const auto take = [&](int64_t count, const Format& format) {
+    const int64_t start = pack->length;
+    pack->length +=
+        round_up(count * element_bytes(format) / element_bytes(pack->format), unit_size);
+    return start;
+  };
+  placement.offset = take(placement.cut.count(), parameter.value_format());
+  if (parameter.value_format().scaling == Scaling::row) {
+    placement.scales_offset = take(placement.cut.shape()[0], fp32);
+  }
+  pack->members.push_back(std::move(placement));
+}
+
+}  // namespace
+
+std::vector<int> ShardingPlan::tp_sizes() const {
+  int64_t common = 0;
+  for (const Size& size : divided) common = std::gcd(common, size.count);
+  std::vector<int> sizes{1};
+  for (int tp = 2; tp <= common; ++tp) {
+    if (common % tp == 0) sizes.push_back(tp);
+  }
+  return sizes;
+}
+
+Range owned_range(int64_t offset, int64_t count, int64_t chunk, int rank) {
+  const auto clamp = [&](int64_t place) { return std::clamp<int64_t>(place - offset, 0, count); };
+  return {clamp(rank * chunk), clamp((rank + 1) * chunk)};
+}
+
+Layout::Layout(Module& model, const ShardingPlan& plan, MeshShape mesh) {
+  check_tp(plan, mesh.tp);
+  Placements placements;
+  for (Parameter* parameter : model.parameters()) {
+    placements[parameter] = {parameter, {parameter->shape}};
+  }
+  for (Module* module : model.modules()) {
+    for (const ShardingPlan::Rule& rule : plan.rules) {
+      if (mesh.tp == 1 || !("." + module->path()).ends_with("." + rule.name)) continue;
+      if (rule.style == Style::per_head) {
+        for (const Parameter* parameter : module->parameters()) {
+          placements.at(parameter).partial = true;
+        }
+        continue;
+      }
+      auto* layer = dynamic_cast<Linear*>(module);
+      if (layer == nullptr)
+        refuse("{} is not a linear layer, and cannot be split.", module->path());
+      cut_layer(*layer, rule, mesh.tp, placements);
+      split_layers.push_back({layer, rule.style == Style::inputs});
+    }
+  }
+
+  const auto fill = [&](Stage& stage, Module& module) {
+    for (const Parameter* parameter : module.parameters()) {
+      if (auto node = placements.extract(parameter)) add_to_pack(stage.packs, node.mapped());
+    }
+    for (Pack& pack : stage.packs) {
+      pack.chunk = ceil_div(pack.length / unit_size, mesh.fsdp) * unit_size;
+    }
+  };
+  stages.emplace_back();
+  for (const ShardingPlan::Stage& stage : plan.stages) {
+    fill(stages.emplace_back(Stage{stage}), *stage.module);
+  }
+  fill(stages.front(), model);
+}
+
+}  // namespace guardbit

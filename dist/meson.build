@@ -1,0 +1,25 @@
+sources += files(
+  'fsdp.cpp',
+  'group.cpp',
+  'job.cpp',
+  'launch.cpp',
+  'layout.cpp',
+  'shards.cpp',
+  'split.cpp',
+)
+
+# Each transport is a module beside the program, so that a run on one rank loads neither library.
+transport_modules = []
+mpi = dependency('mpi', language: 'cpp', required: get_option('mpi'), include_type: 'system')
+if mpi.found()
+  transport_modules += shared_module(
+    'guardbit-mpi',
+    'mpi.cpp',
+    cpp_args: ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX'],
+    include_directories: root,
+    dependencies: [mpi, fmt],
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_dir: get_option('prefix') / 'lib' / 'guardbit',
+  )
+endif

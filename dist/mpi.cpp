@@ -1,0 +1,128 @@
+// The MPI module.
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <numeric>
+#include <thread>
+#include <vector>
+
+#include "dist/transport.h"
+#include "engine/error.h"
+
+namespace guardbit::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// MPI counts in ints.
+constexpr int64_t largest_message = 1 << 30;
+
+void check(int status, const char* doing) {
+  if (status == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING];
+  int length = 0;
+  MPI_Error_string(status, text, &length);
+  fail("MPI failed to {}: {}.", doing, std::string_view(text, length));
+}
+
+// One collective, as a message to and from each peer. Unlike MPI_Iallgather's rounds, these all
+// start at once and need no further calls to move on, and the one that is late names its rank.
+struct Messages {
+  std::vector<MPI_Request> requests;
+  std::vector<int> peers;  // As the whole job numbers them.
+
+  void wait(double timeout) {
+    const Clock::time_point start = Clock::now();
+    for (size_t i = 0; i < requests.size();) {
+      int done = 0;
+      check(MPI_Test(&requests[i], &done, MPI_STATUS_IGNORE), "finish a transfer");
+      if (done != 0) {
+        ++i;
+        continue;
+      }
+      const double waited = std::chrono::duration<double>(Clock::now() - start).count();
+      if (waited > timeout) {
+        fail(
+            "rank {} has not answered for {} s, so the job was ended. Carry on with --resume, and "
+            "raise --timeout if it was only slow.",
+            peers[i], timeout);
+      }
+      // MPI_Wait spins, and would take the core from the very rank that it waits for.
+      waited < 2e-4 ? std::this_thread::yield()
+                    : std::this_thread::sleep_for(std::chrono::microseconds(20));
+    }
+  }
+};
+
+class Mpi final : public Transport {
+ public:
+  Mpi(MPI_Comm comm, std::vector<int> members, double timeout)
+      : comm_(comm), members_(std::move(members)), timeout_(timeout) {
+    check(MPI_Comm_rank(comm_, &rank_), "number the ranks");
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return int(members_.size()); }
+
+  Wait all_gather(const void* send, void* receive, int64_t bytes) override {
+    return exchange(static_cast<const char*>(send), 0, static_cast<char*>(receive), bytes);
+  }
+
+  Wait all_to_all(const void* send, void* receive, int64_t bytes) override {
+    return exchange(static_cast<const char*>(send), bytes, static_cast<char*>(receive), bytes);
+  }
+
+  std::unique_ptr<Transport> subgroup(int first, int stride, int count) override {
+    MPI_Comm comm = MPI_COMM_NULL;
+    check(MPI_Comm_split(comm_, first, rank_, &comm), "split the ranks");
+    std::vector<int> members(count);
+    for (int i = 0; i < count; ++i) members[i] = members_[first + i * stride];
+    return std::make_unique<Mpi>(comm, std::move(members), timeout_);
+  }
+
+  void finish() override { check(MPI_Finalize(), "finish"); }
+  void abort(int status) noexcept override { MPI_Abort(MPI_COMM_WORLD, status); }
+
+ private:
+  Wait exchange(const char* send, int64_t send_stride, char* receive, int64_t bytes) {
+    Messages messages;
+    for (int distance = 1; distance < size(); ++distance) {
+      const int to = (rank_ + distance) % size(), from = (rank_ + size() - distance) % size();
+      for (int64_t at = 0; at < bytes; at += largest_message) {
+        const int count = int(std::min(largest_message, bytes - at));
+        check(MPI_Irecv(receive + from * bytes + at, count, MPI_BYTE, from, 0, comm_,
+                        &messages.requests.emplace_back()),
+              "receive");
+        check(MPI_Isend(send + to * send_stride + at, count, MPI_BYTE, to, 0, comm_,
+                        &messages.requests.emplace_back()),
+              "send");
+        messages.peers.insert(messages.peers.end(), {members_[from], members_[to]});
+      }
+    }
+    std::memcpy(receive + rank_ * bytes, send + rank_ * send_stride, bytes);
+    return
+        [messages = std::move(messages), timeout = timeout_]() mutable { messages.wait(timeout); };
+  }
+
+  MPI_Comm comm_;
+  std::vector<int> members_;
+  double timeout_;
+  int rank_ = 0;
+};
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) Transport* guardbit_open_mpi(double timeout) {
+  int provided = 0, size = 0;
+  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "start");
+  check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "start");
+  check(MPI_Comm_size(MPI_COMM_WORLD, &size), "count the ranks");
+  std::vector<int> members(size);
+  std::iota(members.begin(), members.end(), 0);
+  return new Mpi(MPI_COMM_WORLD, std::move(members), timeout);
+}
+
+}  // namespace guardbit::detail

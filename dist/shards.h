@@ -1,0 +1,90 @@
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+#include <vector>
+
+#include "dist/layout.h"
+#include "engine/tape.h"
+
+namespace guardbit {
+
+/// A model's tensors, spread over a mesh of any size, one rank included. It takes the place of
+/// `fill`: each parameter's `master` and `gradient` are this rank's shard, and its `value` is this
+/// rank's tensor-parallel part, which has memory only while its stage is gathered.
+///
+///     Shards shards(model, plan, recipe, device, mesh);
+///     const Tensor totals = shards.gradients(micro_batches, [&](int64_t j) { return loss(j); });
+///
+/// Every rank makes the same calls, except where a method says "local".
+class Shards {
+ public:
+  /// Resolves the recipe, and reads this rank's shards from the parameters' sources. The model must
+  /// outlive this.
+  Shards(Module& model, const ShardingPlan& plan, const Recipe& recipe, Device& device,
+         Mesh mesh = {});
+  ~Shards();
+  Shards(const Shards&) = delete;
+  Shards& operator=(const Shards&) = delete;
+
+  const Mesh& mesh() const { return mesh_; }
+  Device& device() const { return device_; }
+
+  /// Calls `work(j)` for each of `count` micro-batches that falls to this data rank, which may run
+  /// the model forward once.
+  void forward(int64_t count, const std::function<void(int64_t)>& work);
+
+  /// Replaces the parameters' gradients with the sum, in order of j, of the gradients of `loss(j)`.
+  /// Returns fp64 [the squared norm of the whole gradient, the sum of the losses], equal on every
+  /// rank. `loss` runs under a tape, and opens its own `Context`.
+  Tensor gradients(int64_t count, const std::function<Tensor(int64_t)>& loss);
+  /// Local: frees the gradients.
+  void clear_gradients();
+
+  /// Local: where a parameter lies, the size of its pack's chunks, and this rank's elements of it.
+  const Placement& placement(const Parameter& parameter) const;
+  int64_t chunk(const Parameter& parameter) const;
+  Range range(const Parameter& parameter) const;
+
+  /// Local: this rank's shard of a tensor that is shaped like a trainable parameter.
+  Tensor read(const Parameter& parameter, const Source& source, const Format& format) const;
+  /// The reverse: the whole tensor, on the CPU, from each rank's shard.
+  Tensor whole(const Parameter& parameter, const Tensor& shard) const;
+
+ private:
+  struct Held;
+  struct Visit {
+    size_t stage;
+    Pass pass;
+  };
+
+  void load(Held& held);
+  void load_frozen(const Held& held, const Placement& member) const;
+
+  void round(int64_t micro_batches, bool with_backward, const std::function<void()>& work);
+  void reach(size_t stage, Pass pass);
+  void advance();
+  bool reads(const Visit& visit) const;
+  void fetch(size_t stage);
+  void bind(size_t stage);
+  void release(size_t stage);
+
+  void deliver(Parameter& parameter, Tensor gradient);
+  void send_gradients(size_t stage);
+  void add_gradients();
+  Tensor totals(const Tensor& losses, int64_t count);
+
+  Device& device_;
+  Mesh mesh_;
+  Layout layout_;
+  std::vector<std::vector<Held>> held_;  // By stage, then pack.
+  std::unordered_map<const Parameter*, std::pair<Held*, const Placement*>> places_;
+
+  // The round under way: one micro-batch on each of the first `active_` data ranks.
+  std::vector<Visit> visits_;
+  size_t visited_ = 0;
+  int64_t active_ = 0;
+  std::vector<Held*> in_flight_;
+};
+
+}  // namespace guardbit
