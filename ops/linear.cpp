@@ -18,6 +18,7 @@ void require_shape(std::string_view op, std::string_view what, const Tensor& x,
 }  // namespace
 
 std::vector<Input> linear_inputs_for(std::string_view op, const Tensor& x, const LinearWeights& w) {
+  if (!w.weight) refuse("{}: the layer has no weight.", op);
   if (w.weight.rank() != 2 || w.weight.count() == 0 || x.rank() == 0 ||
       x.size(-1) != w.weight.size(1)) {
     refuse("{}: an input of {} does not fit a weight of {}, which is [out, in].", op,
@@ -44,10 +45,11 @@ std::vector<Input> linear_inputs_for(std::string_view op, const Tensor& x, const
           {w.lora_b, Role::stored}};
 }
 
-LinearMath::LinearMath(const Call& call, const LinearOptions& options, Seed seed)
+LinearMath::LinearMath(const Call& call, const LinearOptions& options, int64_t first_token)
     : formats_(call.formats),
       options_(options),
-      seed_(seed),
+      seed_(call.seed),
+      first_token_(first_token),
       weight_(as_rows(call.inputs[input_weight])),
       bias_(contiguous_or_absent(call.inputs[input_bias])),
       a_(rows_or_absent(call.inputs[input_a])),
@@ -56,8 +58,9 @@ LinearMath::LinearMath(const Call& call, const LinearOptions& options, Seed seed
 Tensor LinearMath::dropped(const Tensor& x) const {
   if (options_.lora_dropout == 0) return x;
   const LinearSplit& split = splits_inputs() ? options_.split : LinearSplit{};
-  return drop(x, options_.lora_dropout, seed_, x.format(), x.size(1) * split.parts,
-              x.size(1) * split.part);
+  const int64_t width = x.size(1) * split.parts;
+  return drop(x, options_.lora_dropout, seed_, x.format(), width,
+              first_token_ * width + x.size(1) * split.part);
 }
 
 void LinearMath::multiply(const Product& main, const Tensor& out, const Product& extra,
@@ -138,8 +141,7 @@ Tensor linear(const Tensor& x, const LinearWeights& weights, Role output) {
     Shape shape = c.inputs[input_x].shape();
     shape.back() = c.inputs[input_weight].size(0);
     const Tensor y = Tensor::empty(shape, c.output, c.inputs[input_x].device());
-    return Tensors{y,
-                   LinearMath(c, options, c.seed).forward(as_rows(c.inputs[input_x]), as_rows(y))};
+    return Tensors{y, LinearMath(c, options).forward(as_rows(c.inputs[input_x]), as_rows(y))};
   };
   const auto gradient = [options, x_shape = x.shape()](const Call& c) {
     const auto make = c.dy.count() > 0 ? &Tensor::empty : &Tensor::zeros;
@@ -152,7 +154,7 @@ Tensor linear(const Tensor& x, const LinearWeights& weights, Role output) {
     Tensors out = gradients;
     out[input_x] = rows_or_absent(out[input_x]);
     if (c.dy.count() > 0) {
-      LinearMath(c, options, c.seed)
+      LinearMath(c, options)
           .backward(rows_or_absent(c.inputs[input_x]), c.outputs[1], as_rows(c.dy), out);
     }
     return gradients;

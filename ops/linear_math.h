@@ -21,7 +21,8 @@ struct LinearOptions {
 
 class LinearMath {
  public:
-  LinearMath(const Call& call, const LinearOptions& options, Seed seed);
+  /// For the tokens from `first_token` on, which have their own part of the dropout mask.
+  LinearMath(const Call& call, const LinearOptions& options, int64_t first_token = 0);
 
   /// Writes y, and returns round(dropout(x) A') if there is an adapter. Both are from `as_rows`.
   Tensor forward(const Tensor& x, const Tensor& y) const;
@@ -44,6 +45,7 @@ class LinearMath {
   const Formats& formats_;
   LinearOptions options_;
   Seed seed_;
+  int64_t first_token_;
   Tensor weight_, bias_, a_, b_;
 };
 

@@ -58,7 +58,7 @@ Tensors head_loss_forward(const Call& c, const LinearOptions& options, const Ten
 
   for (int64_t begin = 0; begin < tokens; begin += chunk) {
     const int64_t end = std::min(tokens, begin + chunk);
-    const LinearMath head(c, options, c.seed.with(begin));
+    const LinearMath head(c, options, begin);
     const Tensor rows = x.sliced(0, begin, end);
     const Tensor y = logits.sliced(0, 0, end - begin);
     const Tensor dy = dlogits.sliced(0, 0, end - begin);
