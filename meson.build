@@ -23,6 +23,7 @@ root = include_directories('.')
 eigen = dependency('eigen3', include_type: 'system')
 fmt = dependency('fmt')
 deps = [
+  eigen,
   fmt,
   dependency('openmp'),
   dependency('threads'),

@@ -17,5 +17,7 @@ sources += files(
   'norm.cpp',
   'open_device.cpp',
   'reductions.cpp',
+  'selftest.cpp',
   'views.cpp',
 )
+subdir('reference')

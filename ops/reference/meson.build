@@ -1,0 +1,7 @@
+sources += files(
+  'bounded.cpp',
+  'cases.cpp',
+  'evaluate.cpp',
+  'formulas.cpp',
+  'kernel_checks.cpp',
+)
