@@ -1,0 +1,1 @@
+suites += {'data': files('data_test.cpp')}
