@@ -1,5 +1,7 @@
 #include "models/json.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
@@ -155,16 +157,27 @@ class Reader {
           "object of its own, in a top-level list or on a line.",
           where_, line(), limit);
     }
-    if (at_ != start && at_ != end()) --at_;  // back to the byte that the parser could not use
+    const bool ran_out = at_ == end() && (builder.fault().starts_with("unexpected end") ||
+                                          builder.fault().ends_with("closing quote"));
+    if (!ran_out && at_ != start) --at_;  // back to the byte that the parser could not use
     reject(builder.fault());
   }
 
   [[noreturn]] void reject(std::string_view cause) {
     const int64_t at_line = line();
-    refuse(
-        "{} is not valid JSON at line {}, column {}: {}. {}", where_, at_line,
-        at_ - line_start_ + 1, cause,
-        at_ == end() ? "It may have been cut short: save or fetch it again." : "Correct it there.");
+    const std::string_view before(text_.data(), at_), after(at_, end());
+    const size_t last = before.find_last_not_of(" \t\r\n");
+    if ((after.starts_with(']') || after.starts_with('}')) && last != before.npos &&
+        before[last] == ',') {
+      cause = "nothing follows the last comma";
+    }
+    const std::string fix =
+        after.empty()
+            ? "It may have been cut short: save or fetch it again."
+            : fmt::format("Correct it at {:?}.",
+                          after.substr(0, std::min<size_t>(20, after.find_first_of("\r\n", 1))));
+    refuse("{} is not valid JSON at line {}, column {}: {}. {}", where_, at_line,
+           at_ - line_start_ + 1, cause, fix);
   }
 
  private:

@@ -41,6 +41,23 @@ std::string with_unicode_spaces(std::string_view expression) {
   return result;
 }
 
+// Normalising sorts the accents on a letter, in quadratic time.
+void check_accents(std::string_view text) {
+  constexpr size_t limit = 256;
+  if (text.size() <= limit) return;
+  for (size_t at = 0, accents = 0; at < text.size();) {
+    int32_t code = 0;
+    at += utf8proc_iterate(bytes_of(text) + at, text.size() - at, &code);
+    const utf8proc_category_t category = utf8proc_category(code);
+    accents =
+        category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_MC ? accents + 1 : 0;
+    if (accents > limit) {
+      refuse("the text \"{}\" has more than the limit of {} combining marks in a row.",
+             excerpt(text), limit);
+    }
+  }
+}
+
 std::string describe(int pcre2_error) {
   std::array<char, 256> message{};
   pcre2_get_error_message(pcre2_error, reinterpret_cast<uint8_t*>(message.data()), message.size());
@@ -70,6 +87,7 @@ std::string to_nfc(std::string_view text) {
     const auto end = std::find_if(run, text.end(), is_ascii);
     if (run != at) --run;
     result.append(at, run);
+    check_accents({run, end});
     uint8_t* normal = nullptr;
     const auto length = utf8proc_map(bytes_of({run, end}), end - run, &normal,
                                      utf8proc_option_t(UTF8PROC_STABLE | UTF8PROC_COMPOSE));

@@ -99,10 +99,9 @@ Example shift(const detail::RowTokens& row, int64_t seq_len) {
   return example;
 }
 
-bool has_answer(const Conversation& row) {
-  return std::any_of(row.begin(), row.end(), [](const Turn& turn) {
-    const bool is_learned = turn.role == Turn::Role::assistant || turn.role == Turn::Role::text;
-    return is_learned && !detail::trim_front(turn.text).empty();
+bool has_text(const Conversation& row, Turn::Role role) {
+  return std::any_of(row.begin(), row.end(), [&](const Turn& turn) {
+    return turn.role == role && !detail::trim_front(turn.text).empty();
   });
 }
 
@@ -123,7 +122,9 @@ class RowCollector {
 
   void add(const Conversation& row, int64_t line) {
     if (rows_++ == 0) store_.reserve(bytes_);
-    const detail::RowTokens tokens = has_answer(row) ? encode(row, line) : detail::RowTokens();
+    const bool has_answer = has_text(row, Turn::Role::assistant);
+    const detail::RowTokens tokens =
+        has_answer || has_text(row, Turn::Role::text) ? encode(row, line) : detail::RowTokens();
     const Example example = shift(tokens, seq_len_);
     const bool is_cut = std::ssize(tokens.ids) > seq_len_;
     longest_row_ = std::max<int64_t>(longest_row_, std::ssize(tokens.ids));
@@ -132,6 +133,7 @@ class RowCollector {
       return;
     }
     if (is_cut) cut_.add(line);
+    if (has_answer && !has_text(row, Turn::Role::user)) unasked_.add(line);
     store_.push_back(row);
     ++state_.size;
     state_.tokens += std::ssize(example.inputs);
@@ -161,6 +163,7 @@ class RowCollector {
     report(unanswered_, "dropped", "with no answer or text");
     report(crowded_out_, "dropped", "whose prompt leaves no room for the answer in " + limit);
     report(cut_, "cut", "to " + limit);
+    report(unasked_, "kept", "with an empty instruction or prompt");
     if (!layout_.answer_end()) {
       notes.emplace_back("The tokenizer names no end token, so the model will not learn to stop.");
     }
@@ -188,7 +191,7 @@ class RowCollector {
   DatasetState state_;
   int64_t rows_ = 0;
   int64_t longest_row_ = 0;
-  Tally unanswered_, crowded_out_, cut_;
+  Tally unanswered_, crowded_out_, cut_, unasked_;
 };
 
 detail::PackedIds tokenize(std::string_view text, const Tokenizer& tokenizer,
@@ -217,8 +220,8 @@ DatasetState read_examples(const fs::path& path, const Tokenizer& tokenizer,
   // UTF-16 without a BOM, and many binary files, pass as UTF-8.
   if (const size_t nul = text.find('\0'); nul != text.npos) {
     refuse(
-        "{} has a NUL at offset {}, which text does not. If it is UTF-16, pass --encoding "
-        "utf-16le or utf-16be. If it holds token ids, name it .bin.",
+        "{} has a NUL byte at offset {}. If the file is UTF-16, pass --encoding utf-16le or "
+        "utf-16be; if it holds token ids, name it .bin; else remove the byte.",
         path.string(), nul);
   }
   RowCollector rows(std::move(layout), path, options.seq_len, text.size());
@@ -227,7 +230,9 @@ DatasetState read_examples(const fs::path& path, const Tokenizer& tokenizer,
                            [&](const Conversation& row, int64_t line) { rows.add(row, line); })) {
     return std::move(rows).finish(std::move(notes));
   }
-  return windows_of(tokenize(text, tokenizer, path), path, options.seq_len);
+  DatasetState windows = windows_of(tokenize(text, tokenizer, path), path, options.seq_len);
+  windows.notes = std::move(notes);
+  return windows;
 }
 
 }  // namespace

@@ -180,10 +180,12 @@ class RowReader {
   std::vector<std::string> unused_;
 };
 
-// Prose may open with a bracket, but not with a quoted key and a colon. Python's single quotes
-// count, so that a printed list is refused and not trained on as prose.
+// Prose may open with a bracket, but not with a quoted key and a colon. A code fence or comments
+// before it, and Python's single quotes, count too: such a file is refused, not taken for prose.
 bool opens_like_json(std::string_view text) {
-  static const Pattern opening(R"(\A\s*+(\[\s*+)*+\{\s*+["'][^"'\r\n]*+["']\s*+:)", "rows");
+  static const Pattern opening(R"(\A\s*+(?:```\w*+|(?:(?://|#)[^\r\n]*+\s*+){1,20}+)?)"
+                               R"([\s\[]*+\{\s*+["'][^"'\r\n]*+["']\s*+:)",
+                               "rows");
   return opening.find(text).has_value();
 }
 
@@ -195,7 +197,7 @@ bool is_surely_table(const Table& table) {
   };
   const bool names_pair =
       (has("instruction") && has("output")) || (has("prompt") && has("completion"));
-  if (names_pair) return (table.title_lines == 0 && !table.is_padded) || is_regular(table);
+  if (names_pair) return table.title_lines == 0 || is_regular(table);
   const bool names_layout = has("instruction") || has("prompt") || has("messages") || has("text");
   return names_layout && table.columns.size() > 1 && !table.is_padded && is_regular(table);
 }
@@ -240,6 +242,11 @@ bool for_each_row(std::string_view text, const fs::path& path, std::vector<std::
         "name the file .txt if it is plain text.",
         where, excerpt(trim_front(text)), layouts);
   } else {
+    if (table) {
+      notes.push_back(fmt::format(
+          "{} is read as plain text. If line {} is the header of a table, name the file .csv.",
+          where, table->body_line - 1));
+    }
     return false;
   }
   reader.add_notes(notes);

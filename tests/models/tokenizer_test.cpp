@@ -158,6 +158,9 @@ TEST_CASE("NFC joins a letter and its accent") {
   CHECK(tokenizer.encode("e\u0301") == Ids{0xC3, 0xA9});
   CHECK(tokenizer.decode(tokenizer.encode("\u0301 ae\u0301e \u1112\u1161\u11AB.")) ==
         "\u0301 a\u00E9e \uD55C.");
+  std::string pile = "e";
+  for (int i = 0; i < 200; ++i) pile += "\u0301\u0323";
+  CHECK_THAT(refusal([&] { tokenizer.encode(pile); }), Contains("combining marks"));
 }
 
 TEST_CASE("added tokens match longest first, and may take the spaces beside them") {

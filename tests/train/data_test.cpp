@@ -192,6 +192,8 @@ TEST_CASE("prose is never taken for rows") {
     CAPTURE(prose);
     CHECK(load("a.txt", prose).is_text());
   }
+  CHECK(load("a.txt", "It was late.").notes().empty());
+  CHECK_THAT(load("a.txt", "Title\nprompt,completion\na\n").notes().at(0), Contains("line 2"));
 }
 
 TEST_CASE("a broken file of rows is refused with the place, never taken for prose") {
@@ -203,6 +205,9 @@ TEST_CASE("a broken file of rows is refused with the place, never taken for pros
       {"a.txt", good + "\r" + good + "\roops", "line 3"},
       {"a.txt", "[{'prompt': 'a'}]", "line 1"},
       {"a.json", "Once upon a time", "not valid JSON"},
+      {"a.txt", "```json\n" + good + "\n```", "\"```json\""},
+      {"a.txt", "// Monday\n" + good, "\"// Monday\""},
+      {"a.json", "[" + good + ",\n]", "last comma"},
       {"a.json", "[]", "no rows"},
       {"a.json", "[\"a\"]", "row 1"},
       {"a.json", "{\"data\": [" + good + "]}", "\"data\""},
@@ -338,6 +343,8 @@ TEST_CASE("rows that are cut or dropped, and fields that are not used, are repor
   CHECK_THAT(data.notes()[1], Contains("dropped 1 of 4 rows") && Contains("line 4"));
   CHECK_THAT(data.notes()[2], Contains("dropped 1 of 4 rows") && Contains("--seq-len 8"));
   CHECK_THAT(data.notes()[3], Contains("cut 1 of 4 rows") && Contains("11 tokens"));
+  CHECK_THAT(load("a.csv", "prompt,completion\n,ab\n").notes().at(0),
+             Contains("empty instruction"));
   CHECK_THAT(fault("a.csv", "prompt,completion\n12345678,ab\n", eight),
              Contains("raise --seq-len"));
 }
