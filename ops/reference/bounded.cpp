@@ -165,7 +165,7 @@ Bounded operator-(Bounded x) {
   return x;
 }
 
-// tests/engine/math_test.cpp holds engine/math.h to these counts.
+// tests/engine/numbers_test.cpp holds engine/math.h to these counts.
 Bounded exp(const Bounded& x) { return increasing(x, std::exp, 2); }
 Bounded log(const Bounded& x) { return increasing(x, std::log, 3); }
 Bounded tanh(const Bounded& x) { return increasing(x, std::tanh, 4); }

@@ -4,4 +4,5 @@ sources += files(
   'evaluate.cpp',
   'formulas.cpp',
   'kernel_checks.cpp',
+  'layer_cases.cpp',
 )

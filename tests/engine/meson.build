@@ -1,3 +1,7 @@
 suites += {'engine': files(
   'files_test.cpp',
+  'numbers_test.cpp',
+  'recipe_test.cpp',
+  'tape_test.cpp',
+  'tensor_test.cpp',
 )}

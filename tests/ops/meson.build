@@ -1,0 +1,4 @@
+suites += {'ops': files(
+  'ops_test.cpp',
+  'selftest_test.cpp',
+)}
