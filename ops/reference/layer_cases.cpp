@@ -42,8 +42,9 @@ struct Layer {
   int64_t rank = 0;
   double dropout = 0;
   Layout layout = Layout::plain;
+  double scale = 1.7;
 
-  Lora lora() const { return {1.7, dropout}; }
+  Lora lora() const { return {scale, dropout}; }
   LinearWeights weights(const Tensors& x) const {
     return {x[1], x[2], x[3], x[4], lora().scale, dropout};
   }
@@ -98,6 +99,12 @@ void add_products(Cases& all) {
   all.push_back(linear_case({263, 20, 17, trained, true, 8}));
   all.push_back(linear_case({25, 259, 197, frozen, false, 8}));
   all.push_back(linear_case({64, 128, 64, frozen, false, 16}));
+  // With such scales, a GPU joins the adapter's product to the base's.
+  for (const double scale : {0.5, 2.0, 3.0}) {
+    Case joined = linear_case({72, 24, 40, frozen, true, scale == 2 ? 8 : 3, 0, plain, scale});
+    joined.name += fmt::format(" scale {}", scale);
+    all.push_back(joined);
+  }
   all.push_back(linear_case({1, 70, 45, frozen, true, 4}));
   all.push_back(linear_case({21, 33, 19, frozen, true, 1, 0, sliced}));
   all.push_back(linear_case({29, 35, 18, frozen, false, 3, 0.25, transposed}));
