@@ -83,7 +83,7 @@ bool is_plain_name(std::string_view name) {
                      [&](char c) { return is_word(c) || c == '-' || c == '.'; });
 }
 
-const fs::path& with_folder(const fs::path& file) {
+fs::path with_folder(const fs::path& file) {
   std::error_code error;
   fs::create_directories(file.parent_path(), error);
   if (error) {

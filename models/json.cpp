@@ -165,7 +165,7 @@ class Reader {
 
   [[noreturn]] void reject(std::string_view cause) {
     const int64_t at_line = line();
-    const std::string_view before(text_.data(), at_), after(at_, end());
+    const std::string_view before = text_.substr(0, at_ - text_.data()), after(at_, end());
     const size_t last = before.find_last_not_of(" \t\r\n");
     if ((after.starts_with(']') || after.starts_with('}')) && last != before.npos &&
         before[last] == ',') {

@@ -121,7 +121,8 @@ class TokenizerReader {
     for (const char* option :
          {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
       const Json& value = member(model, option);
-      const bool is_off = value.is_null() || value == false || value == 0 || value == "";
+      const bool is_off = value.is_null() || value == false || value == 0 ||
+                          (value.is_string() && text_of(value).empty());
       if (!is_off) unsupported("BPE option", option);
     }
     if (!member(model, "merges").is_array()) unsupported("model", "without merges");

@@ -132,14 +132,12 @@ TEST_CASE("other encodings are read only when named") {
 
 TEST_CASE("every layout, under any name and with or without a BOM, gives the same rows") {
   const Lines contents{
-      R"([{"prompt": "问,", "completion": "a\nb"}, {"prompt": "c ", "completion": "5\" d"}])"
-      "\n\n",
-      R"({"prompt": "问,", "completion": "a\nb"})"
-      "\n\n"
-      R"({"Completion ": "5\" d", "PROMPT": "c "})"
-      "\r\n\r\n",
-      "[\r\n\t{\r\n\t\t\"instruction\": \"\\u95ee,\",\r\n\t\t\"output\": \"a\\nb\"\r\n\t},\r\n"
-      "\t{\"instruction\": \"c \", \"input\": \"\", \"output\": \"5\\\" d\"}\r\n]",
+      R"([{"prompt": "问,", "completion": "a\nb"}, {"prompt": "c ", "completion": "5\" d"}])"s +
+          "\n\n",
+      R"({"prompt": "问,", "completion": "a\nb"})"s + "\n\n" +
+          R"({"Completion ": "5\" d", "PROMPT": "c "})" + "\r\n\r\n",
+      "[\r\n\t{\r\n\t\t\"instruction\": \"\\u95ee,\",\r\n\t\t\"output\": \"a\\nb\"\r\n\t},\r\n"s +
+          "\t{\"instruction\": \"c \", \"input\": \"\", \"output\": \"5\\\" d\"}\r\n]",
       "prompt,completion\n\"问,\",\"a\nb\"\nc ,\"5\"\" d\"\n",
       "prompt,completion\r\n\"问,\",\"a\r\nb\"\r\nc ,5\" d",
       "prompt,completion\r\"问,\",\"a\rb\"\r\rc ,5\" d\r",
