@@ -66,7 +66,7 @@ GUARDBIT_HOST_DEVICE bool is_finite(T x) {
 /// The larger of two numbers, or NaN if either is one.
 template <class T>
 GUARDBIT_HOST_DEVICE T maximum(T a, T b) {
-  return (a > b) | (a != a) ? a : b;
+  return (a > b) | (a != a) ? a : b;  // NOLINT(misc-redundant-expression): a NaN test.
 }
 
 namespace detail {

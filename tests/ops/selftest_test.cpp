@@ -204,7 +204,8 @@ TEST_CASE("every op gives the same bits for any thread count and instruction set
     for (size_t i = 0; i < got.size(); ++i) {
       if (got[i] != expected[i]) changed.insert(got[i].first);
     }
-    CHECK(changed == std::set<std::string>{});
+    CAPTURE(changed);
+    CHECK(changed.empty());
   }
 }
 
