@@ -220,9 +220,13 @@ Tokenizer find_tokenizer(ModelSpec& spec, const std::string& choice) {
                               "bytes, a folder, a tokenizer.json");
   }
 
-  Tokenizer tokenizer = place.empty() ? Tokenizer::bytes() : Tokenizer::load(place);
   ModelConfig& config = spec.config;
-  if (spec.name == "tiny") {
+  const bool tiny = spec.name == "tiny";
+  std::optional<int32_t> bos, eos;
+  if (!tiny) bos = config.bos;
+  if (!tiny && !config.eos.empty()) eos = config.eos.front();
+  Tokenizer tokenizer = place.empty() ? Tokenizer::bytes() : Tokenizer::load(place, bos, eos);
+  if (tiny) {
     config = tiny_config(tokenizer);
   } else if (tokenizer.size() > config.vocabulary) {
     refuse(

@@ -20,7 +20,8 @@ const Json* Settings::find(const std::string& key) const {
 
 bool Settings::is_set(const std::string& key) const {
   const Json* value = find(key);
-  return value != nullptr && !value->empty() && *value != false && *value != "";
+  if (value == nullptr) return false;
+  return value->is_string() ? !text(key).empty() : !value->empty() && *value != false;
 }
 
 bool Settings::flag(const std::string& key, bool fallback) const {

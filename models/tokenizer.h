@@ -24,8 +24,9 @@ class Tokenizer {
   static Tokenizer bytes();
 
   /// Reads a `tokenizer.json`, or the one in a folder, and the settings beside it. Any other kind
-  /// of tokenizer is an InputError that names it.
-  static Tokenizer load(const fs::path& folder_or_file);
+  /// of tokenizer is an InputError that names it. `bos` and `eos` serve where the files name none.
+  static Tokenizer load(const fs::path& folder_or_file, std::optional<int32_t> bos = {},
+                        std::optional<int32_t> eos = {});
 
   /// Adds no special token, but recognises those that the text spells out. Text that is not UTF-8
   /// is an InputError.

@@ -319,7 +319,8 @@ Tokenizer Tokenizer::bytes() {
   return Tokenizer(std::move(state));
 }
 
-Tokenizer Tokenizer::load(const fs::path& folder_or_file) {
+Tokenizer Tokenizer::load(const fs::path& folder_or_file, std::optional<int32_t> bos,
+                          std::optional<int32_t> eos) {
   const bool is_folder = fs::is_directory(folder_or_file);
   const fs::path file = is_folder ? folder_or_file / "tokenizer.json" : folder_or_file;
   const fs::path folder = file.parent_path();
@@ -342,6 +343,8 @@ Tokenizer Tokenizer::load(const fs::path& folder_or_file) {
   }
   if (!state->bos) state->bos = special_id(*state, "bos", settings, folder);
   state->eos = special_id(*state, "eos", settings, folder);
+  if (!state->bos && bos && size_t(*bos) < state->texts.size()) state->bos = bos;
+  if (!state->eos && eos && size_t(*eos) < state->texts.size()) state->eos = eos;
   state->chat_template = read_chat_template(settings, folder);
   state->tokenizer_config_json = settings_to_save(*state, std::move(settings));
   return Tokenizer(std::move(state));

@@ -44,7 +44,7 @@ TEST_CASE("safetensors are read as the format lays them out") {
 TEST_CASE("written tensors come back whole, in slices and transposed") {
   const Format format = GENERATE(fp64, fp32, tf32, fp16, bf16);
   const Scratch scratch;
-  const Tensor wide = normal({7, 5}, 1, Seed{3});
+  Tensor wide = normal({7, 5}, 1, Seed{3});
   const Values expected = wide.to(format).to_vector<double>();
   write_safetensors(scratch / "a.safetensors",
                     {entry_of("odd \"名\"", wide.sliced(0, 0, 1).to(bf16)),
@@ -355,6 +355,7 @@ TEST_CASE("the tokenizer is the chosen one, else the model's, else bytes") {
   CHECK(own.bos() == 1);
   CHECK(own.eos() == 3);
   CHECK(spec.config.eos == Ids{3, 2, 0});
+  CHECK(find_tokenizer(spec, scratch.write("alone/words.json", read_file(words))).eos() == 3);
   CHECK_THAT(refusal([&] { find_tokenizer(spec, "bytes"); }),
              Contains("257") && Contains("only 6"));
 }
