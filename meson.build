@@ -51,6 +51,17 @@ guardbit = declare_dependency(link_with: library, include_directories: root, dep
 
 subdir('ops/cuda')
 
+subdir('cli')
+program = executable(
+  'guardbit',
+  cli_sources,
+  cpp_args: '-DGUARDBIT_VERSION="@0@"'.format(meson.project_version()),
+  dependencies: [guardbit, dependency('CLI11', include_type: 'system')],
+  # Nothing here is hot, and its two template libraries compile three times faster this way.
+  override_options: ['optimization=0'],
+  install: true,
+)
+
 if get_option('tests').allowed()
   subdir('tests')
 endif

@@ -79,6 +79,25 @@ void OutputFile::commit() {
   if (fsync(descriptor_) != 0 || rename(draft_.c_str(), path_.c_str()) != 0) write_failed(path_);
 }
 
+OutputFolder::OutputFolder(fs::path path)
+    : path_(std::move(path)), draft_(path_.string() + ".partial") {
+  std::error_code error;
+  fs::remove_all(draft_, error);  // A killed process may have left one.
+  fs::create_directories(draft_, error);
+  errno = error.value();
+  if (error) write_failed(path_);
+}
+
+OutputFolder::~OutputFolder() {
+  std::error_code ignored;
+  fs::remove_all(draft_, ignored);
+}
+
+void OutputFolder::commit() {
+  fs::remove_all(path_);
+  if (rename(draft_.c_str(), path_.c_str()) != 0) write_failed(path_);
+}
+
 std::string read_file(const fs::path& path, uint64_t limit) {
   const InputFile file(path);
   if (file.size() > limit) {

@@ -48,6 +48,22 @@ class OutputFile {
   int descriptor_;
 };
 
+/// The same for a folder: fill `path()`, and `commit` puts it in the place of whatever was there.
+class OutputFolder {
+ public:
+  explicit OutputFolder(fs::path path);
+  ~OutputFolder();
+  OutputFolder(const OutputFolder&) = delete;
+  OutputFolder& operator=(const OutputFolder&) = delete;
+
+  const fs::path& path() const { return draft_; }
+  void commit();
+
+ private:
+  fs::path path_;
+  fs::path draft_;
+};
+
 /// The bytes of a file. One larger than `limit` is refused unread.
 std::string read_file(const fs::path& path, uint64_t limit = uint64_t{1} << 32);
 

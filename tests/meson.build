@@ -20,6 +20,6 @@ subdir('models')
 subdir('train')
 
 foreach name, suite : suites
-  program = executable('test_' + name, suite, dependencies: testing, override_options: test_options)
-  test(name, program, timeout: 1200)
+  runner = executable('test_' + name, suite, dependencies: testing, override_options: test_options)
+  test(name, runner, timeout: 1200)
 endforeach

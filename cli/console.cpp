@@ -1,0 +1,53 @@
+#include "cli/console.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cmath>
+
+namespace guardbit::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+const bool is_terminal = isatty(STDERR_FILENO) != 0;
+bool status_is_showing = false;
+Clock::time_point last_status;
+
+}  // namespace
+
+void clear_status() {
+  if (status_is_showing) fmt::print(stderr, "\r\033[K");
+  status_is_showing = false;
+}
+
+void say(std::string_view line) {
+  clear_status();
+  fmt::print(stderr, "{}\n", line);
+}
+
+void show_status(std::string_view line) {
+  using namespace std::chrono_literals;
+  if (Clock::now() - last_status < (is_terminal ? 100ms : 5000ms)) return;
+  last_status = Clock::now();
+  if (!is_terminal) return say(line);
+  fmt::print(stderr, "\r{}\033[K", line);
+  status_is_showing = true;
+}
+
+std::string duration(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (whole >= 3600) return fmt::format("{}h {:02}m", whole / 3600, whole / 60 % 60);
+  if (whole >= 60) return fmt::format("{}m {:02}s", whole / 60, whole % 60);
+  return fmt::format("{}s", whole);
+}
+
+std::string amount(double count) {
+  if (count >= 1e9) return fmt::format("{:.2f}B", count / 1e9);
+  if (count >= 1e6) return fmt::format("{:.1f}M", count / 1e6);
+  if (count >= 1e4) return fmt::format("{:.1f}k", count / 1e3);
+  return fmt::format("{:.0f}", count);
+}
+
+}  // namespace guardbit::cli

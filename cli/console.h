@@ -1,0 +1,22 @@
+#pragma once
+
+// Progress goes to standard error, so that standard output holds only results.
+
+#include <string>
+#include <string_view>
+
+namespace guardbit::cli {
+
+/// A line that stays.
+void say(std::string_view line);
+
+/// A line that the next one replaces on a terminal. In a log, one is kept every few seconds.
+void show_status(std::string_view line);
+void clear_status();
+
+/// "3m 20s"
+std::string duration(double seconds);
+/// "134.5M"
+std::string amount(double count);
+
+}  // namespace guardbit::cli

@@ -1,0 +1,185 @@
+#include <CLI/CLI.hpp>
+
+#include "cli/options.h"
+#include "engine/error.h"
+#include "engine/text.h"
+
+namespace guardbit::cli {
+namespace {
+
+struct Flag {
+  std::string_view group, name, value, help;
+};
+
+// clang-format off
+constexpr Flag flags[] = {
+  {"Model", "model", "NAME", "tiny, a folder, a config.json (random weights) or a Hugging Face id"},
+  {"Model", "tokenizer", "NAME", "A folder, tokenizer.json, hub id or bytes [the model's, else bytes]"},
+  {"Model", "adapter", "DIR", "A PEFT LoRA adapter, or the run that made one"},
+  {"Data", "data", "FILE", "Text, rows in JSON, JSONL, CSV or TSV, or 16-bit token ids in a .bin"},
+  {"Data", "eval-data", "FILE", "Held-out data, measured before and after training"},
+  {"Data", "eval-every", "N", "Also measure it every N steps"},
+  {"Data", "encoding", "NAME", "Of the data files, as iconv names it [utf-8]"},
+  {"Data", "template", "NAME", "alpaca, chatml, llama3 or none [what the adapter or model uses]"},
+  {"Data", "seq-len", "N", "The most tokens in a row [512; 128 for tiny]"},
+  {"Data", "no-shuffle", "", "Take the rows in the file's order"},
+  {"Batch", "batch", "N", "Rows in a step [8]"},
+  {"Batch", "micro-batch", "N", "Rows in one pass [those that fit 1024 tokens; 16384 on CUDA]"},
+  {"Optimizer", "steps", "N", "Stop at step N; skipped steps count, and the data wraps"},
+  {"Optimizer", "epochs", "X", "Or stop after X passes over the data [1]"},
+  {"Optimizer", "lr", "X", "Peak learning rate [LoRA 3e-4, full 2e-5; from scratch 6e-4, or 3e-3 if small]"},
+  {"Optimizer", "min-lr", "X", "Where the schedule ends [0]"},
+  {"Optimizer", "schedule", "NAME", "constant, linear or cosine [cosine]"},
+  {"Optimizer", "warmup", "N", "Steps over which the rate rises to its peak [0]"},
+  {"Optimizer", "betas", "X,Y", "AdamW's [0.9,0.999]"},
+  {"Optimizer", "eps", "X", "AdamW's [1e-8]"},
+  {"Optimizer", "weight-decay", "X", "For matrices only [0]"},
+  {"Optimizer", "clip", "X", "The largest gradient norm; 0 for no clipping [1]"},
+  {"LoRA", "lora-rank", "N", "0 trains every weight [0]"},
+  {"LoRA", "lora-alpha", "X", "The update is scaled by alpha / rank [twice the rank]"},
+  {"LoRA", "lora-targets", "A,B", "Ends of module paths, such as q_proj,v_proj [all-linear]"},
+  {"LoRA", "lora-dropout", "X", "On the adapter's input [0]"},
+  {"LoRA", "modules-to-save", "A,B", "Modules to train whole beside the adapter, such as lm_head"},
+  {"Sampling", "prompt", "TEXT", "The instruction, or with --template none the text to continue"},
+  {"Sampling", "max-tokens", "N", "The most tokens to write [128]"},
+  {"Sampling", "temperature", "X", "0 always takes the likeliest token [0]"},
+  {"Machine", "precision", "RECIPE", "PRESET{,[GLOB:]role=value}, such as fp16-mixed,frozen=int8 [bf16-mixed]"},
+  {"Machine", "seed", "N", "For fresh weights, shuffling, dropout and sampling [0]"},
+  {"Machine", "device", "NAME", "cpu, cuda or cuda:N [cpu]"},
+  {"Machine", "threads", "N", "CPU threads; the results do not depend on it [all]"},
+  {"Machine", "recompute", "", "Keep only each block's input, and run the block again in backward"},
+  {"Output", "out", "DIR", "Where to write [for train, runs/1, runs/2, ...]"},
+  {"Output", "overwrite", "", "Replace what an earlier command wrote to --out"},
+  {"Output", "save-every", "N", "Steps between checkpoints; 0 saves only at the end [500]"},
+  {"Output", "keep", "N", "Checkpoints to keep; 0 keeps all [2]"},
+  {"Output", "resume", "", "Carry on in --out with its stored settings"},
+  {"Output", "from", "DIR", "Branch from a checkpoint into a new run; the recipe may change"},
+  {"Output", "reference", "RECIPE", "Also give the KL divergence from the model under this recipe"},
+  {"Output", "logprobs", "FILE", "Save each counted token's log-probability, one a line"},
+  {"Output", "dtype", "FORMAT", "Of the merged weights: fp32, bf16, fp16 or fp64 [fp32]"},
+  {"Output", "filter", "TEXT", "Run only the checks with this in their name"},
+  {"Output", "json", "", "Print the result as JSON"},
+};
+// clang-format on
+
+template <class T>
+CLI::Option* bind(CLI::App& app, const std::string& name, T& value) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return app.add_flag(name, value);
+  } else if constexpr (requires { value.emplace_back(); }) {
+    return app.add_option(name, value)->delimiter(',');
+  } else {
+    // The last wins, so that a flag can be changed by adding it to the end of a command.
+    return app.add_option(name, value)->take_last();
+  }
+}
+
+CLI::Option* bind_flag(CLI::App& app, std::string_view name, Options& o) {
+  const std::string flag = "--" + std::string(name);
+  for (const SettingField& field : setting_fields()) {
+    if (field.name != name) continue;
+    return std::visit([&](auto member) { return bind(app, flag, o.settings.*member); },
+                      field.member);
+  }
+  const std::map<std::string_view, std::variant<std::string*, fs::path*, bool*, int64_t*, double*>>
+      others{{"out", &o.out},
+             {"overwrite", &o.overwrite},
+             {"resume", &o.resume},
+             {"from", &o.from},
+             {"json", &o.json},
+             {"reference", &o.reference},
+             {"logprobs", &o.logprobs},
+             {"prompt", &o.prompt},
+             {"max-tokens", &o.max_tokens},
+             {"dtype", &o.dtype},
+             {"temperature", &o.temperature},
+             {"filter", &o.filter}};
+  return std::visit([&](auto* value) { return bind(app, flag, *value); }, others.at(name));
+}
+
+// TOML whose keys are flags. One file can serve every command: each skips the others' flags.
+class ConfigFile : public CLI::ConfigTOML {
+ public:
+  ConfigFile(std::string command, std::vector<std::string> own)
+      : command_(std::move(command)), own_(std::move(own)) {}
+
+  std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
+    std::string text(std::istreambuf_iterator<char>(file), {});
+    if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+    std::istringstream stream(text);
+    std::vector<std::string> all;
+    for (const Flag& flag : flags) all.emplace_back(flag.name);
+
+    std::vector<CLI::ConfigItem> items;
+    for (CLI::ConfigItem item : ConfigBase::from_config(stream)) {
+      if (item.name == "++" || item.name == "--") continue;  // The two ends of a section.
+      item.name = lower_case(item.name);
+      std::replace(item.name.begin(), item.name.end(), '_', '-');
+      if (std::find(all.begin(), all.end(), item.name) == all.end()) {
+        refuse("--config: \"{}\" is not a flag. Did you mean {}?", item.name,
+               nearest(item.name, all));
+      }
+      if (!item.parents.empty() && item.parents != std::vector{command_}) {
+        if (is_command(item.parents[0])) continue;
+        refuse("--config: [{}] is not a command. Put its keys at the top of the file.",
+               item.parents[0]);
+      }
+      item.parents.clear();
+      if (std::find(own_.begin(), own_.end(), item.name) == own_.end()) continue;
+      // The first value that CLI11 sees for a flag is the one that it keeps.
+      items.insert(items.begin(), std::move(item));
+    }
+    return items;
+  }
+
+ private:
+  std::string command_;
+  std::vector<std::string> own_;
+};
+
+}  // namespace
+
+std::optional<Options> parse_flags(const Command& command, int argc, const char* const* argv) {
+  const std::string name(command.name);
+  CLI::App app(std::string(command.summary), "guardbit " + name);
+  app.footer(fmt::format("Example:\n  guardbit {} {}", name, command.example));
+  app.get_formatter()->column_width(26);
+  app.allow_extras();
+
+  Options options;
+  const std::vector<std::string_view> wanted = split(command.flags, ' ');
+  std::vector<std::string> own;
+  for (const Flag& flag : flags) {
+    if (std::find(wanted.begin(), wanted.end(), flag.name) == wanted.end()) continue;
+    own.emplace_back(flag.name);
+    CLI::Option* option = bind_flag(app, flag.name, options);
+    option->group(std::string(flag.group))->description(std::string(flag.help));
+    if (!flag.value.empty()) option->option_text(std::string(flag.value));
+  }
+  app.config_formatter(std::make_shared<ConfigFile>(name, own));
+  app.set_config("--config", "", "Read flags from a TOML file; those given here win")
+      ->option_text("FILE");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    fmt::print("{}", app.help());
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    refuse("{}. See `guardbit {} --help`.", error.what(), name);
+  }
+  for (const std::string& extra : app.remaining()) {
+    const std::string_view word = split(extra, '=')[0];
+    refuse("{} does not take \"{}\".{} See `guardbit {} --help`.", name, extra,
+           word.starts_with("--")
+               ? fmt::format(" The nearest flag is --{}.", nearest(word.substr(2), own))
+               : "",
+           name);
+  }
+  for (const std::string& flag : own) {
+    if (app.count("--" + flag) > 0) options.given.push_back(flag);
+  }
+  return options;
+}
+
+}  // namespace guardbit::cli

@@ -1,0 +1,106 @@
+#include <fmt/format.h>
+
+#include <csignal>
+
+#include "cli/console.h"
+#include "cli/options.h"
+#include "engine/error.h"
+#include "engine/text.h"
+
+namespace guardbit::cli {
+namespace {
+
+// `plan` takes all of these, so that a command can be checked by changing its first word.
+constexpr std::string_view training_flags =
+    "model tokenizer adapter data eval-data eval-every encoding template seq-len no-shuffle batch "
+    "micro-batch steps epochs lr min-lr schedule warmup betas eps weight-decay clip seed lora-rank "
+    "lora-alpha lora-targets lora-dropout modules-to-save precision device threads recompute out "
+    "overwrite save-every keep resume from json";
+
+constexpr std::array commands{
+    Command{"train", "Train a model, or a LoRA adapter for it",
+            "--model HuggingFaceTB/SmolLM2-135M-Instruct --data alpaca.json --lora-rank 8",
+            training_flags, train_command},
+    Command{
+        "eval", "Measure loss and perplexity",
+        "--model openai-community/gpt2 --data text.txt --precision int8 --reference fp32",
+        "model tokenizer adapter data encoding template seq-len batch micro-batch seed precision "
+        "device threads reference logprobs json",
+        eval_command},
+    Command{"generate", "Answer or continue a prompt",
+            "--adapter runs/1 --prompt \"Name a colour.\"",
+            "model tokenizer adapter template prompt max-tokens temperature seed precision device "
+            "threads json",
+            generate_command},
+    Command{"merge", "Fold an adapter into its model", "--adapter runs/1 --out merged",
+            "model tokenizer adapter seed precision threads out overwrite dtype json",
+            merge_command},
+    Command{"tokenize", "Print the token ids of a text file",
+            "--model openai-community/gpt2 --data text.txt",
+            "model tokenizer data encoding threads json", tokenize_command},
+    Command{"plan", "Show a run's formats, warnings and memory, from config.json alone",
+            "--model config.json --lora-rank 8 --precision fp16-mixed,frozen=int8", training_flags,
+            plan_command},
+    Command{"selftest", "Check every op on a device against fp64", "--device cuda",
+            "device threads filter json", selftest_command},
+};
+
+void print_usage(std::FILE* to) {
+  fmt::print(to, "Guardbit trains transformers in the precision that you choose.\n\n");
+  fmt::print(to, "Usage: guardbit COMMAND [FLAGS]\n\n");
+  for (const Command& command : commands)
+    fmt::print(to, "  {:10}{}\n", command.name, command.summary);
+  fmt::print(to, "\nPresets for --precision: {}\n", fmt::join(Recipe::presets(), ", "));
+  fmt::print(to, "`guardbit COMMAND --help` lists a command's flags.\n");
+}
+
+int dispatch(int argc, const char* const* argv) {
+  const std::string_view word = argc > 1 ? argv[1] : "";
+  if (word.empty() || word == "--help" || word == "-h" || word == "help") {
+    print_usage(word.empty() ? stderr : stdout);
+    return word.empty() ? 2 : 0;
+  }
+  if (word == "--version") {
+    fmt::print("guardbit {}\n", GUARDBIT_VERSION);
+    return 0;
+  }
+  std::vector<std::string> names;
+  for (const Command& command : commands) {
+    names.emplace_back(command.name);
+    if (command.name != word) continue;
+    std::optional<Options> options = parse_flags(command, argc - 1, argv + 1);
+    const int status = options ? command.run(*options) : 0;
+    if (std::fflush(stdout) != 0) fail("cannot write the result to standard output.");
+    return status;
+  }
+  refuse("\"{}\" is not a command. {}", word, choices(word, names));
+}
+
+int report(const std::exception& error, int status) {
+  say(fmt::format("guardbit: {}", error.what()));
+  return status;
+}
+
+}  // namespace
+
+bool is_command(std::string_view name) {
+  return std::any_of(commands.begin(), commands.end(),
+                     [&](const Command& c) { return c.name == name; });
+}
+
+}  // namespace guardbit::cli
+
+int main(int argc, char** argv) {
+  using namespace guardbit;
+  // Past a file size limit, a write should fail with a message, not end the process.
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return cli::dispatch(argc, argv);
+  } catch (const InputError& error) {
+    return cli::report(error, 2);
+  } catch (const Diverged& error) {
+    return cli::report(error, 3);
+  } catch (const std::exception& error) {
+    return cli::report(error, 1);
+  }
+}

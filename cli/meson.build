@@ -1,0 +1,7 @@
+cli_sources = files(
+  'console.cpp',
+  'flags.cpp',
+  'inspect.cpp',
+  'main.cpp',
+  'train.cpp',
+)

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "train/train.h"
+
+namespace guardbit::cli {
+
+/// Everything that the command line can say. A command reads the part that it has flags for.
+struct Options : TrainRequest {
+  bool json = false;
+  std::string reference, logprobs;
+  std::string prompt;
+  int64_t max_tokens = 128;
+  double temperature = 0;
+  std::string dtype = "fp32";
+  std::string filter;
+
+  bool has(std::string_view setting) const {
+    return std::find(given.begin(), given.end(), setting) != given.end();
+  }
+};
+
+struct Command {
+  std::string_view name, summary, example;
+  /// The names of its flags, with spaces between.
+  std::string_view flags;
+  /// Returns the exit status.
+  int (*run)(Options&);
+};
+
+/// Nothing, if all that was asked for was help. A mistake is an InputError.
+std::optional<Options> parse_flags(const Command& command, int argc, const char* const* argv);
+
+bool is_command(std::string_view name);
+
+int train_command(Options& options);
+int plan_command(Options& options);
+int eval_command(Options& options);
+int generate_command(Options& options);
+int merge_command(Options& options);
+int tokenize_command(Options& options);
+int selftest_command(Options& options);
+
+}  // namespace guardbit::cli

@@ -1,0 +1,144 @@
+// The commands train and plan.
+
+#include <fmt/format.h>
+
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "cli/console.h"
+#include "cli/options.h"
+#include "engine/error.h"
+#include "engine/text.h"
+
+namespace guardbit::cli {
+namespace {
+
+volatile std::sig_atomic_t interrupted = 0;
+
+// The first signal asks for a checkpoint. The second has its usual effect.
+void catch_interrupts() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { interrupted = 1; };
+  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+}
+
+fs::path unused_run_folder() {
+  for (int n = 1;; ++n) {
+    if (fs::path path = fmt::format("runs/{}", n); !fs::exists(path)) return path;
+  }
+}
+
+std::string describe(const ParameterGroup& group) {
+  return fmt::format("{} parameters {}", amount(double(group.count)), group.description);
+}
+
+class Reporter {
+ public:
+  void start(const Settings& s, const Plan& plan, const Progress& progress) {
+    steps_ = *s.steps;
+    say(fmt::format("Training {} under {} on {}", s.model, s.precision,
+                    open_device(s.device).description()));
+    for (const ParameterGroup& group : plan.groups) say("  " + describe(group));
+    say(fmt::format("  steps {} to {} of {} rows, learning rate {:g}, about {} of memory",
+                    progress.step + 1, steps_, s.batch, *s.lr, byte_size(plan.memory.total())));
+    for (const std::string& warning : plan.warnings) say("Note: " + warning);
+  }
+
+  void step(const StepRecord& r) {
+    // Recent steps count most, so that the slow first one is soon forgotten.
+    seconds_ = 0.9 * seconds_ + r.seconds;
+    tokens_ = 0.9 * tokens_ + double(r.input_tokens);
+    weight_ = 0.9 * weight_ + 1;
+    std::string line =
+        fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s  {} left", r.step, steps_, r.loss,
+                    tokens_ / seconds_, duration(seconds_ / weight_ * double(steps_ - r.step)));
+    if (r.update.skipped) line += fmt::format("  skipped at scale {:g}", r.update.loss_scale);
+    if (r.eval_loss) line += fmt::format("  held-out loss {:.4f}", *r.eval_loss);
+    r.eval_loss || r.step == steps_ ? say(line) : show_status(line);
+  }
+
+ private:
+  int64_t steps_ = 0;
+  double seconds_ = 0, tokens_ = 0, weight_ = 0;
+};
+
+void print_summary(const Summary& summary) {
+  const Progress& p = summary.progress;
+  if (p.first_loss && p.loss)
+    fmt::print("loss           {:.4f} -> {:.4f}\n", *p.first_loss, *p.loss);
+  if (p.first_eval_loss && p.eval_loss) {
+    fmt::print("held-out loss  {:.4f} -> {:.4f}\n", *p.first_eval_loss, *p.eval_loss);
+  }
+  fmt::print(
+      "steps          {}{}\n", p.step,
+      p.skipped > 0 ? fmt::format(", of which {} overflowed and were skipped", p.skipped) : "");
+  fmt::print("speed          {:.0f} tokens/s in {}\n", summary.tokens_per_second,
+             byte_size(double(summary.peak_memory_bytes)));
+  fmt::print("fingerprint    {}\n", summary.fingerprint);
+  fmt::print("saved          {}\n", summary.exported.string());
+}
+
+std::vector<std::pair<std::string, double>> memory_rows(const MemoryPlan& m) {
+  return {
+      {"frozen", m.frozen},           {"weights", m.weights},  {"working_copies", m.working_copies},
+      {"gradients", m.gradients},     {"moments", m.moments},  {"activations", m.activations},
+      {"temporaries", m.temporaries}, {"overhead", m.overhead}};
+}
+
+}  // namespace
+
+int train_command(Options& o) {
+  if (o.out.empty() && o.resume) refuse("--resume needs the --out of the run to carry on.");
+  if (o.out.empty()) o.out = unused_run_folder();
+  Reporter reporter;
+  const auto start = [&](const Settings& settings, const Plan& plan, const Progress& progress) {
+    reporter.start(settings, plan, progress);
+    catch_interrupts();
+  };
+  const Summary summary = train(o, {.on_start = start,
+                                    .on_step = [&](const StepRecord& r) { reporter.step(r); },
+                                    .on_note = say,
+                                    .should_stop = [] { return interrupted != 0; }});
+  if (summary.exported.empty()) {
+    fail("stopped after step {}, with a checkpoint. To go on: guardbit train --resume --out {}",
+         summary.progress.step, o.out.string());
+  }
+  o.json ? fmt::print("{}", summary.json()) : print_summary(summary);
+  return 0;
+}
+
+int plan_command(Options& o) {
+  if (o.resume || !o.from.empty())
+    refuse("plan describes a new run: give its flags, not --resume or --from.");
+  Settings& s = o.settings;
+  check(s);
+  const Recipe recipe(s.precision);
+  const Assembly assembly = assemble(s, Fetch::config);
+  if (!s.micro_batch) s.micro_batch = default_micro_batch(s.device, *s.seq_len);
+  const Plan plan = make_plan(assembly, recipe, s, *s.seq_len);
+
+  if (o.json) {
+    Json json{{"recipe", recipe.spelled_out()},
+              {"bytes_per_rank", int64_t(plan.memory.total())},
+              {"warnings", plan.warnings}};
+    for (const auto& [name, bytes] : memory_rows(plan.memory))
+      json["memory"][name] = int64_t(bytes);
+    for (const ParameterGroup& group : plan.groups)
+      json["parameters"][group.description] = group.count;
+    fmt::print("{}\n", json.dump(2));
+    return 0;
+  }
+  fmt::print("Recipe\n  {}\n\nParameters\n", recipe.spelled_out());
+  for (const ParameterGroup& group : plan.groups) fmt::print("  {}\n", describe(group));
+  fmt::print("\nMemory for micro-batches of {} x {} tokens\n", std::min(s.batch, *s.micro_batch),
+             *s.seq_len);
+  for (const auto& [name, bytes] : memory_rows(plan.memory)) {
+    if (bytes > 0) fmt::print("  {:16}{:>10}\n", name, byte_size(bytes));
+  }
+  fmt::print("  {:16}{:>10}\n", "total", byte_size(plan.memory.total()));
+  if (!plan.warnings.empty()) fmt::print("\nWarnings\n  {}\n", fmt::join(plan.warnings, "\n  "));
+  return 0;
+}
+
+}  // namespace guardbit::cli

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "train/optimizer.h"
+#include "train/settings.h"
+
+namespace guardbit {
+
+/// Of run.json and of checkpoints.
+inline constexpr int format_version = 1;
+
+/// What a run is: its resolved settings, and what they named when it began.
+struct RunInfo {
+  Settings settings;
+  /// A hash of the files behind each of "model", "adapter", "data" and "eval_data".
+  std::map<std::string, std::string> inputs;
+  /// The seed that draws a model with no weights. A branch with a new seed keeps it.
+  int64_t base_seed = 0;
+};
+
+/// How far a run has come.
+struct Progress {
+  int64_t step = 0;
+  /// The place in the order of examples. It counts over all ranks.
+  int64_t position = 0;
+  int64_t skipped = 0;
+  std::optional<double> first_loss, loss, first_eval_loss, eval_loss;
+};
+
+void write_run_info(const fs::path& file, const RunInfo& info);
+RunInfo read_run_info(const fs::path& file);
+
+/// A folder with everything that a run needs to go on: run.json, state.json and tensors.
+class Checkpoint {
+ public:
+  /// Refuses a folder that is no checkpoint, is from a later release, or fails its checksum.
+  explicit Checkpoint(fs::path folder);
+
+  /// The folder appears whole or not at all.
+  static void save(const fs::path& folder, const RunInfo& info, const Progress& progress,
+                   const Optimizer& optimizer);
+
+  const fs::path& folder() const { return folder_; }
+  const RunInfo& info() const { return info_; }
+  const Progress& progress() const { return progress_; }
+
+  /// Before `fill`: makes the trainable parameters read from here.
+  void supply_weights(Module& model) const;
+  /// The moments, the count of updates, and the loss scale if both runs have a dynamic one.
+  void restore(Optimizer& optimizer) const;
+
+ private:
+  fs::path folder_;
+  RunInfo info_;
+  Progress progress_;
+  int64_t updates_ = 0;
+  LossScaler scaler_;
+};
+
+}  // namespace guardbit

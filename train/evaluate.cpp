@@ -1,0 +1,77 @@
+#include "train/evaluate.h"
+
+#include <numeric>
+
+#include "engine/context.h"
+#include "ops/ops.h"
+#include "train/batches.h"
+
+namespace guardbit {
+namespace {
+
+std::vector<double> token_losses(const Runnable& r, const MicroBatch& batch) {
+  const Context context(r.recipe);
+  const Rows rows(batch.lengths, r.model.device());
+  return r.model.loss(batch.inputs, batch.targets, rows).per_token.to_vector<double>();
+}
+
+// The final hidden states of the counted tokens.
+Tensor counted_states(const Runnable& r, const MicroBatch& batch) {
+  std::vector<int32_t> places;
+  for (int32_t i = 0; i < std::ssize(batch.targets); ++i) {
+    if (batch.targets[i] >= 0) places.push_back(i);
+  }
+  const Context context(r.recipe);
+  return take_rows(r.model.hidden(batch.inputs, Rows(batch.lengths, r.model.device())), places);
+}
+
+Tensor wide_logits(const Runnable& r, const Tensor& states) {
+  const Context context(r.recipe);
+  return r.model.logits(states).to(fp64);
+}
+
+// Adds to the sum of the tokens' divergences, and returns their losses.
+std::vector<double> compare(const Runnable& subject, const Runnable& reference,
+                            const MicroBatch& batch, double& divergence) {
+  constexpr int64_t chunk = 64;
+  const Tensor ours = counted_states(subject, batch);
+  const Tensor theirs = counted_states(reference, batch);
+  std::vector<int32_t> targets = batch.targets;
+  std::erase_if(targets, [](int32_t id) { return id < 0; });
+
+  std::vector<double> losses;
+  for (int64_t begin = 0; begin < ours.size(0); begin += chunk) {
+    const int64_t end = std::min(ours.size(0), begin + chunk);
+    const Tensor logits = wide_logits(subject, ours.sliced(0, begin, end));
+    const Tensor log_p = log_softmax(wide_logits(reference, theirs.sliced(0, begin, end)));
+    divergence += sum(exp(log_p) * (log_p - log_softmax(logits))).item<double>();
+    const Loss loss = cross_entropy(logits, std::span(targets).subspan(begin, end - begin));
+    for (const double each : loss.per_token.to_vector<double>()) losses.push_back(each);
+  }
+  return losses;
+}
+
+}  // namespace
+
+Evaluation evaluate(const Runnable& subject, const Dataset& data, const EvalOptions& options) {
+  double total = 0;
+  double divergence = 0;
+  Evaluation result;
+  for (int64_t done = 0; done < data.size();) {
+    MicroBatch batch;
+    while (done < data.size() && std::ssize(batch.lengths) < options.micro_batch) {
+      batch.add(data[done++]);
+    }
+    const std::vector<double> losses = options.reference
+                                           ? compare(subject, *options.reference, batch, divergence)
+                                           : token_losses(subject, batch);
+    total = std::accumulate(losses.begin(), losses.end(), total);
+    result.tokens += std::ssize(losses);
+    if (options.on_batch) options.on_batch(done, losses);
+  }
+  result.loss = total / double(result.tokens);
+  if (options.reference) result.kl = divergence / double(result.tokens);
+  return result;
+}
+
+}  // namespace guardbit

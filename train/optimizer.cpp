@@ -1,0 +1,99 @@
+#include "train/optimizer.h"
+
+#include <utility>
+
+#include "engine/parallel.h"
+#include "ops/operands.h"
+
+namespace guardbit {
+namespace {
+
+using detail::kernels;
+
+void add_up(const Tensor& terms, Array total) {
+  kernels(terms).reduce({.in = terms.array(), .out = total, .length = terms.count()});
+}
+
+// One partial sum for each unit, added in order: the same bits however the tensors are divided.
+void sum_squares(const Tensors& tensors, Array total) {
+  std::vector<detail::Run> runs;
+  int64_t units = 0;
+  for (const Tensor& tensor : tensors) {
+    runs.push_back({tensor.array(), tensor.count()});
+    units += ceil_div(tensor.count(), detail::unit_size);
+  }
+  const Tensor partials = Tensor::empty({units}, fp64, tensors[0].device());
+  kernels(partials).square_sums(runs, static_cast<double*>(partials.data()));
+  add_up(partials, total);
+}
+
+// 1 - beta^t
+double bias_correction(double beta, int64_t t) { return -math::expm1(double(t) * math::log(beta)); }
+
+}  // namespace
+
+Optimizer::Optimizer(Module& model, OptimizerOptions options, LossScaler scaler)
+    : scaler(scaler), options_(std::move(options)) {
+  for (Parameter* p : model.parameters()) {
+    if (!p->trainable) continue;
+    const auto zeros = [&](const Format& format) {
+      return Tensor::zeros(p->master.shape(), format, p->master.device());
+    };
+    states.push_back({p, zeros(p->formats.first_moment), zeros(p->formats.second_moment)});
+  }
+  if (states.empty()) refuse("AdamW: the model has no trainable parameter.");
+}
+
+Update Optimizer::step(const Tensor& losses) {
+  Tensors gradients;
+  std::vector<detail::AdamTensor> tensors;
+  for (const auto& [p, first, second] : states) {
+    gradients.push_back(p->gradient
+                            ? std::exchange(p->gradient, {})
+                            : Tensor::zeros(first.shape(), p->formats.grads, first.device()));
+    tensors.push_back({.weights = p->master.array(),
+                       .gradient = gradients.back().array(),
+                       .first = first.array(),
+                       .second = second.array(),
+                       .working = p->value.data() != p->master.data() ? p->value.array() : Array{},
+                       .count = p->master.count(),
+                       .decays = p->shape.size() > 1});
+  }
+  // Laid out as element::StepTotals.
+  const Tensor totals = Tensor::empty({2}, fp64, losses.device());
+  sum_squares(gradients, totals.array());
+  add_up(losses, totals.array() + 1);
+
+  const element::AdamSettings settings{.lr = options_.schedule.rate(updates),
+                                       .beta1 = options_.beta1,
+                                       .beta2 = options_.beta2,
+                                       .eps = options_.eps,
+                                       .weight_decay = options_.weight_decay,
+                                       .correction1 = bias_correction(options_.beta1, updates + 1),
+                                       .correction2 = bias_correction(options_.beta2, updates + 1),
+                                       .clip = options_.clip,
+                                       .loss_scale = scaler.scale};
+  kernels(totals).adamw(tensors, settings, static_cast<const element::StepTotals*>(totals.data()));
+
+  const std::vector<double> values = totals.to_vector<double>();
+  const element::StepTotals seen{values[0], values[1]};
+  const Update update{.loss_sum = seen.loss,
+                      .gradient_norm = seen.gradient_norm(scaler.scale),
+                      .lr = settings.lr,
+                      .loss_scale = scaler.scale,
+                      .skipped = !seen.finite(),
+                      .incurable = !seen.finite() && !scaler.can_back_off()};
+  scaler.update(update.skipped);
+  if (!update.skipped) ++updates;
+  return update;
+}
+
+bool Optimizer::weights_are_finite() const {
+  Tensors masters;
+  for (const State& state : states) masters.push_back(state.parameter->master);
+  const Tensor total = Tensor::empty({}, fp64, masters[0].device());
+  sum_squares(masters, total.array());
+  return std::isfinite(total.item<double>());
+}
+
+}  // namespace guardbit

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/module.h"
+#include "train/loss_scaler.h"
+#include "train/schedule.h"
+
+namespace guardbit {
+
+struct OptimizerOptions {
+  Schedule schedule;
+  double beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  /// For matrices only.
+  double weight_decay = 0;
+  /// The largest gradient norm, or 0 for no clipping.
+  double clip = 0;
+};
+
+struct Update {
+  /// The sum of what was passed to `step`.
+  double loss_sum = 0;
+  /// Unscaled, and before clipping.
+  double gradient_norm = 0;
+  /// As they were for this step.
+  double lr = 0, loss_scale = 1;
+  /// The loss or a gradient was not finite, and nothing but the scale has changed.
+  bool skipped = false;
+  /// Skipped, with no lower scale left to try.
+  bool incurable = false;
+};
+
+/// AdamW with its schedule, clipping and loss scaler, which must agree on what a skipped step is.
+class Optimizer {
+ public:
+  struct State {
+    Parameter* parameter;
+    Tensor first, second;
+  };
+
+  /// Takes the trainable parameters of a filled model.
+  Optimizer(Module& model, OptimizerOptions options, LossScaler scaler = LossScaler());
+
+  /// Unscales, clips and applies the gradients, then clears them. `losses` is fp64 on the model's
+  /// device, and is added up in order. The one read from the device in a step is here.
+  Update step(const Tensor& losses);
+
+  bool weights_are_finite() const;
+
+  std::vector<State> states;
+  LossScaler scaler;
+  /// Steps that were not skipped: Adam's t, and the schedule's clock.
+  int64_t updates = 0;
+
+ private:
+  OptimizerOptions options_;
+};
+
+}  // namespace guardbit

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "train/assemble.h"
+
+namespace guardbit {
+
+/// The bytes that one rank holds at its peak.
+struct MemoryPlan {
+  double frozen = 0, weights = 0, working_copies = 0, gradients = 0, moments = 0;
+  /// What backward needs of forward, and what the largest op needs while it runs.
+  double activations = 0, temporaries = 0;
+  /// The program itself, the tokenizer and the libraries' workspaces.
+  double overhead = 0;
+
+  double total() const {
+    return frozen + weights + working_copies + gradients + moments + activations + temporaries +
+           overhead;
+  }
+};
+
+/// Parameters that are stored alike.
+struct ParameterGroup {
+  /// "frozen, int8" or "trained, fp32 with a bf16 working copy".
+  std::string description;
+  int64_t tensors = 0, count = 0;
+};
+
+enum class Purpose { training, inference };
+
+struct Plan {
+  std::vector<ParameterGroup> groups;
+  MemoryPlan memory;
+  /// What is risky about the recipe, and what is merely worth knowing.
+  std::vector<std::string> warnings;
+};
+
+/// What a run will hold and risk, from shapes alone. `longest_row` is in tokens; `batch` and
+/// `micro_batch` are set. Refuses a recipe that cannot apply to the model.
+Plan make_plan(const Assembly& assembly, const Recipe& recipe, const Settings& settings,
+               int64_t longest_row, Purpose purpose = Purpose::training);
+
+/// Refuses a run that the device cannot hold, and names the flags that would shrink it most.
+void require_fit(const Plan& plan, const Settings& settings, const Device& device);
+
+}  // namespace guardbit

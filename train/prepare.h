@@ -1,0 +1,26 @@
+#pragma once
+
+#include "train/train.h"
+
+namespace guardbit::detail {
+
+/// A request with every input read and checked, and every default chosen. Nothing has been written,
+/// and the model is not yet filled.
+struct Prepared {
+  RunInfo info;
+  Recipe recipe;
+  Device& device;
+  Assembly assembly;
+  Dataset data;
+  std::optional<Dataset> eval_data;
+  Plan plan;
+  std::optional<Checkpoint> checkpoint;
+  Progress progress;
+  /// Where `epochs` ends in the order of examples.
+  int64_t end_position = INT64_MAX;
+  std::vector<std::string> notes;
+};
+
+Prepared prepare(const TrainRequest& request);
+
+}  // namespace guardbit::detail

@@ -1,0 +1,179 @@
+#include "train/settings.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "engine/error.h"
+#include "engine/text.h"
+#include "train/schedule.h"
+
+namespace guardbit {
+namespace {
+
+using enum Changes;
+
+const std::vector<SettingField> fields{
+    {"model", &Settings::model, never},
+    {"tokenizer", &Settings::tokenizer, never},
+    {"adapter", &Settings::adapter, never},
+    {"data", &Settings::data, in_a_branch},
+    {"eval-data", &Settings::eval_data, freely},
+    {"eval-every", &Settings::eval_every, freely},
+    {"encoding", &Settings::encoding, in_a_branch},
+    {"template", &Settings::template_name, in_a_branch},
+    {"seq-len", &Settings::seq_len, in_a_branch},
+    {"no-shuffle", &Settings::no_shuffle, in_a_branch},
+    {"batch", &Settings::batch, in_a_branch},
+    {"micro-batch", &Settings::micro_batch, freely},
+    {"steps", &Settings::steps, freely},
+    {"epochs", &Settings::epochs, freely},
+    {"lr", &Settings::lr, in_a_branch},
+    {"min-lr", &Settings::min_lr, in_a_branch},
+    {"schedule", &Settings::schedule, in_a_branch},
+    {"warmup", &Settings::warmup, in_a_branch},
+    {"betas", &Settings::betas, in_a_branch},
+    {"eps", &Settings::eps, in_a_branch},
+    {"weight-decay", &Settings::weight_decay, in_a_branch},
+    {"clip", &Settings::clip, in_a_branch},
+    {"seed", &Settings::seed, in_a_branch},
+    {"lora-rank", &Settings::lora_rank, never},
+    {"lora-alpha", &Settings::lora_alpha, never},
+    {"lora-targets", &Settings::lora_targets, never},
+    {"lora-dropout", &Settings::lora_dropout, in_a_branch},
+    {"modules-to-save", &Settings::modules_to_save, never},
+    {"precision", &Settings::precision, in_a_branch},
+    {"device", &Settings::device, freely},
+    {"threads", &Settings::threads, freely},
+    {"recompute", &Settings::recompute, freely},
+    {"save-every", &Settings::save_every, freely},
+    {"keep", &Settings::keep, freely},
+};
+
+std::string key_of(const SettingField& field) {
+  std::string key(field.name);
+  std::replace(key.begin(), key.end(), '-', '_');
+  return key;
+}
+
+template <class T>
+Json encode(const T& value) {
+  return value;
+}
+template <class T>
+Json encode(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+template <class T>
+void decode(const Json& json, T& value) {
+  json.get_to(value);
+}
+template <class T>
+void decode(const Json& json, std::optional<T>& value) {
+  value = json.is_null() ? std::nullopt : std::optional(json.get<T>());
+}
+
+Json value_of(const Settings& settings, const SettingField& field) {
+  return std::visit([&](auto member) { return encode(settings.*member); }, field.member);
+}
+
+// Written so that a NaN is out of every range.
+void within(std::string_view flag, std::optional<double> value, double low, double high) {
+  if (value && !(*value >= low && *value <= high)) {
+    refuse("--{} is {}, and must be from {} to {}.", flag, *value, low, high);
+  }
+}
+
+void fraction(std::string_view flag, double value) {
+  if (!(value >= 0 && value < 1)) {
+    refuse("--{} has {}, and must be at least 0 and below 1.", flag, value);
+  }
+}
+
+}  // namespace
+
+std::span<const SettingField> setting_fields() { return fields; }
+
+void check(const Settings& s) {
+  constexpr double many = 1e12;
+  within("seq-len", s.seq_len, 1, 1 << 24);
+  within("batch", s.batch, 1, 1 << 20);
+  within("micro-batch", s.micro_batch, 1, 1 << 20);
+  within("steps", s.steps, 1, many);
+  within("epochs", s.epochs, 1e-9, 1e6);
+  within("eval-every", s.eval_every, 0, many);
+  within("lr", s.lr, 0, many);
+  within("min-lr", s.min_lr, 0, s.lr.value_or(many));
+  within("warmup", s.warmup, 0, many);
+  within("eps", s.eps, 0, many);
+  within("weight-decay", s.weight_decay, 0, many);
+  within("clip", s.clip, 0, INFINITY);
+  within("lora-rank", s.lora_rank, 0, 1 << 16);
+  within("lora-alpha", s.lora_alpha, 1e-9, many);
+  fraction("lora-dropout", s.lora_dropout);
+  within("threads", s.threads, 1, 4096);
+  within("save-every", s.save_every, 0, many);
+  within("keep", s.keep, 0, many);
+  if (s.betas.size() != 2) refuse("--betas takes two numbers, such as 0.9,0.999.");
+  for (const double beta : s.betas) fraction("betas", beta);
+  const std::vector<std::string> shapes(Schedule::shapes.begin(), Schedule::shapes.end());
+  if (std::find(shapes.begin(), shapes.end(), s.schedule) == shapes.end()) {
+    refuse("--schedule: \"{}\" is unknown. {}", s.schedule, choices(s.schedule, shapes));
+  }
+  if (s.eval_every > 0 && s.eval_data.empty()) {
+    refuse("--eval-every needs --eval-data: no rows are held out unasked.");
+  }
+}
+
+Settings anchored(Settings s) {
+  for (std::string* name : {&s.model, &s.tokenizer, &s.adapter, &s.data, &s.eval_data}) {
+    const bool built_in =
+        (name == &s.model && *name == "tiny") || (name == &s.tokenizer && *name == "bytes");
+    std::error_code unreadable;
+    if (built_in || !fs::exists(*name, unreadable)) continue;
+    // Not canonical: a model's files are found beside the link, not beside its target.
+    const fs::path path = fs::absolute(*name).lexically_normal();
+    *name = path.has_filename() ? path : path.parent_path();
+  }
+  return s;
+}
+
+Settings overlay(Settings stored, const Settings& given, std::span<const std::string> names,
+                 Changes allowed) {
+  const auto is_given = [&](std::string_view name) {
+    return std::find(names.begin(), names.end(), name) != names.end();
+  };
+  // These two are one choice, so giving one drops what was stored for the other.
+  if (is_given("steps")) stored.epochs.reset();
+  if (is_given("epochs")) stored.steps.reset();
+  for (const SettingField& field : fields) {
+    if (!is_given(field.name) || value_of(stored, field) == value_of(given, field)) continue;
+    if (field.changes < allowed) {
+      refuse("--{} is {}, but the run was made with {}. {}", field.name,
+             value_of(given, field).dump(), value_of(stored, field).dump(),
+             field.changes == never ? "A checkpoint belongs to one model: drop the flag."
+                                    : "Drop the flag, or branch with --from and a new --out.");
+    }
+    std::visit([&](auto member) { stored.*member = given.*member; }, field.member);
+  }
+  return stored;
+}
+
+Json settings_to_json(const Settings& settings) {
+  Json json = Json::object();
+  for (const SettingField& field : fields) json[key_of(field)] = value_of(settings, field);
+  return json;
+}
+
+Settings settings_from_json(const Json& json) {
+  Settings settings;
+  for (const SettingField& field : fields) {
+    // A setting that is newer than the file keeps its default.
+    if (!json.contains(key_of(field))) continue;
+    std::visit([&](auto member) { decode(json[key_of(field)], settings.*member); }, field.member);
+  }
+  return settings;
+}
+
+}  // namespace guardbit

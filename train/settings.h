@@ -1,0 +1,84 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "models/json.h"
+
+namespace guardbit {
+
+/// What a run is asked to do. docs/commands.md describes each field as a flag. Those left empty
+/// are chosen from the model and the data, and run.json records the choice.
+struct Settings {
+  std::string model, tokenizer, adapter;
+
+  std::string data, eval_data;
+  int64_t eval_every = 0;
+  std::string encoding = "utf-8";
+  std::string template_name;
+  std::optional<int64_t> seq_len;
+  bool no_shuffle = false;
+
+  int64_t batch = 8;
+  std::optional<int64_t> micro_batch;
+
+  std::optional<int64_t> steps;
+  std::optional<double> epochs, lr;
+  double min_lr = 0;
+  std::string schedule = "cosine";
+  int64_t warmup = 0;
+  std::vector<double> betas{0.9, 0.999};
+  double eps = 1e-8, weight_decay = 0, clip = 1;
+  int64_t seed = 0;
+
+  int64_t lora_rank = 0;
+  std::optional<double> lora_alpha;
+  std::vector<std::string> lora_targets{"all-linear"};
+  double lora_dropout = 0;
+  std::vector<std::string> modules_to_save;
+
+  std::string precision = "bf16-mixed";
+  std::string device = "cpu";
+  std::optional<int64_t> threads;
+  bool recompute = false;
+
+  int64_t save_every = 500, keep = 2;
+};
+
+/// When a setting may differ from the one that a checkpoint was made with.
+enum class Changes { never, in_a_branch, freely };
+
+struct SettingField {
+  template <class T>
+  using Member = T Settings::*;
+
+  /// As its flag is spelled, without the dashes in front.
+  std::string_view name;
+  std::variant<Member<std::string>, Member<int64_t>, Member<double>, Member<bool>,
+               Member<std::optional<int64_t>>, Member<std::optional<double>>,
+               Member<std::vector<std::string>>, Member<std::vector<double>>>
+      member;
+  Changes changes;
+};
+
+std::span<const SettingField> setting_fields();
+
+/// Refuses a value that is out of range, by its flag.
+void check(const Settings& settings);
+
+/// With local paths made absolute, so that the run can be resumed from any folder.
+Settings anchored(Settings settings);
+
+/// `stored`, with the fields named in `names` taken from `given`. Refuses a change that `allowed`
+/// does not cover.
+Settings overlay(Settings stored, const Settings& given, std::span<const std::string> names,
+                 Changes allowed);
+
+Json settings_to_json(const Settings& settings);
+/// Throws nlohmann's exceptions on a wrong type.
+Settings settings_from_json(const Json& json);
+
+}  // namespace guardbit

@@ -1,0 +1,184 @@
+#include "train/train.h"
+
+#include "engine/error.h"
+#include "engine/hash.h"
+#include "train/evaluate.h"
+#include "train/prepare.h"
+
+namespace guardbit {
+namespace {
+
+std::string fingerprint(const Optimizer& optimizer) {
+  Hash hash;
+  for (const Optimizer::State& state : optimizer.states) {
+    const Tensor master = state.parameter->master.to(cpu());
+    hash.add(state.parameter->name);
+    hash.add({static_cast<const char*>(master.data()), size_t(master.bytes())});
+  }
+  return hash.hex();
+}
+
+Optimizer make_optimizer(const detail::Prepared& run) {
+  const Settings& s = run.info.settings;
+  fill(*run.assembly.model, run.recipe, run.device);
+  Optimizer optimizer(*run.assembly.model,
+                      {{s.schedule, *s.lr, s.min_lr, s.warmup, *s.steps},
+                       s.betas[0],
+                       s.betas[1],
+                       s.eps,
+                       s.weight_decay,
+                       s.clip},
+                      LossScaler(run.recipe.loss_scaling()));
+  if (run.checkpoint) run.checkpoint->restore(optimizer);
+  return optimizer;
+}
+
+class Loop {
+ public:
+  Loop(const detail::Prepared& run, Optimizer& optimizer, const RunFolder& folder,
+       const TrainCallbacks& callbacks)
+      : run_(run),
+        s_(run.info.settings),
+        optimizer_(optimizer),
+        folder_(folder),
+        callbacks_(callbacks),
+        seed_{uint64_t(s_.seed)},
+        order_(run.data.size(), !s_.no_shuffle, seed_.with("order")),
+        at_(run.progress) {}
+
+  Summary run() {
+    if (run_.eval_data && !at_.first_eval_loss) {
+      at_.eval_loss = at_.first_eval_loss = held_out_loss();
+      note(fmt::format("Held-out loss before training: {:.4f}", *at_.eval_loss));
+    }
+    bool stop = false;
+    while (at_.step < *s_.steps && !stop) {
+      step();
+      stop = callbacks_.should_stop && callbacks_.should_stop();
+      if (stop || is_due(s_.save_every)) save();
+    }
+    if (optimizer_.updates == 0) {
+      note(
+          "Every step overflowed and was skipped, so no weight has changed. Train for longer, or "
+          "start from a lower scale.");
+    }
+    Summary summary{.folder = folder_.path(),
+                    .progress = at_,
+                    .tokens_per_second = timed_seconds_ > 0 ? timed_tokens_ / timed_seconds_ : 0,
+                    .fingerprint = fingerprint(optimizer_)};
+    const bool finished = at_.step == *s_.steps;
+    if (finished) {
+      summary.exported = export_trained(run_.assembly, s_, run_.data.is_text(), folder_.path());
+    }
+    summary.peak_memory_bytes = run_.device.peak_memory();
+    if (finished) folder_.finish(summary);
+    return summary;
+  }
+
+ private:
+  void note(const std::string& text) const {
+    if (callbacks_.on_note) callbacks_.on_note(text);
+  }
+
+  bool is_due(int64_t every) const {
+    return at_.step == *s_.steps || (every > 0 && at_.step % every == 0);
+  }
+
+  double held_out_loss() const {
+    // No larger than a step's micro-batch, which is what the plan has made room for.
+    const int64_t tokens = std::min(s_.batch, *s_.micro_batch) * run_.data.longest();
+    const int64_t rows = std::max<int64_t>(1, tokens / run_.eval_data->longest());
+    return evaluate({*run_.assembly.model, run_.recipe}, *run_.eval_data, {rows}).loss;
+  }
+
+  void step() {
+    const int64_t end = std::min(at_.position + s_.batch, run_.end_position);
+    const auto batches = micro_batches(run_.data, order_.take(at_.position, end), *s_.micro_batch);
+    StepRecord record = train_step(*run_.assembly.model, run_.recipe, optimizer_, batches,
+                                   seed_.with("step").with(at_.step));
+    record.step = ++at_.step;
+    at_.position = end;
+    at_.skipped += record.update.skipped;
+    at_.loss = record.loss;
+    if (!at_.first_loss && std::isfinite(record.loss)) at_.first_loss = record.loss;
+    // The first step pays for page faults and plans, so it counts only while it is the only one.
+    if (at_.step == run_.progress.step + 2) timed_tokens_ = timed_seconds_ = 0;
+    timed_tokens_ += double(record.input_tokens);
+    timed_seconds_ += record.seconds;
+
+    // No scale cures a forward pass, so a run must not end on a non-finite loss as if all were
+    // well.
+    const bool fatal =
+        record.update.incurable || (at_.step == *s_.steps && !std::isfinite(record.loss));
+    if (run_.eval_data && is_due(s_.eval_every) && !fatal) {
+      at_.eval_loss = record.eval_loss = held_out_loss();
+    }
+    folder_.append(record);
+    if (callbacks_.on_step) callbacks_.on_step(record);
+    if (fatal) diverged(std::isfinite(record.loss) ? "a gradient" : "the loss");
+    if (!flagged_ && at_.first_loss && record.loss > 2 * *at_.first_loss + 1) {
+      flagged_ = true;
+      note(
+          fmt::format("The loss has blown up, from {:.4g} to {:.4g} at step {}. The run goes on; a "
+                      "lower --lr or a wider recipe may be needed.",
+                      *at_.first_loss, record.loss, at_.step));
+    }
+  }
+
+  void save() const {
+    // A bad checkpoint would push the last good one out.
+    if (!optimizer_.weights_are_finite()) diverged("a weight");
+    folder_.checkpoint(run_.info, at_, optimizer_);
+  }
+
+  [[noreturn]] void diverged(std::string_view what) const {
+    const std::optional<fs::path> last = latest_checkpoint(folder_.path());
+    throw Diverged(
+        fmt::format("step {}: {} is not finite under \"{}\", and {}. Try a lower --lr or a wider "
+                    "recipe, such as "
+                    "{}{}.",
+                    at_.step, what, s_.precision,
+                    optimizer_.scaler.dynamic ? "lowering the loss scale does not cure it"
+                                              : "there is no dynamic loss scale to lower",
+                    run_.recipe.at("").compute == fp16 ? "bf16-mixed" : "fp32",
+                    last ? fmt::format(", with --from {}", last->string()) : ""));
+  }
+
+  const detail::Prepared& run_;
+  const Settings& s_;
+  Optimizer& optimizer_;
+  const RunFolder& folder_;
+  const TrainCallbacks& callbacks_;
+  Seed seed_;
+  Order order_;
+  Progress at_;
+  double timed_tokens_ = 0, timed_seconds_ = 0;
+  bool flagged_ = false;
+};
+
+}  // namespace
+
+Summary train(const TrainRequest& request, const TrainCallbacks& callbacks) {
+  // A run that is carried on is locked before it is read; a new one, only once it is known to
+  // start.
+  std::optional<RunFolder> folder;
+  if (request.resume && fs::exists(request.out)) folder.emplace(request.out);
+  const detail::Prepared run = detail::prepare(request);
+  const Settings& s = run.info.settings;
+  if (callbacks.on_start) callbacks.on_start(s, run.plan, run.progress);
+  for (const std::string& note : run.notes) {
+    if (callbacks.on_note) callbacks.on_note(note);
+  }
+  Optimizer optimizer = make_optimizer(run);
+
+  if (!folder) {
+    folder.emplace(request.out);
+    request.overwrite
+        ? folder->clear({s.model, s.tokenizer, s.adapter, s.data, s.eval_data, request.from})
+        : require_unused(request.out);
+  }
+  folder->begin(run.info, run.progress.step);
+  return Loop(run, optimizer, *folder, callbacks).run();
+}
+
+}  // namespace guardbit

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "train/plan.h"
+#include "train/run_folder.h"
+
+namespace guardbit {
+
+struct TrainRequest {
+  Settings settings;
+  /// With `resume` or `from`: the settings that were given, by name. The rest are the stored ones.
+  std::vector<std::string> given;
+  fs::path out;
+  /// Carry on in `out` from its latest checkpoint.
+  bool resume = false;
+  /// Branch from this checkpoint, or from this run's latest.
+  fs::path from;
+  /// Replace a run that is in `out`.
+  bool overwrite = false;
+};
+
+/// All are optional.
+struct TrainCallbacks {
+  /// Once everything has been checked, with the resolved settings.
+  std::function<void(const Settings&, const Plan&, const Progress&)> on_start;
+  std::function<void(const StepRecord&)> on_step;
+  /// A sentence for the user.
+  std::function<void(const std::string&)> on_note;
+  /// Asked after each step. True saves a checkpoint and ends the run there.
+  std::function<bool()> should_stop;
+};
+
+/// Trains into `request.out`. Bad input is an InputError before anything is written. A run that
+/// turns non-finite beyond the scaler's cure is `Diverged`, and keeps its last checkpoint.
+Summary train(const TrainRequest& request, const TrainCallbacks& callbacks = {});
+
+}  // namespace guardbit
