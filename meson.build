@@ -62,6 +62,7 @@ program = executable(
   install: true,
 )
 
+subdir('bench')
 if get_option('tests').allowed()
   subdir('tests')
 endif

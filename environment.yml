@@ -1,0 +1,24 @@
+# For systems other than Debian, and for users without root:
+#   micromamba create -f environment.yml && micromamba run -n guardbit ./run test
+name: guardbit
+channels: [conda-forge]
+dependencies:
+  - cxx-compiler
+  - meson
+  - ninja
+  - pkg-config
+  - libhwy
+  - eigen
+  - fmt
+  - nlohmann_json
+  - cli11
+  - pcre2
+  - libutf8proc
+  - libcurl
+  - openssl
+  - libcsv
+  - xxhash
+  - libiconv
+  - openmpi
+  - catch2=2
+  - benchmark

@@ -1,0 +1,12 @@
+# The peers that Guardbit is compared with, and the Python linters. `./run` installs these.
+channels: [conda-forge]
+dependencies:
+  - python=3.12
+  - pytorch-cpu
+  - transformers
+  - peft
+  - tokenizers
+  - ml_dtypes
+  - pytest
+  - ruff
+  - mypy
