@@ -22,21 +22,22 @@ void Shards::forward(int64_t count, const std::function<void(int64_t)>& work) {
   }
 }
 
-Tensor Shards::gradients(int64_t count, const std::function<Tensor(int64_t)>& loss) {
+void Shards::backward(int64_t count, const std::function<Loss(int64_t)>& loss) {
   if (count < 1) refuse("a step needs at least one micro-batch.");
   clear_gradients();
   const int64_t rounds = ceil_div(count, mesh_.data.size());
-  const Tensor losses = Tensor::zeros({rounds}, fp64, device_);
+  micro_batches_ = count;
+  losses_ = Tensor::zeros({rounds}, fp64, device_);
   for (int64_t i = 0; i < rounds; ++i) {
     const int64_t first = i * mesh_.data.size();
     round(count - first, true, [&] {
       Tape tape([this](Parameter& parameter, const Tensor& wide) { deliver(parameter, wide); });
-      const Tensor total = loss(first + mesh_.data.rank());
-      losses.sliced(0, i, i + 1).assign(total.reshaped({1}));
-      tape.backward(total);
+      const Loss found = loss(first + mesh_.data.rank());
+      tape.backward(found.total);
+      const detail::Bare bare;
+      losses_.sliced(0, i, i + 1).assign(sum(found.per_token.to(fp64), 0));
     });
   }
-  return totals(losses, count);
 }
 
 void Shards::clear_gradients() {
@@ -77,7 +78,7 @@ void Shards::reach(size_t stage, Pass pass) {
     while (visited_ <= i) advance();
     return;
   }
-  refuse("{} is sharded, and runs only in its turn, inside Shards::forward or Shards::gradients.",
+  refuse("{} is sharded, and runs only in its turn, inside Shards::forward or Shards::backward.",
          layout_.stages[stage].module->path());
 }
 
@@ -182,7 +183,7 @@ void Shards::add_gradients() {
   }
 }
 
-Tensor Shards::totals(const Tensor& losses, int64_t count) {
+Tensor Shards::totals() {
   const detail::Bare bare;
   const int ranks = mesh_.data.size();
 
@@ -207,10 +208,10 @@ Tensor Shards::totals(const Tensor& losses, int64_t count) {
       all_units += pack.length / unit_size;
     }
   }
-  const int64_t rounds = losses.count();
+  const int64_t rounds = losses_.count();
   const Tensor own = Tensor::empty({own_units + rounds}, fp64, device_);
   detail::kernels(device_).square_sums(runs, static_cast<double*>(own.data()));
-  own.sliced(0, own_units, own.count()).assign(losses);
+  own.sliced(0, own_units, own.count()).assign(losses_);
   const Tensor all = mesh_.data.all_gather(own).get();
 
   // In the order that one rank has them. Each pack overwrites the padding of the one before.
@@ -235,7 +236,7 @@ Tensor Shards::totals(const Tensor& losses, int64_t count) {
   }
   const Tensor in_order =
       all.sliced(1, from, from + rounds).transposed().reshaped({ranks * rounds});
-  const Tensor loss = sum(in_order.sliced(0, 0, count));
+  const Tensor loss = sum(in_order.sliced(0, 0, micro_batches_));
 
   const Tensor both = Tensor::empty({2}, fp64, device_);
   both.sliced(0, 0, 1).assign(sum(squares.sliced(0, 0, all_units)).reshaped({1}));

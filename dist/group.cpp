@@ -90,7 +90,6 @@ std::vector<double> Group::gather(const std::vector<double>& values) const {
 
 Group Group::subgroup(int first, int stride, int count) const {
   if (count == size()) return *this;
-  if (count == 1) return {};
   return {transport_->subgroup(first, stride, count), *device_};
 }
 
@@ -101,8 +100,8 @@ Mesh::Mesh(const Group& all, int tp) : world(all) {
     refuse("{} ranks cannot be put in tensor-parallel groups of {}.", all.size(), tp);
   }
   const int place = all.rank() % tp;
-  data = all.subgroup(place, tp, all.size() / tp);
-  tensor = all.subgroup(all.rank() - place, 1, tp);
+  if (tp < all.size()) data = all.subgroup(place, tp, all.size() / tp);
+  if (tp > 1) tensor = all.subgroup(all.rank() - place, 1, tp);
 }
 
 }  // namespace guardbit

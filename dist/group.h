@@ -48,8 +48,7 @@ class Group {
   /// Returns when every rank has called it.
   void barrier() const { gather({0}); }
 
-  /// The ranks first, first + stride, ..., this one among them. Every rank names its own group, and
-  /// all give one count.
+  /// The ranks first, first + stride, ..., this one among them. Every rank names its own group.
   Group subgroup(int first, int stride, int count) const;
 
   /// What this process has received from others so far, over all groups.

@@ -15,6 +15,7 @@
 
 #include "engine/error.h"
 #include "engine/files.h"
+#include "engine/parallel.h"
 
 namespace guardbit {
 namespace {
@@ -136,6 +137,13 @@ Member join_cards(const Place& place, int tp, std::string_view name, double time
   return {Mesh({nccl, device}, tp), &device, place.local_size};
 }
 
+// Another launcher may have bound this rank to cores of its own already.
+void share_cores(const Place& place) {
+  if (std::getenv("OMP_NUM_THREADS") != nullptr) return;
+  const int cores = job_folder() ? thread_count() : int(std::thread::hardware_concurrency());
+  set_thread_count(std::clamp(cores / place.local_size, 1, thread_count()));
+}
+
 // A link fails if its name is taken, so the first report wins, and appears whole.
 void report(const fs::path& folder, int rank, int status, const std::string& message) {
   const fs::path draft = folder / fmt::format("failure-{}", rank);
@@ -170,6 +178,7 @@ Member join(MeshShape shape, std::string_view device, double timeout) {
            shape.fsdp, shape.tp, shape.ranks());
   }
   if (!is_rank()) return {Mesh(), &open_device(device)};
+  share_cores(place);
   if (device != "cpu") return join_cards(place, shape.tp, device, timeout);
   return {Mesh(open_mpi(place, timeout), shape.tp), &cpu(), place.local_size};
 }
@@ -184,13 +193,13 @@ void abandon(int status, const std::string& message) {
   const auto folder = job_folder();
   // Bad input is the same on every rank, but a fault of the machine has a place.
   const std::string text =
-      status == 1 ? fmt::format("on rank {}: {}", place.rank, message) : message;
+      status == 1 && place.rank > 0 ? fmt::format("on rank {}: {}", place.rank, message) : message;
   if (folder) {
     report(*folder, place.rank, status, text);
   } else {
     // If all have failed alike, the first speaks, and the launcher ends the rest before they do.
     if (place.rank > 0) std::this_thread::sleep_for(Seconds(3 + 3.0 * place.rank / place.size));
-    fmt::print(stderr, "error: {}\n", text);
+    fmt::print(stderr, "guardbit: {}\n", text);
   }
   std::fflush(nullptr);
   for (auto i = transports().rbegin(); i != transports().rend(); ++i) (*i)->abort(status);

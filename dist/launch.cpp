@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -23,7 +24,7 @@ namespace {
 
 using Variables = std::map<std::string, std::string>;
 
-// Time is counted in polls, so that it stands still while the whole job is suspended.
+// Time is counted in polls, so that it stands still while this process is suspended too.
 constexpr std::chrono::milliseconds poll{10};
 constexpr int polls_per_second = 100;
 constexpr int seconds_stopped = 5, seconds_to_end = 3;
@@ -49,12 +50,13 @@ const Variables one_host{{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
                          {"HWLOC_PLUGINS_PATH", "/dev/null"}};
 
 constexpr std::array ending_signals{SIGINT, SIGTERM, SIGHUP};
-volatile std::sig_atomic_t caught = 0;
+std::atomic<int> signals_caught = 0;
 
 // The processes of one job. When it goes, so do they and their folder.
 class Processes {
  public:
-  Processes() {
+  explicit Processes(int end_signal) : end_signal_(end_signal) {
+    signals_caught = 0;
     std::string pattern = fs::temp_directory_path() / "guardbit-job-XXXXXX";
     if (mkdtemp(pattern.data()) == nullptr) {
       fail("cannot make {}: {}. Set TMPDIR to a folder that can be written.", pattern,
@@ -62,14 +64,13 @@ class Processes {
     }
     folder_ = pattern;
     for (size_t i = 0; i < before_.size(); ++i) {
-      before_[i] = std::signal(ending_signals[i], [](int signal) { caught = signal; });
+      before_[i] = std::signal(ending_signals[i], [](int) { ++signals_caught; });
       if (before_[i] == SIG_IGN) std::signal(ending_signals[i], SIG_IGN);  // As under nohup.
     }
   }
 
   ~Processes() {
-    // mpirun passes the first on, and cleans up after itself. Its ranks do not survive the second.
-    for (const int signal : {SIGTERM, SIGKILL}) {
+    for (const int signal : {end_signal_, SIGKILL}) {
       for (const auto& [pid, rank] : running_) {
         kill(pid, signal);
         kill(pid, SIGCONT);
@@ -82,7 +83,6 @@ class Processes {
     std::error_code ignored;
     fs::remove_all(folder_, ignored);
     for (size_t i = 0; i < before_.size(); ++i) std::signal(ending_signals[i], before_[i]);
-    if (caught != 0) std::raise(std::exchange(caught, 0));
   }
 
   Processes(const Processes&) = delete;
@@ -98,7 +98,8 @@ class Processes {
     const pid_t pid = fork();
     if (pid < 0) fail("cannot start {}: {}.", name, std::strerror(errno));
     if (pid == 0) {
-      prctl(PR_SET_PDEATHSIG, SIGTERM);
+      prctl(PR_SET_PDEATHSIG, end_signal_);
+      setpgid(0, 0);  // At Ctrl-C, mpirun would kill the ranks before they had saved.
       // mpirun would swallow the input of a script that runs this command in a loop.
       dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
       setenv(detail::job_variable, folder_.c_str(), 1);
@@ -112,9 +113,11 @@ class Processes {
   // Returns once all have ended well, and throws as soon as one has not.
   void wait(int ranks) {
     std::vector<int> stopped(ranks);
+    bool asked = false;
     for (int64_t polls = 1; !running_.empty(); ++polls) {
       std::this_thread::sleep_for(poll);
-      if (caught != 0) fail("the job was stopped by a signal.");
+      if (signals_caught > 1) fail("the job was ended by a second signal.");
+      if (signals_caught == 1 && !std::exchange(asked, true)) ask_to_stop(ranks);
       for (auto process = running_.begin(); process != running_.end(); ++process) {
         int status = 0;
         if (waitpid(process->first, &status, WNOHANG) == 0) continue;
@@ -131,11 +134,24 @@ class Processes {
   }
 
  private:
-  bool is_stopped(int rank) const {
+  // 0 until the rank has started.
+  pid_t pid_of(int rank) const {
     pid_t pid = 0;
-    std::string line;
     std::ifstream(folder_ / fmt::format("pid-{}", rank)) >> pid;
-    std::ifstream stat(fmt::format("/proc/{}/stat", pid));
+    return pid;
+  }
+
+  void ask_to_stop(int ranks) const {
+    for (int rank = 0; rank < ranks; ++rank) {
+      const pid_t pid = pid_of(rank);
+      if (pid <= 0) fail("the job was ended by a signal as it started.");
+      kill(pid, SIGTERM);
+    }
+  }
+
+  bool is_stopped(int rank) const {
+    std::string line;
+    std::ifstream stat(fmt::format("/proc/{}/stat", pid_of(rank)));
     return std::getline(stat, line) && line.compare(line.rfind(')'), 3, ") T") == 0;
   }
 
@@ -157,6 +173,7 @@ class Processes {
          code - 128 == SIGKILL ? " If nobody killed it, the host ran out of memory." : "");
   }
 
+  int end_signal_;
   fs::path folder_;
   std::map<pid_t, std::string> running_;
   std::array<void (*)(int), ending_signals.size()> before_{};
@@ -170,7 +187,8 @@ void launch(const std::vector<std::string>& arguments, int ranks, std::string_vi
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
 
-  Processes processes;
+  // mpirun ends its ranks at SIGTERM, and cleans up after them. Nor do they survive its death.
+  Processes processes(on_cpu ? SIGTERM : SIGKILL);
   const std::string count = std::to_string(ranks);
   if (on_cpu) {
     command.insert(command.begin(), {"mpirun", "-n", count});

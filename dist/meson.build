@@ -23,3 +23,22 @@ if mpi.found()
     install_dir: get_option('prefix') / 'lib' / 'guardbit',
   )
 endif
+
+nccl = dependency(
+  'cuda',
+  modules: ['cudart', 'nccl'],
+  include_type: 'system',
+  required: cuda.found() ? get_option('nccl') : false,
+)
+nccl_sources = files('nccl.cpp')
+if nccl.found() and is_variable('cuda_module')
+  transport_modules += shared_module(
+    'guardbit-nccl',
+    nccl_sources,
+    include_directories: root,
+    dependencies: [nccl, fmt, dependency('threads')],
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_dir: get_option('prefix') / 'lib' / 'guardbit',
+  )
+endif

@@ -1,6 +1,7 @@
 // Loading shards, and putting them together again. Their use in a step is in fsdp.cpp.
 
 #include <algorithm>
+#include <utility>
 
 #include "dist/held.h"
 #include "engine/error.h"
@@ -95,10 +96,12 @@ void Shards::load(Held& held) {
     places_[&parameter] = {&held, &member};
     parameter.gradient = {};
     if (pack.trainable) {
-      const Tensor working = held.shard(held.values, member, mesh_.data.rank());
+      parameter.working = held.shard(held.values, member, mesh_.data.rank());
       parameter.master = read(parameter, parameter.source, parameter.formats.weights);
-      working.assign(parameter.master);
-      if (parameter.master.format() == working.format()) parameter.master = working;
+      parameter.working.assign(parameter.master);
+      if (pack.format == parameter.formats.weights) {
+        parameter.master = std::exchange(parameter.working, {});
+      }
     } else {
       load_frozen(held, member);
     }

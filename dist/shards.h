@@ -14,7 +14,7 @@ namespace guardbit {
 /// rank's tensor-parallel part, which has memory only while its stage is gathered.
 ///
 ///     Shards shards(model, plan, recipe, device, mesh);
-///     const Tensor totals = shards.gradients(micro_batches, [&](int64_t j) { return loss(j); });
+///     shards.backward(micro_batches, [&](int64_t j) { return loss(j); });
 ///
 /// Every rank makes the same calls, except where a method says "local".
 class Shards {
@@ -34,10 +34,12 @@ class Shards {
   /// the model forward once.
   void forward(int64_t count, const std::function<void(int64_t)>& work);
 
-  /// Replaces the parameters' gradients with the sum, in order of j, of the gradients of `loss(j)`.
-  /// Returns fp64 [the squared norm of the whole gradient, the sum of the losses], equal on every
-  /// rank. `loss` runs under a tape, and opens its own `Context`.
-  Tensor gradients(int64_t count, const std::function<Tensor(int64_t)>& loss);
+  /// Replaces the parameters' gradients with the sum, in order of j, of those of `loss(j).total`.
+  /// `loss` runs under a tape, and opens its own `Context`.
+  void backward(int64_t count, const std::function<Loss(int64_t)>& loss);
+  /// After that: fp64 [the squared norm of the whole gradient, the sum of all tokens' losses], on
+  /// the device, and equal on every rank.
+  Tensor totals();
   /// Local: frees the gradients.
   void clear_gradients();
 
@@ -72,13 +74,15 @@ class Shards {
   void deliver(Parameter& parameter, Tensor gradient);
   void send_gradients(size_t stage);
   void add_gradients();
-  Tensor totals(const Tensor& losses, int64_t count);
 
   Device& device_;
   Mesh mesh_;
   Layout layout_;
   std::vector<std::vector<Held>> held_;  // By stage, then pack.
   std::unordered_map<const Parameter*, std::pair<Held*, const Placement*>> places_;
+
+  int64_t micro_batches_ = 0;
+  Tensor losses_;  // This rank's, one for each round of the last `backward`.
 
   // The round under way: one micro-batch on each of the first `active_` data ranks.
   std::vector<Visit> visits_;

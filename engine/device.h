@@ -56,6 +56,8 @@ class Device {
   virtual void download(void* to, const void* from, int64_t bytes) = 0;
   virtual void zero(void* data, int64_t bytes) = 0;
   virtual void synchronize() = 0;
+  /// The cudaStream_t that a card's work is queued on, for libraries that work beside it.
+  virtual void* queue() const { return nullptr; }
 
   /// Copies between views of one shape. Equal formats, integers included, are copied bit for bit;
   /// otherwise both are floating. Axes that could be merged already are.

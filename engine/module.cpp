@@ -124,6 +124,7 @@ void fill(Module& model, const Recipe& recipe, Device& device) {
     if (p->trainable) {
       p->master = p->read(0, p->count(), p->formats.weights, device);
       p->value = p->master.to(format).reshaped(p->shape);
+      p->working = format == p->formats.weights ? Tensor() : p->value.reshaped({p->count()});
     } else if (format.scaling == Scaling::none) {
       p->value = p->read(0, p->count(), format, device).reshaped(p->shape);
     } else {

@@ -36,6 +36,8 @@ struct Parameter {
   /// Trainable tensors only, with one axis: what the optimizer updates, in `weights`. It shares
   /// the memory of `value` when their formats agree.
   Tensor master;
+  /// Otherwise, the elements of `value` that the optimizer refreshes from `master`.
+  Tensor working;
   /// With one axis: the sum over the step's micro-batches, in `grads`. No tensor before the first.
   Tensor gradient;
 

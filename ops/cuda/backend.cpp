@@ -32,7 +32,6 @@ class Backend final : public Kernels {
     if (std::getenv("GUARDBIT_CUDA_PROFILE") != nullptr) profile_.emplace(stream_);
   }
 
-  Stream& stream() { return stream_; }
   std::optional<Profile>& profile() { return profile_; }
 
   std::string_view name() const override { return "cuda"; }
@@ -64,6 +63,7 @@ class Backend final : public Kernels {
     const auto turn = take_turn();
     stream_.synchronize();
   }
+  void* queue() const override { return stream_.handle(); }
   void zero(void* data, int64_t bytes) override {
     run([=] { return fmt::format("zero {} bytes", bytes); },
         [&] { check(cudaMemsetAsync(data, 0, bytes, stream_.handle()), "clear memory"); });
@@ -197,8 +197,6 @@ Backend& open(int card) {
 }
 
 }  // namespace
-
-Stream& stream_of(Device& device) { return dynamic_cast<Backend&>(device).stream(); }
 
 }  // namespace guardbit::detail::cuda
 

@@ -1,0 +1,342 @@
+// The NCCL module on a simulated card, against a stand-in that holds it to NCCL's rules. The bytes
+// travel over MPI. A transfer runs as late as its stream allows, so that a missing wait shows.
+
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <catch2/catch.hpp>
+#include <cstring>
+#include <deque>
+#include <future>
+#include <map>
+#include <mutex>
+
+#include "ops/cuda/backend.h"
+#include "tests/cuda/simulator.h"
+#include "tests/dist/ranks.h"
+
+using namespace guardbit;
+using testing::hosts;
+
+struct ncclComm {
+  Group wire;
+  int polls_left = 0;
+  bool finalised = false;
+};
+
+namespace {
+
+constexpr Format byte{"byte", Storage::i8, 0, 7};
+
+struct Piece {
+  char* data;
+  size_t bytes;
+  int peer;
+};
+
+struct Stream {
+  std::deque<std::function<void()>> waiting;
+  int64_t queued = 0;
+  std::atomic<int64_t> finished = 0;
+  // Whether it has waited for the computing stream since its last transfer.
+  bool ordered = false;
+};
+
+struct StandIn {
+  std::deque<Stream> streams;
+  std::mutex mutex;
+  std::map<cudaEvent_t, std::pair<Stream*, int64_t>> events;
+
+  std::map<ncclComm_t, std::unique_ptr<ncclComm>> comms;
+  std::atomic<bool> entered = false;
+  int ids = 0, aborts = 0;
+
+  bool grouping = false;
+  ncclComm_t group_comm = nullptr;
+  cudaStream_t group_stream = nullptr;
+  std::vector<Piece> sends, receives;
+};
+
+StandIn& state() {
+  static auto& forever = *new StandIn;
+  return forever;
+}
+
+void rule(bool holds, const char* broken) {
+  if (!holds) simulator::violation(broken);
+}
+
+// One call into the library.
+struct Inside {
+  Inside() { rule(!state().entered.exchange(true), "two threads are inside NCCL"); }
+  ~Inside() { state().entered = false; }
+  Inside(const Inside&) = delete;
+  Inside& operator=(const Inside&) = delete;
+};
+
+Stream* side_stream(cudaStream_t handle) {
+  for (Stream& stream : state().streams) {
+    if (static_cast<void*>(&stream) == handle) return &stream;
+  }
+  return nullptr;
+}
+
+void require_ready(ncclComm_t comm) {
+  rule(state().comms.contains(comm), "a communicator was used after its end");
+  rule(comm->polls_left == 0, "a communicator was used while a call was still in progress");
+}
+
+ncclResult_t in_progress(ncclComm_t comm) {
+  comm->polls_left = 2;
+  return ncclInProgress;
+}
+
+void release_until(Stream& stream, int64_t count) {
+  for (; stream.queued - std::ssize(stream.waiting) < count; stream.waiting.pop_front()) {
+    stream.waiting.front()();
+  }
+}
+
+// Piece r of `receives` gets what rank r has for this one in `sends`.
+ncclResult_t transfer(ncclComm_t comm, cudaStream_t handle, double kind, std::vector<Piece> sends,
+                      std::vector<Piece> receives) {
+  require_ready(comm);
+  rule(!comm->finalised, "a communicator was used after ncclCommFinalize");
+  Stream* stream = side_stream(handle);
+  rule(stream != nullptr && std::exchange(stream->ordered, false),
+       "a transfer did not wait for the work that makes its buffers");
+  const auto ranks = size_t(comm->wire.size()), bytes = sends.at(0).bytes;
+  rule(sends.size() == ranks && receives.size() == ranks, "a peer has no send or no receive");
+
+  const auto move = [=, wire = comm->wire] {
+    const std::vector<double> calls = wire.gather({kind, double(bytes)});
+    const Tensor out = Tensor::empty({int64_t(ranks * bytes)}, byte);
+    for (size_t i = 0; i < ranks; ++i) {
+      rule(calls[2 * i] == kind && calls[2 * i + 1] == double(bytes) && sends[i].bytes == bytes &&
+               receives[i].bytes == bytes,
+           "the ranks differ in their calls or their counts");
+      std::memcpy(static_cast<char*>(out.data()) + sends[i].peer * bytes, sends[i].data, bytes);
+    }
+    const Tensor in = wire.all_to_all(out).get();
+    for (const Piece& piece : receives) {
+      std::memcpy(piece.data, static_cast<char*>(in.data()) + piece.peer * bytes, bytes);
+    }
+    ++stream->finished;
+  };
+  ++stream->queued;
+  stream->waiting.emplace_back([=] {
+    for (const auto& pieces : {sends, receives}) {
+      for (const Piece& piece : pieces) {
+        rule(simulator::on_device(piece.data, int64_t(piece.bytes)),
+             "a buffer is not on the card, or was freed before its transfer ended");
+      }
+    }
+    simulator::enqueue(move);
+  });
+  return in_progress(comm);
+}
+
+ncclResult_t add_to_group(std::vector<Piece>& pieces, const Piece& piece, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream) {
+  const Inside inside;
+  rule(state().grouping, "a send or receive outside a group would wait for ever");
+  rule(type == ncclUint8 && piece.peer >= 0 && piece.peer < comm->wire.size(), "a bad argument");
+  state().group_comm = comm;
+  state().group_stream = stream;
+  pieces.push_back(piece);
+  return ncclSuccess;
+}
+
+}  // namespace
+
+// The runtime's calls that a second stream needs. The linker sends the two that the simulated card
+// already has through here.
+extern "C" {
+cudaError_t __real_cudaEventRecord(cudaEvent_t, cudaStream_t);
+cudaError_t __real_cudaStreamSynchronize(cudaStream_t);
+
+cudaError_t __wrap_cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
+  Stream* stream = side_stream(handle);
+  for (const auto& [comm, owned] : state().comms) {
+    rule(stream == nullptr || comm->polls_left == 0, "a stream was used before NCCL had queued");
+  }
+  const std::lock_guard lock(state().mutex);
+  state().events[event] = {stream, stream != nullptr ? stream->queued : 0};
+  return __real_cudaEventRecord(event, handle);
+}
+
+cudaError_t __wrap_cudaStreamSynchronize(cudaStream_t handle) {
+  if (Stream* stream = side_stream(handle)) release_until(*stream, stream->queued);
+  return __real_cudaStreamSynchronize(handle);
+}
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned) {
+  const std::lock_guard lock(state().mutex);
+  const auto [source, count] = state().events.at(event);
+  if (Stream* stream = side_stream(handle)) {
+    stream->ordered = source == nullptr;
+  } else if (source != nullptr) {
+    release_until(*source, count);
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const std::lock_guard lock(state().mutex);
+  const auto [source, count] = state().events.at(event);
+  return source->finished >= count ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  *lowest = *highest = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
+  *stream = static_cast<cudaStream_t>(static_cast<void*>(&state().streams.emplace_back()));
+  return cudaSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t) { return "the simulated network failed"; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
+  *uniqueId = {{char(1 + hosts().rank()), char(++state().ids)}};
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t* config) {
+  const Inside inside;
+  rule(config->size == sizeof *config && config->blocking == 0, "a blocking communicator can hang");
+  const double id = commId.internal[0] * 256 + commId.internal[1];
+  const std::vector<double> ids = hosts().gather({id});
+  std::vector<int> members;
+  for (int i = 0; i < hosts().size(); ++i) {
+    if (ids[i] == id) members.push_back(i);
+  }
+  rule(id != 0 && std::ssize(members) == nranks && members[rank] == hosts().rank(),
+       "the ranks do not agree on an id and their numbers");
+  auto made = std::make_unique<ncclComm>(
+      hosts().subgroup(members[0], nranks > 1 ? members[1] - members[0] : 1, nranks));
+  *comm = made.get();
+  state().comms[*comm] = std::move(made);
+  return in_progress(*comm);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
+  const Inside inside;
+  rule(state().comms.contains(comm), "a communicator was used after its end");
+  if (comm->polls_left > 0) --comm->polls_left;
+  *asyncError = comm->polls_left > 0 ? ncclInProgress : ncclSuccess;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
+  const Inside inside;
+  auto* from = static_cast<char*>(const_cast<void*>(sendbuff));
+  auto* to = static_cast<char*>(recvbuff);
+  const bool apart = from + sendcount <= to || from >= to + comm->wire.size() * sendcount;
+  rule(datatype == ncclUint8 && (apart || from == to + comm->wire.rank() * sendcount),
+       "an all-gather's buffers overlap, and not in place");
+  std::vector<Piece> sends, receives;
+  for (int peer = 0; peer < comm->wire.size(); ++peer) {
+    sends.push_back({from, sendcount, peer});
+    receives.push_back({to + peer * sendcount, sendcount, peer});
+  }
+  return transfer(comm, stream, 1, sends, receives);
+}
+
+ncclResult_t ncclGroupStart() {
+  state().grouping = true;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add_to_group(state().sends, {static_cast<char*>(const_cast<void*>(sendbuff)), count, peer},
+                      datatype, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add_to_group(state().receives, {static_cast<char*>(recvbuff), count, peer}, datatype, comm,
+                      stream);
+}
+
+ncclResult_t ncclGroupEnd() {
+  const Inside inside;
+  StandIn& s = state();
+  rule(std::exchange(s.grouping, false), "a group was ended that had not been started");
+  return transfer(s.group_comm, s.group_stream, 2, std::exchange(s.sends, {}),
+                  std::exchange(s.receives, {}));
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  const Inside inside;
+  require_ready(comm);
+  comm->finalised = true;
+  return in_progress(comm);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  const Inside inside;
+  require_ready(comm);
+  rule(comm->finalised, "a communicator was destroyed before ncclCommFinalize");
+  state().comms.erase(comm);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  const Inside inside;
+  rule(state().comms.erase(comm) == 1, "a communicator was aborted after its end");
+  ++state().aborts;
+  return ncclSuccess;
+}
+
+extern "C" detail::Transport* guardbit_open_nccl(const detail::NcclStart&);
+
+namespace {
+
+std::shared_ptr<detail::Transport> connect(double timeout,
+                                           std::function<void(const std::string&)> on_failure) {
+  const auto share = [](std::span<char> id) {
+    const std::vector<double> all = hosts().gather({id.begin(), id.end()});
+    for (size_t i = 0; i < id.size(); ++i) id[i] = char(all[i]);
+  };
+  return std::shared_ptr<detail::Transport>(
+      guardbit_open_nccl({hosts().rank(), hosts().size(), 0, &testing::rank_device(), timeout,
+                          share, std::move(on_failure)}));
+}
+
+}  // namespace
+
+Device& testing::rank_device() { return *guardbit_open_cuda(0); }
+
+const Group& testing::world() {
+  static const Group group(connect(300, simulator::violation), rank_device());
+  return group;
+}
+
+// These have a process to themselves, since a second watchdog would be a second thread in NCCL.
+TEST_CASE("a clean end finalises and destroys every communicator", "[alone]") {
+  const auto transport = connect(300, simulator::violation);
+  const Mesh mesh({transport, testing::rank_device()}, 2);
+  mesh.data.barrier();
+  CHECK(state().comms.size() == 3);
+  transport->finish();
+  CHECK(state().comms.empty());
+}
+
+TEST_CASE("a transfer that never ends is reported, and the communicator aborted", "[alone]") {
+  std::promise<std::string> failure;
+  const auto transport = connect(0.2, [&](const std::string& why) { failure.set_value(why); });
+  const Group group(transport, testing::rank_device());
+  const Transfer stuck = group.all_gather(Tensor::zeros({4}, fp32, testing::rank_device()));
+  CHECK_THAT(failure.get_future().get(), Catch::Contains("has not answered for 0.2 s"));
+  transport->abort(1);
+  CHECK(state().aborts == 1);
+}
