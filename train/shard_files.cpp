@@ -1,0 +1,128 @@
+#include "train/shard_files.h"
+
+#include <nlohmann/json.hpp>
+
+#include "engine/error.h"
+#include "models/safetensors.h"
+
+namespace guardbit::detail {
+namespace {
+
+// Well below the usual limit of 1024 descriptors.
+constexpr size_t most_open_files = 256;
+
+fs::path file_of(const fs::path& folder, int64_t rank) {
+  return folder / fmt::format("rank-{}.safetensors", rank);
+}
+
+std::vector<std::string> gather_equal_texts(const Group& group, const std::string& text) {
+  const std::vector<double> all = group.gather({text.begin(), text.end()});
+  std::vector<std::string> texts(group.size());
+  for (size_t i = 0; i < all.size(); ++i) texts[i / text.size()] += char(all[i]);
+  return texts;
+}
+
+}  // namespace
+
+Json write_shards(const fs::path& folder, const Shards& shards,
+                  std::span<const NamedShard> tensors) {
+  const Mesh& mesh = shards.mesh();
+  Json index{{"fsdp", mesh.data.size()}, {"tp", mesh.tensor.size()}};
+  std::vector<TensorEntry> entries;
+  for (const auto& [p, suffix, shard] : tensors) {
+    const Placement& place = shards.placement(*p);
+    const Cut& cut = place.cut;
+    index["tensors"][p->name] = {{"shape", cut.whole},     {"axis", cut.axis},
+                                 {"parts", cut.parts},     {"fused", cut.fused},
+                                 {"offset", place.offset}, {"chunk", shards.chunk(*p)}};
+    // Of a tensor that is not cut, every tensor-parallel rank has the same copy.
+    if (shard.count() == 0 || mesh.tensor.rank() >= cut.parts) continue;
+    entries.push_back({p->name + std::string(suffix), shard.shape(), shard.format(),
+                       [shard = shard] { return shard; }});
+  }
+  const fs::path file = file_of(folder, mesh.world.rank());
+  write_safetensors(file, entries);
+  index["checksums"] = gather_equal_texts(mesh.world, hash_file(file));
+  return index;
+}
+
+struct ShardFiles::State {
+  struct Stored {
+    Cut cut;
+    int64_t offset = 0, chunk = 0;
+  };
+
+  fs::path folder;
+  int64_t fsdp = 1, tp = 1;
+  std::vector<std::string> checksums;
+  std::map<std::string, Stored> tensors;
+  std::map<int64_t, Safetensors> open;
+
+  bool makes_sense(const Stored& t) const {
+    const Cut& cut = t.cut;
+    const bool cut_evenly = cut.parts == tp && cut.fused > 0 && cut.axis >= 0 &&
+                            cut.axis < std::ssize(cut.whole) && cut.whole.size() <= 2 &&
+                            cut.whole[cut.axis] % (tp * cut.fused) == 0;
+    return (cut.parts == 1 || cut_evenly) && t.offset >= 0 && t.chunk > 0 &&
+           t.chunk <= INT64_MAX / fsdp && t.offset <= t.chunk * fsdp - cut.count();
+  }
+
+  // Elements [begin, end) of one tensor-parallel part.
+  Tensor read(const std::string& name, const Stored& t, int part, int64_t begin, int64_t end) {
+    Tensor out = Tensor::empty({0}, fp32);
+    for (int64_t at = begin; at < end;) {
+      const auto owner = int((t.offset + at) / t.chunk);
+      const Range held = owned_range(t.offset, t.cut.count(), t.chunk, owner);
+      const int64_t rank = owner * tp + part, stop = std::min(end, held.end);
+      if (open.size() >= most_open_files) open.clear();
+      const Safetensors& file = open.try_emplace(rank, file_of(folder, rank)).first->second;
+      const Tensor piece =
+          file.at(name, {held.count()}).source()(at - held.begin, stop - held.begin);
+      if (at == begin) out = Tensor::empty({end - begin}, piece.format());
+      out.sliced(0, at - begin, stop - begin).assign(piece);
+      at = stop;
+    }
+    return out;
+  }
+};
+
+ShardFiles::ShardFiles(const fs::path& folder, const Json& index)
+    : state_(std::make_shared<State>(State{folder, index.at("fsdp").get<int>(),
+                                           index.at("tp").get<int>(), index.at("checksums")})) {
+  for (const auto& [name, t] : index.at("tensors").items()) {
+    state_->tensors[name] = {{t.at("shape").get<Shape>(), t.at("axis"), t.at("parts"), t.at("fused")},
+                             t.at("offset"),
+                             t.at("chunk")};
+  }
+}
+
+bool ShardFiles::intact(const Group& readers) const {
+  const State& s = *state_;
+  if (s.fsdp < 1 || s.tp < 1 || std::ssize(s.checksums) != s.fsdp * s.tp) return false;
+  for (int64_t rank = readers.rank(); rank < s.fsdp * s.tp; rank += readers.size()) {
+    if (hash_file(file_of(s.folder, rank)) != s.checksums[rank]) return false;
+  }
+  return true;
+}
+
+Source ShardFiles::source(const Parameter& parameter, std::string_view suffix) const {
+  const auto found = state_->tensors.find(parameter.name);
+  if (found == state_->tensors.end() || found->second.cut.whole != parameter.shape ||
+      !state_->makes_sense(found->second)) {
+    refuse("{} has no usable tensor \"{}\" of the shape {}. Use another checkpoint.",
+           state_->folder.string(), parameter.name, to_string(parameter.shape));
+  }
+  const State::Stored& stored = found->second;
+  std::vector<Source> parts(stored.cut.parts);
+  for (int part = 0; part < stored.cut.parts; ++part) {
+    parts[part] = [state = state_, name = parameter.name + std::string(suffix), &stored, part](
+                      int64_t begin, int64_t end) {
+      return state->read(name, stored, part, begin, end);
+    };
+  }
+  return stored.cut.join(std::move(parts));
+}
+
+void ShardFiles::close() const { state_->open.clear(); }
+
+}  // namespace guardbit::detail

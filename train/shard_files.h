@@ -1,0 +1,42 @@
+#pragma once
+
+// A checkpoint's tensors: a file from each rank, which any mesh can read.
+
+#include <memory>
+#include <span>
+
+#include "dist/shards.h"
+#include "models/json.h"
+
+namespace guardbit::detail {
+
+/// This rank's shard of a tensor that is shaped like a parameter, and is named as it plus `suffix`.
+struct NamedShard {
+  const Parameter* parameter;
+  std::string_view suffix;
+  Tensor shard;
+};
+
+/// Each rank writes `rank-R.safetensors`. Returns, on every rank and once all have written, the
+/// index that says where each element is.
+Json write_shards(const fs::path& folder, const Shards& shards, std::span<const NamedShard> tensors);
+
+/// Copies share their open files.
+class ShardFiles {
+ public:
+  /// Throws nlohmann's exceptions on an index of the wrong form.
+  ShardFiles(const fs::path& folder, const Json& index);
+
+  /// Checks this rank's share of the files against their checksums.
+  bool intact(const Group& readers) const;
+  /// The whole tensor. It opens only the files that hold what it is asked for.
+  Source source(const Parameter& parameter, std::string_view suffix = {}) const;
+  /// So that the space of a checkpoint that is removed later comes back.
+  void close() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace guardbit::detail
