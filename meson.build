@@ -42,14 +42,13 @@ deps = [
 sources = []
 subdir('engine')
 subdir('ops')
+subdir('ops/cuda')
 subdir('dist')
 subdir('models')
 subdir('train')
 
 library = static_library('guardbit', sources, include_directories: root, dependencies: deps)
 guardbit = declare_dependency(link_with: library, include_directories: root, dependencies: deps)
-
-subdir('ops/cuda')
 
 subdir('cli')
 program = executable(

@@ -12,10 +12,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 const bool is_terminal = isatty(STDERR_FILENO) != 0;
-bool status_is_showing = false;
+bool quiet = false, status_is_showing = false;
 Clock::time_point last_status;
 
 }  // namespace
+
+void keep_quiet() { quiet = true; }
 
 void clear_status() {
   if (status_is_showing) fmt::print(stderr, "\r\033[K");
@@ -23,13 +25,14 @@ void clear_status() {
 }
 
 void say(std::string_view line) {
+  if (quiet) return;
   clear_status();
   fmt::print(stderr, "{}\n", line);
 }
 
 void show_status(std::string_view line) {
   using namespace std::chrono_literals;
-  if (Clock::now() - last_status < (is_terminal ? 100ms : 5000ms)) return;
+  if (quiet || Clock::now() - last_status < (is_terminal ? 100ms : 5000ms)) return;
   last_status = Clock::now();
   if (!is_terminal) return say(line);
   fmt::print(stderr, "\r{}\033[K", line);

@@ -7,6 +7,9 @@
 
 namespace guardbit::cli {
 
+/// For every rank but the first: nothing is shown from now on.
+void keep_quiet();
+
 /// A line that stays.
 void say(std::string_view line);
 

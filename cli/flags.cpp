@@ -23,7 +23,7 @@ constexpr Flag flags[] = {
   {"Data", "template", "NAME", "alpaca, chatml, llama3 or none [what the adapter or model uses]"},
   {"Data", "seq-len", "N", "The most tokens in a row [512; 128 for tiny]"},
   {"Data", "no-shuffle", "", "Take the rows in the file's order"},
-  {"Batch", "batch", "N", "Rows in a step [8]"},
+  {"Batch", "batch", "N", "Rows in a step, over all ranks [8]"},
   {"Batch", "micro-batch", "N", "Rows in one pass [those that fit 1024 tokens; 16384 on CUDA]"},
   {"Optimizer", "steps", "N", "Stop at step N; skipped steps count, and the data wraps"},
   {"Optimizer", "epochs", "X", "Or stop after X passes over the data [1]"},
@@ -46,7 +46,11 @@ constexpr Flag flags[] = {
   {"Machine", "precision", "RECIPE", "PRESET{,[GLOB:]role=value}, such as fp16-mixed,frozen=int8 [bf16-mixed]"},
   {"Machine", "seed", "N", "For fresh weights, shuffling, dropout and sampling [0]"},
   {"Machine", "device", "NAME", "cpu, cuda or cuda:N [cpu]"},
-  {"Machine", "threads", "N", "CPU threads; the results do not depend on it [all]"},
+  {"Machine", "threads", "N", "CPU threads for each rank; the results do not depend on it [all, shared out]"},
+  {"Machine", "fsdp", "N", "Shard the model and the micro-batches over N ranks; no bit changes [1]"},
+  {"Machine", "tp", "N", "Split each layer over N ranks, by heads and features [1]"},
+  {"Machine", "timeout", "SECONDS", "End the job if a rank keeps another waiting this long [300]"},
+  {"Machine", "card-memory", "GB", "Also find the smallest mesh that fits cards of this size"},
   {"Machine", "recompute", "", "Keep only each block's input, and run the block again in backward"},
   {"Output", "out", "DIR", "Where to write [for train, runs/1, runs/2, ...]"},
   {"Output", "overwrite", "", "Replace what an earlier command wrote to --out"},
@@ -93,6 +97,7 @@ CLI::Option* bind_flag(CLI::App& app, std::string_view name, Options& o) {
              {"max-tokens", &o.max_tokens},
              {"dtype", &o.dtype},
              {"temperature", &o.temperature},
+             {"card-memory", &o.card_memory},
              {"filter", &o.filter}};
   return std::visit([&](auto* value) { return bind(app, flag, *value); }, others.at(name));
 }
@@ -147,7 +152,9 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
   app.allow_extras();
 
   Options options;
-  const std::vector<std::string_view> wanted = split(command.flags, ' ');
+  options.arguments.assign(argv, argv + argc);
+  std::vector<std::string_view> wanted = split(command.flags, ' ');
+  if (name == "plan") wanted.emplace_back("card-memory");
   std::vector<std::string> own;
   for (const Flag& flag : flags) {
     if (std::find(wanted.begin(), wanted.end(), flag.name) == wanted.end()) continue;

@@ -13,6 +13,7 @@
 #include "engine/text.h"
 #include "models/generate.h"
 #include "models/merge.h"
+#include "models/sharding.h"
 #include "ops/selftest.h"
 #include "train/chat_template.h"
 #include "train/evaluate.h"
@@ -37,13 +38,14 @@ void print_json(const Json& json) {
 
 // Loads a model that is only run. An adapter keeps the formats that it had in training, so that
 // its loss here is the one that training reported.
-void load(const Assembly& a, const Recipe& recipe, const Settings& s, int64_t longest_row,
-          Device& device) {
+std::unique_ptr<Shards> load(const Assembly& a, const Recipe& recipe, const Settings& s,
+                             int64_t longest_row, const Member& member) {
   if (!a.lora) freeze(*a.model);
   const Plan plan = make_plan(a, recipe, s, longest_row, Purpose::inference);
-  require_fit(plan, s, device);
+  require_fit(plan, s, *member.device, member.local_ranks);
   for (const std::string& warning : plan.warnings) say("Note: " + warning);
-  fill(*a.model, recipe, device);
+  return std::make_unique<Shards>(*a.model, sharding_plan(*a.model), recipe, *member.device,
+                                  member.mesh);
 }
 
 // A model that was never taught a template is given the prompt as it is.
@@ -74,22 +76,27 @@ int eval_command(Options& o) {
   const Recipe recipe(s.precision);
   const std::optional<Recipe> reference_recipe =
       o.has("reference") ? std::optional(Recipe(o.reference)) : std::nullopt;
-  Device& device = set_up(s);
+  check(s);
+  const std::optional<Member> member = join_or_launch(o, s);
+  if (!member) return 0;
+  if (s.threads) set_thread_count(int(*s.threads));
   const Assembly assembly = assemble(s, Fetch::all);
   const Dataset data = load_data(s.data, assembly, s);
   for (const std::string& note : data.notes()) say(note);
-  if (!s.micro_batch) s.micro_batch = default_micro_batch(device.name(), data.longest());
+  if (!s.micro_batch) s.micro_batch = default_micro_batch(member->device->name(), data.longest());
   s.batch = std::min(o.has("batch") ? s.batch : data.size(), *s.micro_batch);
   std::optional<OutputFile> logprobs;
-  if (o.has("logprobs")) logprobs.emplace(o.logprobs);
+  if (o.has("logprobs") && member->mesh.leads()) logprobs.emplace(o.logprobs);
 
-  load(assembly, recipe, s, data.longest(), device);
+  const std::unique_ptr<Shards> shards = load(assembly, recipe, s, data.longest(), *member);
   EvalOptions options{.micro_batch = s.batch};
   std::optional<Assembly> reference;
+  std::unique_ptr<Shards> reference_shards;
   if (reference_recipe) {
     reference = assemble(s, Fetch::all);
-    load(*reference, *reference_recipe, s, data.longest(), device);
-    options.reference.emplace(Runnable{*reference->model, *reference_recipe});
+    reference_shards = load(*reference, *reference_recipe, s, data.longest(), *member);
+    options.reference.emplace(
+        Runnable{*reference->model, *reference_recipe, reference_shards.get()});
   }
   options.on_batch = [&](int64_t done, std::span<const double> losses) {
     show_status(fmt::format("{} of {} rows", done, data.size()));
@@ -98,7 +105,8 @@ int eval_command(Options& o) {
     for (const double loss : losses) lines += fmt::format("{}\n", -loss);
     logprobs->write(lines);
   };
-  const Evaluation result = evaluate({*assembly.model, recipe}, data, options);
+  const Evaluation result = evaluate({*assembly.model, recipe, shards.get()}, data, options);
+  if (!member->mesh.leads()) return 0;
   if (logprobs) logprobs->commit();
   clear_status();
 
@@ -130,7 +138,7 @@ int generate_command(Options& o) {
   const std::string template_name = template_for_prompt(a, o);
   const std::vector<int32_t> prompt = prompt_ids(a.tokenizer, template_name, o.prompt);
   s.micro_batch = 1;
-  load(a, recipe, s, std::ssize(prompt), device);
+  const auto shards = load(a, recipe, s, std::ssize(prompt), {.device = &device});
 
   Sampling sampling{o.max_tokens, o.temperature, Seed{uint64_t(s.seed)}.with("sampling"),
                     stop_ids(a.tokenizer, template_name), a.tokenizer.size()};

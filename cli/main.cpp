@@ -14,7 +14,8 @@ namespace {
 constexpr std::string_view training_flags =
     "model tokenizer adapter data eval-data eval-every encoding template seq-len no-shuffle batch "
     "micro-batch steps epochs lr min-lr schedule warmup betas eps weight-decay clip seed lora-rank "
-    "lora-alpha lora-targets lora-dropout modules-to-save precision device threads recompute out "
+    "lora-alpha lora-targets lora-dropout modules-to-save precision device threads fsdp tp timeout "
+    "recompute out "
     "overwrite save-every keep resume from json";
 
 constexpr std::array commands{
@@ -25,7 +26,7 @@ constexpr std::array commands{
         "eval", "Measure loss and perplexity",
         "--model openai-community/gpt2 --data text.txt --precision int8 --reference fp32",
         "model tokenizer adapter data encoding template seq-len batch micro-batch seed precision "
-        "device threads reference logprobs json",
+        "device threads fsdp tp timeout reference logprobs json",
         eval_command},
     Command{"generate", "Answer or continue a prompt",
             "--adapter runs/1 --prompt \"Name a colour.\"",
@@ -71,17 +72,31 @@ int dispatch(int argc, const char* const* argv) {
     std::optional<Options> options = parse_flags(command, argc - 1, argv + 1);
     const int status = options ? command.run(*options) : 0;
     if (std::fflush(stdout) != 0) fail("cannot write the result to standard output.");
+    leave();
     return status;
   }
   refuse("\"{}\" is not a command. {}", word, choices(word, names));
 }
 
 int report(const std::exception& error, int status) {
+  abandon(status, error.what());
   say(fmt::format("guardbit: {}", error.what()));
   return status;
 }
 
 }  // namespace
+
+std::optional<Member> join_or_launch(const Options& options, const Settings& s) {
+  if (s.mesh().ranks() > 1 && !is_rank()) {
+    // So that a download happens once, and keeps no rank waiting.
+    if (is_hub_id(s.model) && !fs::exists(s.model)) find_model(s.model);
+    launch(options.arguments, s.mesh().ranks(), s.device);
+    return {};
+  }
+  Member member = join(s.mesh(), s.device, s.timeout);
+  if (!member.mesh.leads()) keep_quiet();
+  return member;
+}
 
 bool is_command(std::string_view name) {
   return std::any_of(commands.begin(), commands.end(),

@@ -18,6 +18,10 @@ struct Options : TrainRequest {
   double temperature = 0;
   std::string dtype = "fp32";
   std::string filter;
+  /// In GB.
+  double card_memory = 0;
+  /// The command line after the program's name.
+  std::vector<std::string> arguments;
 
   bool has(std::string_view setting) const {
     return std::find(given.begin(), given.end(), setting) != given.end();
@@ -36,6 +40,10 @@ struct Command {
 std::optional<Options> parse_flags(const Command& command, int argc, const char* const* argv);
 
 bool is_command(std::string_view name);
+
+/// This process's place on the mesh that the settings ask for. If that takes ranks and this is not
+/// one, it runs the whole command as those ranks, and returns nothing.
+std::optional<Member> join_or_launch(const Options& options, const Settings& settings);
 
 int train_command(Options& options);
 int plan_command(Options& options);

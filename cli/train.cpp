@@ -35,10 +35,12 @@ std::string describe(const ParameterGroup& group) {
 
 class Reporter {
  public:
-  void start(const Settings& s, const Plan& plan, const Progress& progress) {
+  void start(const Settings& s, const Device& device, const Plan& plan, const Progress& progress) {
     steps_ = *s.steps;
-    say(fmt::format("Training {} under {} on {}", s.model, s.precision,
-                    open_device(s.device).description()));
+    say(fmt::format("Training {} under {} on {}", s.model, s.precision, device.description()));
+    if (s.mesh().ranks() > 1) {
+      say(fmt::format("  each of {} ranks, as --fsdp {} --tp {}", s.mesh().ranks(), s.fsdp, s.tp));
+    }
     for (const ParameterGroup& group : plan.groups) say("  " + describe(group));
     say(fmt::format("  steps {} to {} of {} rows, learning rate {:g}, about {} of memory",
                     progress.step + 1, steps_, s.batch, *s.lr, byte_size(plan.memory.total())));
@@ -80,10 +82,16 @@ void print_summary(const Summary& summary) {
 }
 
 std::vector<std::pair<std::string, double>> memory_rows(const MemoryPlan& m) {
-  return {
-      {"frozen", m.frozen},           {"weights", m.weights},  {"working_copies", m.working_copies},
-      {"gradients", m.gradients},     {"moments", m.moments},  {"activations", m.activations},
-      {"temporaries", m.temporaries}, {"overhead", m.overhead}};
+  return {{"frozen", m.frozen},
+          {"weights", m.weights},
+          {"working_copies", m.working_copies},
+          {"gradients", m.gradients},
+          {"moments", m.moments},
+          {"activations", m.activations},
+          {"temporaries", m.temporaries},
+          {"gathered", m.gathered},
+          {"exchanged", m.exchanged},
+          {"overhead", m.overhead}};
 }
 
 }  // namespace
@@ -91,15 +99,20 @@ std::vector<std::pair<std::string, double>> memory_rows(const MemoryPlan& m) {
 int train_command(Options& o) {
   if (o.out.empty() && o.resume) refuse("--resume needs the --out of the run to carry on.");
   if (o.out.empty()) o.out = unused_run_folder();
+  const std::optional<Member> member = join_or_launch(o, settings_of(o));
+  if (!member) return 0;
   Reporter reporter;
   const auto start = [&](const Settings& settings, const Plan& plan, const Progress& progress) {
-    reporter.start(settings, plan, progress);
+    reporter.start(settings, *member->device, plan, progress);
     catch_interrupts();
   };
-  const Summary summary = train(o, {.on_start = start,
-                                    .on_step = [&](const StepRecord& r) { reporter.step(r); },
-                                    .on_note = say,
-                                    .should_stop = [] { return interrupted != 0; }});
+  const Summary summary = train(o,
+                                {.on_start = start,
+                                 .on_step = [&](const StepRecord& r) { reporter.step(r); },
+                                 .on_note = say,
+                                 .should_stop = [] { return interrupted != 0; }},
+                                *member);
+  if (!member->mesh.leads()) return 0;
   if (summary.exported.empty()) {
     fail("stopped after step {}, with a checkpoint. To go on: guardbit train --resume --out {}",
          summary.progress.step, o.out.string());
@@ -117,11 +130,21 @@ int plan_command(Options& o) {
   const Assembly assembly = assemble(s, Fetch::config);
   if (!s.micro_batch) s.micro_batch = default_micro_batch(s.device, *s.seq_len);
   const Plan plan = make_plan(assembly, recipe, s, *s.seq_len);
+  const bool sizing = o.has("card-memory");
+  if (sizing && !(o.card_memory > 0)) {
+    refuse("--card-memory is {}. Give a card's memory in GB, such as 80.", o.card_memory);
+  }
+  const std::optional<MeshShape> mesh =
+      sizing ? smallest_mesh(assembly, recipe, s, *s.seq_len, o.card_memory * 1e9) : std::nullopt;
 
   if (o.json) {
     Json json{{"recipe", recipe.spelled_out()},
               {"bytes_per_rank", int64_t(plan.memory.total())},
+              {"traffic_per_rank",
+               {{"fsdp", int64_t(plan.fsdp_traffic)}, {"tp", int64_t(plan.tp_traffic)}}},
               {"warnings", plan.warnings}};
+    if (sizing)
+      json["smallest_mesh"] = mesh ? Json{{"fsdp", mesh->fsdp}, {"tp", mesh->tp}} : Json();
     for (const auto& [name, bytes] : memory_rows(plan.memory))
       json["memory"][name] = int64_t(bytes);
     for (const ParameterGroup& group : plan.groups)
@@ -131,12 +154,21 @@ int plan_command(Options& o) {
   }
   fmt::print("Recipe\n  {}\n\nParameters\n", recipe.spelled_out());
   for (const ParameterGroup& group : plan.groups) fmt::print("  {}\n", describe(group));
-  fmt::print("\nMemory for micro-batches of {} x {} tokens\n", std::min(s.batch, *s.micro_batch),
+  fmt::print("\nMemory{} for micro-batches of {} x {} tokens\n",
+             s.mesh().ranks() > 1 ? " on each rank" : "", std::min(s.batch, *s.micro_batch),
              *s.seq_len);
   for (const auto& [name, bytes] : memory_rows(plan.memory)) {
     if (bytes > 0) fmt::print("  {:16}{:>10}\n", name, byte_size(bytes));
   }
   fmt::print("  {:16}{:>10}\n", "total", byte_size(plan.memory.total()));
+  if (s.mesh().ranks() > 1) fmt::print("\nReceived by each rank in a step\n");
+  if (s.fsdp > 1) fmt::print("  {:16}{:>10}\n", "fsdp", byte_size(plan.fsdp_traffic));
+  if (s.tp > 1) fmt::print("  {:16}{:>10}\n", "tp", byte_size(plan.tp_traffic));
+  if (sizing) {
+    fmt::print("\nSmallest mesh for cards of {:g} GB\n  {}\n", o.card_memory,
+               mesh ? fmt::format("--fsdp {} --tp {}", mesh->fsdp, mesh->tp)
+                    : "None. Try --recompute, or a smaller --micro-batch or --seq-len.");
+  }
   if (!plan.warnings.empty()) fmt::print("\nWarnings\n  {}\n", fmt::join(plan.warnings, "\n  "));
   return 0;
 }

@@ -156,8 +156,8 @@ void report(const fs::path& folder, int rank, int status, const std::string& mes
 
 std::string detail::find_module(std::string_view name) {
   const fs::path program = fs::read_symlink("/proc/self/exe").parent_path();
-  // In an installation, in a build folder, and from that folder's tests and benchmarks.
-  for (const char* folder : {"../lib/guardbit", "dist", "../dist"}) {
+  // In an installation, in a build folder, and from its tests.
+  for (const char* folder : {"../lib/guardbit", "dist", "../../dist"}) {
     const fs::path module = program / folder / fmt::format("libguardbit-{}.so", name);
     if (fs::exists(module)) return module;
   }

@@ -18,8 +18,8 @@ bool is_rank();
 
 /// Runs this program with `arguments` as `ranks` processes on this host, and waits until all are
 /// gone. CPU ranks are started by mpirun, and CUDA ranks directly. The first failure of any rank is
-/// thrown here, as the kind of exception that it was there. The first SIGINT or SIGTERM is passed on
-/// to the ranks, and a second one ends them.
+/// thrown here, as the kind of exception that it was there. The first SIGINT or SIGTERM is passed
+/// on to the ranks, and a second one ends them.
 void launch(const std::vector<std::string>& arguments, int ranks, std::string_view device);
 
 /// This process's place in its job.

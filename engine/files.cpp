@@ -79,8 +79,7 @@ void OutputFile::commit() {
   if (fsync(descriptor_) != 0 || rename(draft_.c_str(), path_.c_str()) != 0) write_failed(path_);
 }
 
-OutputFolder::OutputFolder(fs::path path)
-    : path_(std::move(path)), draft_(path_.string() + ".partial") {
+OutputFolder::OutputFolder(fs::path path) : path_(std::move(path)), draft_(draft_of(path_)) {
   std::error_code error;
   fs::remove_all(draft_, error);  // A killed process may have left one.
   fs::create_directories(draft_, error);

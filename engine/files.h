@@ -57,6 +57,8 @@ class OutputFolder {
   OutputFolder& operator=(const OutputFolder&) = delete;
 
   const fs::path& path() const { return draft_; }
+  /// The same, for other processes that help to fill it.
+  static fs::path draft_of(const fs::path& path) { return path.string() + ".partial"; }
   void commit();
 
  private:

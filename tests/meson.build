@@ -18,6 +18,7 @@ subdir('engine')
 subdir('ops')
 subdir('models')
 subdir('train')
+subdir('dist')
 
 foreach name, suite : suites
   runner = executable('test_' + name, suite, dependencies: testing, override_options: test_options)

@@ -133,11 +133,17 @@ void write_provenance(const fs::path& folder, const Provenance& p) {
   write_json(folder / provenance_file, json);
 }
 
-fs::path export_trained(const Assembly& a, const Settings& s, bool trained_on_text,
-                        const fs::path& run) {
-  const Whole master = [](const Parameter& p) { return p.master.to(cpu()); };
+fs::path export_trained(const Assembly& a, const Shards& shards, const Settings& s,
+                        bool trained_on_text, const fs::path& run) {
+  const Whole master = [&](const Parameter& p) { return shards.whole(p, p.master); };
   Provenance provenance{trained_on_text ? "none" : s.template_name, s.precision};
   fs::path folder = run / (a.lora ? "adapter" : "model");
+  if (!shards.mesh().leads()) {
+    for (const Parameter* p : a.model->parameters()) {
+      if (p->trainable) master(*p);
+    }
+    return folder;
+  }
   if (a.lora) {
     save_adapter(*a.model, *a.lora, s.model, folder, master);
     provenance.tokenizer = s.tokenizer;

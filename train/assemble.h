@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "dist/shards.h"
 #include "models/lora.h"
 #include "models/model.h"
 #include "train/data.h"
@@ -42,9 +43,10 @@ void freeze(Module& model);
 /// Loads a data file, and refuses ids or lengths that the model cannot take.
 Dataset load_data(const std::string& path, const Assembly& assembly, const Settings& settings);
 
-/// Writes `adapter/` or `model/` inside `run`, and returns that folder.
-fs::path export_trained(const Assembly& assembly, const Settings& settings, bool trained_on_text,
-                        const fs::path& run);
+/// Writes `adapter/` or `model/` inside `run`, and returns that folder. Every rank calls it, and
+/// the first writes, a tensor at a time.
+fs::path export_trained(const Assembly& assembly, const Shards& shards, const Settings& settings,
+                        bool trained_on_text, const fs::path& run);
 
 void write_provenance(const fs::path& folder, const Provenance& provenance);
 

@@ -3,12 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
-#include "models/safetensors.h"
 
 namespace guardbit {
 namespace {
 
-constexpr std::string_view tensors_file = "tensors.safetensors";
+constexpr std::string_view first_suffix = ".first_moment", second_suffix = ".second_moment";
 
 Json number(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
 
@@ -51,7 +50,7 @@ RunInfo read_run_info(const fs::path& file) {
   return info;
 }
 
-Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
+Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::move(folder)) {
   read_versioned(folder_ / "state.json", [&](const Json& json) {
     progress_ = {json.at("step"),
                  json.at("position"),
@@ -63,8 +62,9 @@ Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
     updates_ = json.at("updates");
     scaler_ = LossScaler({json.at("dynamic_scale"), json.at("loss_scale")});
     scaler_.clean_steps = json.at("clean_steps");
+    tensors_.emplace(folder_, json.at("shards"));
     if (progress_.step < 0 || progress_.position < 0 || updates_ < 0 || !(scaler_.scale > 0) ||
-        json.at("checksum") != hash_file(folder_ / tensors_file)) {
+        !tensors_->intact(readers)) {
       refuse("{} is not as it was saved. Remove it to go on from the checkpoint before it.",
              folder_.string());
     }
@@ -73,47 +73,46 @@ Checkpoint::Checkpoint(fs::path folder) : folder_(std::move(folder)) {
 }
 
 void Checkpoint::save(const fs::path& folder, const RunInfo& info, const Progress& progress,
-                      const Optimizer& optimizer) {
-  std::vector<TensorEntry> entries;
+                      const Shards& shards, const Optimizer& optimizer) {
+  std::vector<detail::NamedShard> tensors;
   for (const auto& [p, first, second] : optimizer.states) {
-    for (const auto& [suffix, tensor] :
-         {std::pair{"", p->master}, {".first_moment", first}, {".second_moment", second}}) {
-      entries.push_back({p->name + suffix, p->shape, tensor.format(),
-                         [tensor = tensor] { return tensor.to(cpu()); }});
-    }
+    tensors.insert(tensors.end(),
+                   {{p, "", p->master}, {p, first_suffix, first}, {p, second_suffix, second}});
   }
-  OutputFolder draft(folder);
-  write_safetensors(draft.path() / tensors_file, entries);
-  write_run_info(draft.path() / "run.json", info);
-  write_json(draft.path() / "state.json", {{"format_version", format_version},
-                                           {"step", progress.step},
-                                           {"position", progress.position},
-                                           {"skipped", progress.skipped},
-                                           {"first_loss", number(progress.first_loss)},
-                                           {"loss", number(progress.loss)},
-                                           {"first_eval_loss", number(progress.first_eval_loss)},
-                                           {"eval_loss", number(progress.eval_loss)},
-                                           {"updates", optimizer.updates},
-                                           {"dynamic_scale", optimizer.scaler.dynamic},
-                                           {"loss_scale", optimizer.scaler.scale},
-                                           {"clean_steps", optimizer.scaler.clean_steps},
-                                           {"checksum", hash_file(draft.path() / tensors_file)}});
-  draft.commit();
+  std::optional<OutputFolder> draft;
+  if (shards.mesh().leads()) draft.emplace(folder);
+  shards.mesh().world.barrier();
+  const Json index = detail::write_shards(OutputFolder::draft_of(folder), shards, tensors);
+  if (!draft) return;
+  write_run_info(draft->path() / "run.json", info);
+  write_json(draft->path() / "state.json", {{"format_version", format_version},
+                                            {"step", progress.step},
+                                            {"position", progress.position},
+                                            {"skipped", progress.skipped},
+                                            {"first_loss", number(progress.first_loss)},
+                                            {"loss", number(progress.loss)},
+                                            {"first_eval_loss", number(progress.first_eval_loss)},
+                                            {"eval_loss", number(progress.eval_loss)},
+                                            {"updates", optimizer.updates},
+                                            {"dynamic_scale", optimizer.scaler.dynamic},
+                                            {"loss_scale", optimizer.scaler.scale},
+                                            {"clean_steps", optimizer.scaler.clean_steps},
+                                            {"shards", index}});
+  draft->commit();
 }
 
 void Checkpoint::supply_weights(Module& model) const {
-  const Safetensors file(folder_ / tensors_file);
   for (Parameter* p : model.parameters()) {
-    if (p->trainable) p->source = file.at(p->name, p->shape).source();
+    if (p->trainable) p->source = tensors_->source(*p);
   }
 }
 
-void Checkpoint::restore(Optimizer& optimizer) const {
-  const Safetensors file(folder_ / tensors_file);
+void Checkpoint::restore(const Shards& shards, Optimizer& optimizer) const {
   for (const auto& [p, first, second] : optimizer.states) {
-    first.assign(file.at(p->name + ".first_moment", p->shape).source()(0, p->count()));
-    second.assign(file.at(p->name + ".second_moment", p->shape).source()(0, p->count()));
+    first.assign(shards.read(*p, tensors_->source(*p, first_suffix), first.format()));
+    second.assign(shards.read(*p, tensors_->source(*p, second_suffix), second.format()));
   }
+  tensors_->close();
   optimizer.updates = updates_;
   if (optimizer.scaler.dynamic && scaler_.dynamic) {
     optimizer.scaler.scale = scaler_.scale;

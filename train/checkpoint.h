@@ -6,6 +6,7 @@
 
 #include "train/optimizer.h"
 #include "train/settings.h"
+#include "train/shard_files.h"
 
 namespace guardbit {
 
@@ -33,24 +34,26 @@ struct Progress {
 void write_run_info(const fs::path& file, const RunInfo& info);
 RunInfo read_run_info(const fs::path& file);
 
-/// A folder with everything that a run needs to go on: run.json, state.json and tensors.
+/// A folder with everything that a run needs to go on: run.json, state.json and each rank's
+/// shards. Any mesh can go on from it.
 class Checkpoint {
  public:
-  /// Refuses a folder that is no checkpoint, is from a later release, or fails its checksum.
-  explicit Checkpoint(fs::path folder);
+  /// Refuses a folder that is no checkpoint, is from a later release, or fails its checksums. The
+  /// `readers` share the checking, without waiting for each other.
+  explicit Checkpoint(fs::path folder, const Group& readers = {});
 
-  /// The folder appears whole or not at all.
+  /// Every rank calls it. The folder appears whole or not at all.
   static void save(const fs::path& folder, const RunInfo& info, const Progress& progress,
-                   const Optimizer& optimizer);
+                   const Shards& shards, const Optimizer& optimizer);
 
   const fs::path& folder() const { return folder_; }
   const RunInfo& info() const { return info_; }
   const Progress& progress() const { return progress_; }
 
-  /// Before `fill`: makes the trainable parameters read from here.
+  /// Before loading: makes the trainable parameters read from here.
   void supply_weights(Module& model) const;
   /// The moments, the count of updates, and the loss scale if both runs have a dynamic one.
-  void restore(Optimizer& optimizer) const;
+  void restore(const Shards& shards, Optimizer& optimizer) const;
 
  private:
   fs::path folder_;
@@ -58,6 +61,7 @@ class Checkpoint {
   Progress progress_;
   int64_t updates_ = 0;
   LossScaler scaler_;
+  std::optional<detail::ShardFiles> tensors_;
 };
 
 }  // namespace guardbit

@@ -51,23 +51,55 @@ std::vector<double> compare(const Runnable& subject, const Runnable& reference,
   return losses;
 }
 
+void gathered(const Runnable& r, const std::function<void()>& work) {
+  r.shards == nullptr ? work()
+                      : r.shards->forward(r.shards->mesh().data.size(), [&](int64_t) { work(); });
+}
+
+// The sum of a micro-batch's divergences, and then its tokens' losses.
+std::vector<double> measure(const Runnable& subject, const std::optional<Runnable>& reference,
+                            const MicroBatch& batch) {
+  std::vector<double> losses;
+  double divergence = 0;
+  gathered(subject, [&] {
+    if (!reference) {
+      losses = token_losses(subject, batch);
+    } else {
+      gathered(*reference, [&] { losses = compare(subject, *reference, batch, divergence); });
+    }
+  });
+  losses.insert(losses.begin(), divergence);
+  return losses;
+}
+
 }  // namespace
 
 Evaluation evaluate(const Runnable& subject, const Dataset& data, const EvalOptions& options) {
+  const Group ranks = subject.shards != nullptr ? subject.shards->mesh().data : Group();
   double total = 0;
   double divergence = 0;
   Evaluation result;
   for (int64_t done = 0; done < data.size();) {
-    MicroBatch batch;
-    while (done < data.size() && std::ssize(batch.lengths) < options.micro_batch) {
-      batch.add(data[done++]);
+    std::vector<int64_t> rows(std::min(data.size() - done, ranks.size() * options.micro_batch));
+    std::iota(rows.begin(), rows.end(), done);
+    const std::vector<MicroBatch> batches = micro_batches(data, rows, options.micro_batch);
+    int64_t room = 0;
+    for (const MicroBatch& batch : batches) room = std::max(room, 1 + batch.counted());
+
+    // A rank without a micro-batch repeats the last: two models' gathers have no one list to
+    // follow.
+    const size_t own = std::min<size_t>(ranks.rank(), batches.size() - 1);
+    std::vector<double> found = measure(subject, options.reference, batches[own]);
+    found.resize(room);
+    found = ranks.gather(found);
+    for (size_t j = 0; j < batches.size(); ++j) {
+      const auto losses = std::span(found).subspan(j * room + 1, batches[j].counted());
+      divergence += found[j * room];
+      total = std::accumulate(losses.begin(), losses.end(), total);
+      result.tokens += std::ssize(losses);
+      done += std::ssize(batches[j].lengths);
+      if (options.on_batch) options.on_batch(done, losses);
     }
-    const std::vector<double> losses = options.reference
-                                           ? compare(subject, *options.reference, batch, divergence)
-                                           : token_losses(subject, batch);
-    total = std::accumulate(losses.begin(), losses.end(), total);
-    result.tokens += std::ssize(losses);
-    if (options.on_batch) options.on_batch(done, losses);
   }
   result.loss = total / double(result.tokens);
   if (options.reference) result.kl = divergence / double(result.tokens);

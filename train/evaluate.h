@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "dist/shards.h"
 #include "models/transformer.h"
 #include "train/data.h"
 
@@ -13,6 +14,8 @@ namespace guardbit {
 struct Runnable {
   const Transformer& model;
   const Recipe& recipe;
+  /// If these hold its tensors, every rank of their mesh takes part, and gets the result.
+  Shards* shards = nullptr;
 };
 
 struct EvalOptions {

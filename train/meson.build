@@ -12,6 +12,7 @@ sources += files(
   'rows.cpp',
   'run_folder.cpp',
   'settings.cpp',
+  'shard_files.cpp',
   'step.cpp',
   'table.cpp',
   'token_store.cpp',

@@ -46,24 +46,37 @@ Optimizer::Optimizer(Module& model, OptimizerOptions options, LossScaler scaler)
 
 Update Optimizer::step(const Tensor& losses) {
   Tensors gradients;
-  std::vector<detail::AdamTensor> tensors;
   for (const auto& [p, first, second] : states) {
-    gradients.push_back(p->gradient
-                            ? std::exchange(p->gradient, {})
-                            : Tensor::zeros(first.shape(), p->formats.grads, first.device()));
-    tensors.push_back({.weights = p->master.array(),
-                       .gradient = gradients.back().array(),
-                       .first = first.array(),
-                       .second = second.array(),
-                       .working = p->value.data() != p->master.data() ? p->value.array() : Array{},
-                       .count = p->master.count(),
-                       .decays = p->shape.size() > 1});
+    if (!p->gradient) p->gradient = Tensor::zeros(first.shape(), p->formats.grads, first.device());
+    gradients.push_back(p->gradient);
   }
-  // Laid out as element::StepTotals.
   const Tensor totals = Tensor::empty({2}, fp64, losses.device());
   sum_squares(gradients, totals.array());
   add_up(losses, totals.array() + 1);
+  const Update update = apply(totals);
+  for (const State& state : states) state.parameter->gradient = {};
+  return update;
+}
 
+Update Optimizer::step(Shards& shards) {
+  const Update update = apply(shards.totals());
+  shards.clear_gradients();
+  return update;
+}
+
+// `totals` is laid out as element::StepTotals.
+Update Optimizer::apply(const Tensor& totals) {
+  std::vector<detail::AdamTensor> tensors;
+  for (const auto& [p, first, second] : states) {
+    if (p->master.count() == 0) continue;
+    tensors.push_back({.weights = p->master.array(),
+                       .gradient = p->gradient.array(),
+                       .first = first.array(),
+                       .second = second.array(),
+                       .working = p->working.array(),
+                       .count = p->master.count(),
+                       .decays = p->shape.size() > 1});
+  }
   const element::AdamSettings settings{.lr = options_.schedule.rate(updates),
                                        .beta1 = options_.beta1,
                                        .beta2 = options_.beta2,
@@ -73,7 +86,10 @@ Update Optimizer::step(const Tensor& losses) {
                                        .correction2 = bias_correction(options_.beta2, updates + 1),
                                        .clip = options_.clip,
                                        .loss_scale = scaler.scale};
-  kernels(totals).adamw(tensors, settings, static_cast<const element::StepTotals*>(totals.data()));
+  if (!tensors.empty()) {
+    kernels(totals).adamw(tensors, settings,
+                          static_cast<const element::StepTotals*>(totals.data()));
+  }
 
   const std::vector<double> values = totals.to_vector<double>();
   const element::StepTotals seen{values[0], values[1]};
@@ -90,7 +106,10 @@ Update Optimizer::step(const Tensor& losses) {
 
 bool Optimizer::weights_are_finite() const {
   Tensors masters;
-  for (const State& state : states) masters.push_back(state.parameter->master);
+  for (const State& state : states) {
+    if (state.parameter->master.count() > 0) masters.push_back(state.parameter->master);
+  }
+  if (masters.empty()) return true;
   const Tensor total = Tensor::empty({}, fp64, masters[0].device());
   sum_squares(masters, total.array());
   return std::isfinite(total.item<double>());

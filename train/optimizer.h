@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "engine/module.h"
+#include "dist/shards.h"
 #include "train/loss_scaler.h"
 #include "train/schedule.h"
 
@@ -38,13 +38,16 @@ class Optimizer {
     Tensor first, second;
   };
 
-  /// Takes the trainable parameters of a filled model.
+  /// Takes the trainable parameters of a filled or sharded model.
   Optimizer(Module& model, OptimizerOptions options, LossScaler scaler = LossScaler());
 
   /// Unscales, clips and applies the gradients, then clears them. `losses` is fp64 on the model's
   /// device, and is added up in order. The one read from the device in a step is here.
   Update step(const Tensor& losses);
+  /// The same after `shards.backward`. The norm is the whole mesh's, so all ranks skip together.
+  Update step(Shards& shards);
 
+  /// Those on this rank.
   bool weights_are_finite() const;
 
   std::vector<State> states;
@@ -53,6 +56,8 @@ class Optimizer {
   int64_t updates = 0;
 
  private:
+  Update apply(const Tensor& totals);
+
   OptimizerOptions options_;
 };
 

@@ -4,8 +4,11 @@
 
 #include <algorithm>
 
+#include "dist/job.h"
 #include "engine/error.h"
+#include "engine/parallel.h"
 #include "engine/text.h"
+#include "models/sharding.h"
 #include "train/warnings.h"
 
 namespace guardbit {
@@ -16,23 +19,12 @@ double bytes_of(const Parameter& p, const Format& format) {
   return double(p.count() * element_bytes(format) + scales);
 }
 
-void add_parameter(Plan& plan, const Parameter& p, bool training) {
+void add_to_groups(Plan& plan, const Parameter& p) {
   const Formats& f = p.formats;
-  std::string description = fmt::format("frozen, {}", f.frozen.name);
-  MemoryPlan& memory = plan.memory;
-  if (p.trainable) {
-    description = fmt::format("trained, {}", f.weights.name);
-    memory.weights += bytes_of(p, f.weights);
-    if (training) {
-      memory.gradients += bytes_of(p, f.grads);
-      memory.moments += bytes_of(p, f.first_moment) + bytes_of(p, f.second_moment);
-    }
-    if (f.compute != f.weights) {
-      description += fmt::format(" with a working copy in {}", f.compute.name);
-      memory.working_copies += bytes_of(p, f.compute);
-    }
-  } else {
-    memory.frozen += bytes_of(p, f.frozen);
+  std::string description = fmt::format("{}, {}", p.trainable ? "trained" : "frozen",
+                                        (p.trainable ? f.weights : f.frozen).name);
+  if (p.trainable && f.compute != f.weights) {
+    description += fmt::format(" with a working copy in {}", f.compute.name);
   }
   auto group = std::find_if(plan.groups.begin(), plan.groups.end(),
                             [&](const ParameterGroup& g) { return g.description == description; });
@@ -41,15 +33,82 @@ void add_parameter(Plan& plan, const Parameter& p, bool training) {
   group->count += p.count();
 }
 
+// What the first rank holds, whose chunks are the fullest.
+void add_shards(MemoryPlan& memory, const Layout& layout, bool training) {
+  for (const Layout::Stage& stage : layout.stages) {
+    for (const Pack& pack : stage.packs) {
+      if (!pack.trainable) {
+        memory.frozen += double(pack.chunk);
+        continue;
+      }
+      for (const Placement& member : pack.members) {
+        const Formats& f = member.parameter->formats;
+        const int64_t count = owned_range(member.offset, member.cut.count(), pack.chunk, 0).count();
+        const auto bytes = [&](const Format& format) {
+          return double(count * element_bytes(format));
+        };
+        memory.weights += bytes(f.weights);
+        if (f.compute != f.weights) memory.working_copies += bytes(f.compute);
+        if (!training) continue;
+        memory.gradients += bytes(f.grads);
+        memory.moments += bytes(f.first_moment) + bytes(f.second_moment);
+      }
+    }
+  }
+}
+
+// One rank's chunks of a stage, in bytes.
+struct Chunks {
+  double values = 0, gradients = 0;
+
+  Chunks(const Layout::Stage& stage, bool training) {
+    for (const Pack& pack : stage.packs) {
+      values += double(pack.chunk * element_bytes(pack.format));
+      if (training && pack.trainable) gradients += double(pack.chunk * element_bytes(pack.reduce));
+    }
+  }
+};
+
+void add_fsdp(Plan& plan, const Layout& layout, double ranks, double rounds, bool training) {
+  const Chunks root(layout.stages[0], training);
+  double received = root.values + root.gradients, two_stages = 0, exchanged = 0;
+  for (size_t i = 1; i < layout.stages.size(); ++i) {
+    const Chunks stage(layout.stages[i], training);
+    const bool last = i + 1 == layout.stages.size();
+    // The last stage of forward is the first of backward, and stays.
+    const bool twice = training && layout.stages[i].read_in_backward && !last;
+    received += stage.values * (twice ? 2 : 1) + stage.gradients;
+    const Chunks next(layout.stages[last ? i : i + 1], training);
+    two_stages = std::max(two_stages, stage.values + (last ? 0 : next.values));
+    // A stage fills its pack while the one after it is being sent and received.
+    exchanged = std::max(exchanged, stage.gradients + 2 * next.gradients * (last ? 0 : 1));
+  }
+  plan.memory.gathered = ranks * (root.values + two_stages);
+  plan.memory.exchanged = ranks * std::max(exchanged, root.gradients);
+  plan.fsdp_traffic = rounds * (ranks - 1) * received;
+}
+
+// A split layer sums its outputs in forward, or its inputs' gradients in backward. They go out
+// wide, and come back rounded.
+void add_tp(Plan& plan, const Layout& layout, double ranks, double tokens, bool training) {
+  for (const auto& [layer, by_inputs] : layout.split_layers) {
+    if (!by_inputs && !training) continue;
+    const Formats& f = layer->weight->formats;
+    const int64_t bytes = element_bytes(f.accumulate) + element_bytes(f.compute);
+    plan.tp_traffic +=
+        tokens * double(layer->weight->shape[by_inputs ? 0 : 1] * bytes) * (ranks - 1) / ranks;
+  }
+}
+
 // For one token: what the tape keeps of a block. The norms' and the activation's results are not
 // among it, since backward computes them again.
-double block_bytes(const ModelConfig& c, const Formats& f) {
+double block_bytes(const ModelConfig& c, const Formats& f, int64_t tp) {
   const int64_t q = c.heads * c.head_size;
   const int64_t kv = c.kv_heads * c.head_size;
   const int64_t attention = 2 * q + 2 * kv + (c.family == Family::qwen3 ? q + kv : 0);
   const int64_t mlp = (c.family == Family::gpt2 ? 1 : 2) * c.mlp_width;
   return double(2 * c.width * element_bytes(f.residual) +
-                (attention + mlp) * element_bytes(f.compute));
+                (attention + mlp) / tp * element_bytes(f.compute));
 }
 
 void add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe, const Settings& s,
@@ -58,12 +117,12 @@ void add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe
   double largest_block = 0;
   for (const Module* block : a.model->blocks()) {
     const Formats f = recipe.at(block->path());
-    const double kept = tokens * block_bytes(c, f);
+    const double kept = tokens * block_bytes(c, f, s.tp);
     const double input = tokens * double(c.width * element_bytes(f.residual));
     if (training) memory.activations += s.recompute ? input : kept;
     // The activation's result and three gradients, or with nothing kept, the block itself.
     const double passing =
-        tokens * double((4 * c.mlp_width + 4 * c.width) * element_bytes(f.compute));
+        tokens * double((4 * c.mlp_width / s.tp + 4 * c.width) * element_bytes(f.compute));
     largest_block = std::max(largest_block, training ? passing + (s.recompute ? kept : 0) : kept);
   }
 
@@ -79,6 +138,34 @@ void add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe
                                    : 0;
   memory.temporaries = std::max({largest_block, chunk * double(per_logit), head_gradient});
   memory.overhead = on_cpu ? 50e6 : 100e6;
+}
+
+// The memory and the traffic.
+Plan size_up(const Assembly& a, const Recipe& recipe, const Settings& s, int64_t longest_row,
+             bool training) {
+  const Layout layout(*a.model, sharding_plan(*a.model), s.mesh());
+  const auto tokens = double(std::min(s.batch, *s.micro_batch) * longest_row);
+  const auto rounds = double(ceil_div(ceil_div(s.batch, *s.micro_batch), s.fsdp));
+  Plan plan;
+  add_shards(plan.memory, layout, training);
+  add_activations(plan.memory, a, recipe, s, tokens, training);
+  if (s.fsdp > 1) add_fsdp(plan, layout, double(s.fsdp), rounds, training);
+  add_tp(plan, layout, double(s.tp), rounds * tokens, training);
+  // MPI's or NCCL's own buffers.
+  if (s.mesh().ranks() > 1) plan.memory.overhead += s.device == "cpu" ? 8e6 : 500e6;
+  return plan;
+}
+
+void warn_of_idle_ranks(Plan& plan, const Settings& s) {
+  const int64_t count = ceil_div(s.batch, *s.micro_batch);
+  if (count % s.fsdp == 0) return;
+  int64_t rows = std::min(*s.micro_batch, s.batch / s.fsdp);
+  while (rows > 0 && ceil_div(s.batch, rows) % s.fsdp != 0) --rows;
+  plan.warnings.push_back(fmt::format(
+      "A step has {} micro-batch{} for --fsdp {}, so some ranks will idle. {} fills them.", count,
+      count == 1 ? "" : "es", s.fsdp,
+      rows > 0 ? fmt::format("--micro-batch {}", rows)
+               : fmt::format("--batch {} --micro-batch 1", round_up(s.batch, s.fsdp))));
 }
 
 void require_something_frozen(const std::vector<Parameter*>& parameters, const Recipe& recipe) {
@@ -102,16 +189,38 @@ Plan make_plan(const Assembly& assembly, const Recipe& recipe, const Settings& s
   const std::vector<Parameter*> parameters = assembly.model->parameters();
   require_something_frozen(parameters, recipe);
 
-  Plan plan{.warnings = recipe_warnings(assembly, recipe, settings, training)};
-  for (const Parameter* parameter : parameters) add_parameter(plan, *parameter, training);
-  add_activations(plan.memory, assembly, recipe, settings,
-                  double(std::min(settings.batch, *settings.micro_batch) * longest_row), training);
+  Plan plan = size_up(assembly, recipe, settings, longest_row, training);
+  plan.warnings = recipe_warnings(assembly, recipe, settings, training);
+  if (training) warn_of_idle_ranks(plan, settings);
+  for (const Parameter* parameter : parameters) add_to_groups(plan, *parameter);
   return plan;
 }
 
-void require_fit(const Plan& plan, const Settings& s, const Device& device) {
+std::optional<MeshShape> smallest_mesh(const Assembly& assembly, const Recipe& recipe, Settings s,
+                                       int64_t longest_row, double limit) {
+  const auto fits = [&](int fsdp) {
+    s.fsdp = fsdp;
+    return size_up(assembly, recipe, s, longest_row, true).memory.total() <= limit;
+  };
+  std::optional<MeshShape> best;
+  for (const int tp : sharding_plan(*assembly.model).tp_sizes()) {
+    s.tp = tp;
+    // Doubling and then halving the gap: from two ranks on, each one more needs less.
+    int low = 0, high = 1;
+    for (; high <= max_ranks / tp && !fits(high); high *= 2) low = high;
+    if (high > max_ranks / tp) continue;
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (fits(middle) ? high : low) = middle;
+    }
+    if (!best || high * tp < best->ranks()) best = {high, tp};
+  }
+  return best;
+}
+
+void require_fit(const Plan& plan, const Settings& s, const Device& device, int local_ranks) {
   const MemoryPlan& m = plan.memory;
-  const auto limit = double(device.memory_limit());
+  const double limit = double(device.memory_limit()) / (device.name() == "cpu" ? local_ranks : 1);
   if (m.total() <= limit) return;
   const double flowing = m.activations + m.temporaries;
   const double state = m.weights + m.working_copies + m.gradients + m.moments;
@@ -122,13 +231,15 @@ void require_fit(const Plan& plan, const Settings& s, const Device& device) {
   }
   if (m.moments > m.frozen) cures.emplace_back("--lora-rank 8");
   if (m.frozen > 0) cures.emplace_back("--precision int8");
+  if (device.name() != "cpu") cures.emplace_back("more cards with --fsdp");
   cures.emplace_back("a smaller model");
   refuse(
-      "{} needs about {} on the {}, which has {}: {} of frozen weights, {} of trained weights "
+      "{} needs about {} on the {}, which has {}{}: {} of frozen weights, {} of trained weights "
       "with their optimizer state, and {} of activations. Try {}. `guardbit plan` shows the "
       "effect of each.",
-      s.model, byte_size(m.total()), device.name(), byte_size(limit), byte_size(m.frozen),
-      byte_size(state), byte_size(flowing), fmt::join(cures, ", or "));
+      s.model, byte_size(m.total()), device.name(), byte_size(limit),
+      s.mesh().ranks() > 1 ? " for each rank" : "", byte_size(m.frozen), byte_size(state),
+      byte_size(flowing), fmt::join(cures, ", or "));
 }
 
 }  // namespace guardbit

@@ -5,7 +5,8 @@
 #include "engine/parallel.h"
 #include "train/chat_template.h"
 
-namespace guardbit::detail {
+namespace guardbit {
+namespace detail {
 namespace {
 
 std::string hash_files(const std::vector<fs::path>& files) {
@@ -24,8 +25,13 @@ std::map<std::string, std::string> hash_inputs(const Settings& s, const ModelSpe
   return hashes;
 }
 
-// The run that this one carries on or branches from, and its checkpoint if it has one.
-std::pair<std::optional<RunInfo>, std::optional<Checkpoint>> find_origin(const TrainRequest& r) {
+// The run that this one carries on or branches from.
+struct Origin {
+  std::optional<RunInfo> info;
+  std::optional<fs::path> checkpoint;
+};
+
+Origin find_origin(const TrainRequest& r) {
   if (r.resume && (r.overwrite || !r.from.empty())) {
     refuse("--resume carries on in --out, so it cannot go with --from or --overwrite.");
   }
@@ -33,9 +39,7 @@ std::pair<std::optional<RunInfo>, std::optional<Checkpoint>> find_origin(const T
     if (!fs::exists(r.out / "run.json")) {
       refuse("--resume: {} holds no run. Give the --out of the run to carry on.", r.out.string());
     }
-    const std::optional<fs::path> latest = latest_checkpoint(r.out);
-    return {read_run_info(r.out / "run.json"),
-            latest ? std::optional(Checkpoint(*latest)) : std::nullopt};
+    return {read_run_info(r.out / "run.json"), latest_checkpoint(r.out)};
   }
   if (!r.overwrite) require_unused(r.out);
   if (r.from.empty()) return {};
@@ -44,8 +48,21 @@ std::pair<std::optional<RunInfo>, std::optional<Checkpoint>> find_origin(const T
     refuse("--from: {} is no checkpoint. Give RUN/checkpoints/step-N, or a run that has one.",
            r.from.string());
   }
-  const Checkpoint checkpoint(folder);
-  return {checkpoint.info(), checkpoint};
+  return {read_run_info(folder / "run.json"), folder};
+}
+
+Settings settings_after(const std::optional<RunInfo>& origin, const TrainRequest& request) {
+  if (request.settings.steps && request.settings.epochs) {
+    refuse("give --steps or --epochs, not both.");
+  }
+  Settings s = anchored(request.settings);
+  if (origin) {
+    s = overlay(origin->settings, s, request.given,
+                request.resume ? Changes::freely : Changes::in_a_branch);
+  }
+  check(s);
+  if (s.data.empty()) refuse("--data is needed: a text file, or rows in JSON, JSONL, CSV or TSV.");
+  return s;
 }
 
 double default_rate(const Assembly& a) {
@@ -75,6 +92,9 @@ void continue_from(Prepared& p, const RunInfo& origin, bool resume) {
   p.checkpoint->supply_weights(*p.assembly.model);
   if (changed("data") || s.seq_len != origin.settings.seq_len) p.progress.position = 0;
   if (changed("eval_data") || !resume) p.progress.first_eval_loss = p.progress.eval_loss = {};
+  if (resume && s.tp != origin.settings.tp) {
+    p.notes.emplace_back("A new --tp splits the products differently, which changes low bits.");
+  }
   if (resume && s.micro_batch != origin.settings.micro_batch) {
     p.notes.emplace_back(
         "A new --micro-batch orders the sums differently, which changes low bits.");
@@ -99,20 +119,14 @@ void choose_length(Prepared& p, bool resume) {
 
 }  // namespace
 
-Prepared prepare(const TrainRequest& request) {
-  if (request.settings.steps && request.settings.epochs)
-    refuse("give --steps or --epochs, not both.");
-  auto [origin, checkpoint] = find_origin(request);
-  Settings s = anchored(request.settings);
-  if (origin) {
-    s = overlay(origin->settings, s, request.given,
-                request.resume ? Changes::freely : Changes::in_a_branch);
-  }
-  check(s);
-  if (s.data.empty()) refuse("--data is needed: a text file, or rows in JSON, JSONL, CSV or TSV.");
+Prepared prepare(const TrainRequest& request, const Member& member) {
+  const auto [origin, saved] = find_origin(request);
+  Settings s = settings_after(origin, request);
+  std::optional<Checkpoint> checkpoint;
+  if (saved) checkpoint.emplace(*saved, member.mesh.world);
   Recipe recipe(s.precision);
   if (s.threads) set_thread_count(int(*s.threads));
-  Device& device = open_device(s.device);
+  Device& device = *member.device;
   const InputFile readable(s.data);  // A mistyped path should not wait for a download.
 
   Assembly assembly =
@@ -125,12 +139,11 @@ Prepared prepare(const TrainRequest& request) {
   if (!s.lr) s.lr = default_rate(assembly);
   check(s);
   Plan plan = make_plan(assembly, recipe, s, data.longest());
-  require_fit(plan, s, device);
+  require_fit(plan, s, device, member.local_ranks);
 
   RunInfo info{s, hash_inputs(s, assembly.spec), assembly.base_seed};
-  Prepared prepared{
-      std::move(info), std::move(recipe),    device, std::move(assembly), data, eval_data,
-      std::move(plan), std::move(checkpoint)};
+  Prepared prepared{std::move(info), std::move(recipe), std::move(assembly),  data,
+                    eval_data,       std::move(plan),   std::move(checkpoint)};
   prepared.notes = data.notes();
   if (eval_data) {
     prepared.notes.insert(prepared.notes.end(), eval_data->notes().begin(),
@@ -141,4 +154,10 @@ Prepared prepare(const TrainRequest& request) {
   return prepared;
 }
 
-}  // namespace guardbit::detail
+}  // namespace detail
+
+Settings settings_of(const TrainRequest& request) {
+  return detail::settings_after(detail::find_origin(request).info, request);
+}
+
+}  // namespace guardbit

@@ -9,7 +9,6 @@ namespace guardbit::detail {
 struct Prepared {
   RunInfo info;
   Recipe recipe;
-  Device& device;
   Assembly assembly;
   Dataset data;
   std::optional<Dataset> eval_data;
@@ -21,6 +20,6 @@ struct Prepared {
   std::vector<std::string> notes;
 };
 
-Prepared prepare(const TrainRequest& request);
+Prepared prepare(const TrainRequest& request, const Member& member);
 
 }  // namespace guardbit::detail

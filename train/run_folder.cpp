@@ -56,6 +56,10 @@ std::string Summary::json() const {
   return json.dump(2) + "\n";
 }
 
+fs::path checkpoint_path(const fs::path& run, int64_t step) {
+  return run / "checkpoints" / fmt::format("step-{}", step);
+}
+
 std::optional<fs::path> latest_checkpoint(const fs::path& run) {
   const auto found = checkpoints(run);
   return found.empty() ? std::nullopt : std::optional(found.rbegin()->second);
@@ -140,15 +144,10 @@ void RunFolder::append(const StepRecord& r) const {
   }
 }
 
-fs::path RunFolder::checkpoint(const RunInfo& info, const Progress& progress,
-                               const Optimizer& optimizer) const {
-  fs::path folder = path_ / "checkpoints" / fmt::format("step-{}", progress.step);
-  Checkpoint::save(folder, info, progress, optimizer);
+void RunFolder::prune(int64_t keep) const {
   auto found = checkpoints(path_);
-  while (info.settings.keep > 0 && std::ssize(found) > info.settings.keep) {
+  while (keep > 0 && std::ssize(found) > keep)
     fs::remove_all(found.extract(found.begin()).mapped());
-  }
-  return folder;
 }
 
 void RunFolder::finish(const Summary& summary) const {

@@ -24,6 +24,8 @@ struct Summary {
   std::string json() const;
 };
 
+fs::path checkpoint_path(const fs::path& run, int64_t step);
+
 /// The checkpoint in a run's folder with the highest step.
 std::optional<fs::path> latest_checkpoint(const fs::path& run);
 
@@ -45,9 +47,8 @@ class RunFolder {
   /// Writes run.json, and cuts the metrics back to `step`.
   void begin(const RunInfo& info, int64_t step) const;
   void append(const StepRecord& record) const;
-  /// Saves, and only then removes all but the newest `keep` checkpoints.
-  fs::path checkpoint(const RunInfo& info, const Progress& progress,
-                      const Optimizer& optimizer) const;
+  /// Removes all but the newest `keep` checkpoints; none, if that is 0.
+  void prune(int64_t keep) const;
   void finish(const Summary& summary) const;
 
  private:

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "dist/job.h"
 #include "engine/error.h"
 #include "engine/text.h"
 #include "train/schedule.h"
@@ -45,6 +46,9 @@ const std::vector<SettingField> fields{
     {"precision", &Settings::precision, in_a_branch},
     {"device", &Settings::device, freely},
     {"threads", &Settings::threads, freely},
+    {"fsdp", &Settings::fsdp, freely},
+    {"tp", &Settings::tp, freely},
+    {"timeout", &Settings::timeout, freely},
     {"recompute", &Settings::recompute, freely},
     {"save-every", &Settings::save_every, freely},
     {"keep", &Settings::keep, freely},
@@ -113,6 +117,9 @@ void check(const Settings& s) {
   within("lora-alpha", s.lora_alpha, 1e-9, many);
   fraction("lora-dropout", s.lora_dropout);
   within("threads", s.threads, 1, 4096);
+  within("tp", s.tp, 1, max_ranks);
+  within("fsdp", s.fsdp, 1, std::floor(double(max_ranks) / double(s.tp)));
+  within("timeout", s.timeout, 0.1, many);
   within("save-every", s.save_every, 0, many);
   within("keep", s.keep, 0, many);
   if (s.betas.size() != 2) refuse("--betas takes two numbers, such as 0.9,0.999.");

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "dist/group.h"
 #include "models/json.h"
 
 namespace guardbit {
@@ -43,9 +44,14 @@ struct Settings {
   std::string precision = "bf16-mixed";
   std::string device = "cpu";
   std::optional<int64_t> threads;
+  int64_t fsdp = 1, tp = 1;
+  /// In seconds: how long a rank may keep another waiting.
+  double timeout = 300;
   bool recompute = false;
 
   int64_t save_every = 500, keep = 2;
+
+  MeshShape mesh() const { return {int(fsdp), int(tp)}; }
 };
 
 /// When a setting may differ from the one that a checkpoint was made with.

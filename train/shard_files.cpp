@@ -90,9 +90,10 @@ ShardFiles::ShardFiles(const fs::path& folder, const Json& index)
     : state_(std::make_shared<State>(State{folder, index.at("fsdp").get<int>(),
                                            index.at("tp").get<int>(), index.at("checksums")})) {
   for (const auto& [name, t] : index.at("tensors").items()) {
-    state_->tensors[name] = {{t.at("shape").get<Shape>(), t.at("axis"), t.at("parts"), t.at("fused")},
-                             t.at("offset"),
-                             t.at("chunk")};
+    state_->tensors[name] = {
+        {t.at("shape").get<Shape>(), t.at("axis"), t.at("parts"), t.at("fused")},
+        t.at("offset"),
+        t.at("chunk")};
   }
 }
 

@@ -19,7 +19,8 @@ struct NamedShard {
 
 /// Each rank writes `rank-R.safetensors`. Returns, on every rank and once all have written, the
 /// index that says where each element is.
-Json write_shards(const fs::path& folder, const Shards& shards, std::span<const NamedShard> tensors);
+Json write_shards(const fs::path& folder, const Shards& shards,
+                  std::span<const NamedShard> tensors);
 
 /// Copies share their open files.
 class ShardFiles {

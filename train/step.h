@@ -22,8 +22,9 @@ struct StepRecord {
 };
 
 /// Forward and backward on each micro-batch in turn, then one update. With no counted token it
-/// changes nothing, and reports a skip.
-StepRecord train_step(const Transformer& model, const Recipe& recipe, Optimizer& optimizer,
-                      std::span<const MicroBatch> batches, Seed seed);
+/// changes nothing, and reports a skip. Every rank passes all the micro-batches, and runs its
+/// share.
+StepRecord train_step(const Transformer& model, const Recipe& recipe, Shards& shards,
+                      Optimizer& optimizer, std::span<const MicroBatch> batches, Seed seed);
 
 }  // namespace guardbit

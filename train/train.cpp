@@ -1,26 +1,35 @@
 #include "train/train.h"
 
+#include <algorithm>
+
 #include "engine/error.h"
 #include "engine/hash.h"
+#include "models/sharding.h"
 #include "train/evaluate.h"
 #include "train/prepare.h"
 
 namespace guardbit {
 namespace {
 
-std::string fingerprint(const Optimizer& optimizer) {
+double largest(const Group& group, double value) {
+  const std::vector<double> all = group.gather({value});
+  return *std::max_element(all.begin(), all.end());
+}
+
+bool on_any_rank(const Group& group, bool condition) { return largest(group, condition) != 0; }
+
+std::string fingerprint(const Shards& shards, const Optimizer& optimizer) {
   Hash hash;
   for (const Optimizer::State& state : optimizer.states) {
-    const Tensor master = state.parameter->master.to(cpu());
+    const Tensor master = shards.whole(*state.parameter, state.parameter->master);
     hash.add(state.parameter->name);
     hash.add({static_cast<const char*>(master.data()), size_t(master.bytes())});
   }
   return hash.hex();
 }
 
-Optimizer make_optimizer(const detail::Prepared& run) {
+Optimizer make_optimizer(const detail::Prepared& run, const Shards& shards) {
   const Settings& s = run.info.settings;
-  fill(*run.assembly.model, run.recipe, run.device);
   Optimizer optimizer(*run.assembly.model,
                       {{s.schedule, *s.lr, s.min_lr, s.warmup, *s.steps},
                        s.betas[0],
@@ -29,17 +38,33 @@ Optimizer make_optimizer(const detail::Prepared& run) {
                        s.weight_decay,
                        s.clip},
                       LossScaler(run.recipe.loss_scaling()));
-  if (run.checkpoint) run.checkpoint->restore(optimizer);
+  if (run.checkpoint) run.checkpoint->restore(shards, optimizer);
   return optimizer;
+}
+
+// Hosts can have different files under one name. It also holds the first rank back from writing
+// until all have accepted their input.
+void require_same_run(const RunInfo& info, const Group& world) {
+  for (const auto& [name, hash] : info.inputs) {
+    const std::vector<double> own(hash.begin(), hash.end()), all = world.gather(own);
+    if (std::equal(own.begin(), own.end(), all.begin())) continue;
+    refuse("rank {} and rank 0 read different files for the {}. Give every host the same ones.",
+           world.rank(), name);
+  }
+  world.barrier();
 }
 
 class Loop {
  public:
-  Loop(const detail::Prepared& run, Optimizer& optimizer, const RunFolder& folder,
-       const TrainCallbacks& callbacks)
+  // Only the first rank has the `folder`.
+  Loop(const detail::Prepared& run, Shards& shards, Optimizer& optimizer, fs::path out,
+       const std::optional<RunFolder>& folder, const TrainCallbacks& callbacks)
       : run_(run),
         s_(run.info.settings),
+        shards_(shards),
+        world_(shards.mesh().world),
         optimizer_(optimizer),
+        out_(std::move(out)),
         folder_(folder),
         callbacks_(callbacks),
         seed_{uint64_t(s_.seed)},
@@ -54,7 +79,7 @@ class Loop {
     bool stop = false;
     while (at_.step < *s_.steps && !stop) {
       step();
-      stop = callbacks_.should_stop && callbacks_.should_stop();
+      stop = on_any_rank(world_, callbacks_.should_stop && callbacks_.should_stop());
       if (stop || is_due(s_.save_every)) save();
     }
     if (optimizer_.updates == 0) {
@@ -62,16 +87,16 @@ class Loop {
           "Every step overflowed and was skipped, so no weight has changed. Train for longer, or "
           "start from a lower scale.");
     }
-    Summary summary{.folder = folder_.path(),
+    Summary summary{.folder = out_,
                     .progress = at_,
                     .tokens_per_second = timed_seconds_ > 0 ? timed_tokens_ / timed_seconds_ : 0,
-                    .fingerprint = fingerprint(optimizer_)};
+                    .fingerprint = fingerprint(shards_, optimizer_)};
     const bool finished = at_.step == *s_.steps;
     if (finished) {
-      summary.exported = export_trained(run_.assembly, s_, run_.data.is_text(), folder_.path());
+      summary.exported = export_trained(run_.assembly, shards_, s_, run_.data.is_text(), out_);
     }
-    summary.peak_memory_bytes = run_.device.peak_memory();
-    if (finished) folder_.finish(summary);
+    summary.peak_memory_bytes = int64_t(largest(world_, double(shards_.device().peak_memory())));
+    if (finished && folder_) folder_->finish(summary);
     return summary;
   }
 
@@ -88,13 +113,13 @@ class Loop {
     // No larger than a step's micro-batch, which is what the plan has made room for.
     const int64_t tokens = std::min(s_.batch, *s_.micro_batch) * run_.data.longest();
     const int64_t rows = std::max<int64_t>(1, tokens / run_.eval_data->longest());
-    return evaluate({*run_.assembly.model, run_.recipe}, *run_.eval_data, {rows}).loss;
+    return evaluate({*run_.assembly.model, run_.recipe, &shards_}, *run_.eval_data, {rows}).loss;
   }
 
   void step() {
     const int64_t end = std::min(at_.position + s_.batch, run_.end_position);
     const auto batches = micro_batches(run_.data, order_.take(at_.position, end), *s_.micro_batch);
-    StepRecord record = train_step(*run_.assembly.model, run_.recipe, optimizer_, batches,
+    StepRecord record = train_step(*run_.assembly.model, run_.recipe, shards_, optimizer_, batches,
                                    seed_.with("step").with(at_.step));
     record.step = ++at_.step;
     at_.position = end;
@@ -113,7 +138,7 @@ class Loop {
     if (run_.eval_data && is_due(s_.eval_every) && !fatal) {
       at_.eval_loss = record.eval_loss = held_out_loss();
     }
-    folder_.append(record);
+    if (folder_) folder_->append(record);
     if (callbacks_.on_step) callbacks_.on_step(record);
     if (fatal) diverged(std::isfinite(record.loss) ? "a gradient" : "the loss");
     if (!flagged_ && at_.first_loss && record.loss > 2 * *at_.first_loss + 1) {
@@ -127,12 +152,14 @@ class Loop {
 
   void save() const {
     // A bad checkpoint would push the last good one out.
-    if (!optimizer_.weights_are_finite()) diverged("a weight");
-    folder_.checkpoint(run_.info, at_, optimizer_);
+    if (on_any_rank(world_, !optimizer_.weights_are_finite())) diverged("a weight");
+    Checkpoint::save(checkpoint_path(out_, at_.step), run_.info, at_, shards_, optimizer_);
+    if (folder_) folder_->prune(s_.keep);
   }
 
   [[noreturn]] void diverged(std::string_view what) const {
-    const std::optional<fs::path> last = latest_checkpoint(folder_.path());
+    world_.barrier();  // The first to throw ends the job, so the records must be written by then.
+    const std::optional<fs::path> last = latest_checkpoint(out_);
     throw Diverged(
         fmt::format("step {}: {} is not finite under \"{}\", and {}. Try a lower --lr or a wider "
                     "recipe, such as "
@@ -146,8 +173,11 @@ class Loop {
 
   const detail::Prepared& run_;
   const Settings& s_;
+  Shards& shards_;
+  const Group& world_;
   Optimizer& optimizer_;
-  const RunFolder& folder_;
+  fs::path out_;
+  const std::optional<RunFolder>& folder_;
   const TrainCallbacks& callbacks_;
   Seed seed_;
   Order order_;
@@ -159,26 +189,36 @@ class Loop {
 }  // namespace
 
 Summary train(const TrainRequest& request, const TrainCallbacks& callbacks) {
+  const Settings s = settings_of(request);
+  return train(request, callbacks, join(s.mesh(), s.device, s.timeout));
+}
+
+Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, const Member& member) {
+  const Mesh& mesh = member.mesh;
   // A run that is carried on is locked before it is read; a new one, only once it is known to
   // start.
   std::optional<RunFolder> folder;
-  if (request.resume && fs::exists(request.out)) folder.emplace(request.out);
-  const detail::Prepared run = detail::prepare(request);
+  if (mesh.leads() && request.resume && fs::exists(request.out)) folder.emplace(request.out);
+  mesh.world.barrier();
+  const detail::Prepared run = detail::prepare(request, member);
   const Settings& s = run.info.settings;
   if (callbacks.on_start) callbacks.on_start(s, run.plan, run.progress);
   for (const std::string& note : run.notes) {
     if (callbacks.on_note) callbacks.on_note(note);
   }
-  Optimizer optimizer = make_optimizer(run);
+  Transformer& model = *run.assembly.model;
+  Shards shards(model, sharding_plan(model), run.recipe, *member.device, mesh);
+  Optimizer optimizer = make_optimizer(run, shards);
+  require_same_run(run.info, mesh.world);
 
-  if (!folder) {
+  if (mesh.leads() && !folder) {
     folder.emplace(request.out);
     request.overwrite
         ? folder->clear({s.model, s.tokenizer, s.adapter, s.data, s.eval_data, request.from})
         : require_unused(request.out);
   }
-  folder->begin(run.info, run.progress.step);
-  return Loop(run, optimizer, *folder, callbacks).run();
+  if (folder) folder->begin(run.info, run.progress.step);
+  return Loop(run, shards, optimizer, request.out, folder, callbacks).run();
 }
 
 }  // namespace guardbit

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "dist/job.h"
 #include "train/plan.h"
 #include "train/run_folder.h"
 
@@ -29,12 +30,17 @@ struct TrainCallbacks {
   std::function<void(const StepRecord&)> on_step;
   /// A sentence for the user.
   std::function<void(const std::string&)> on_note;
-  /// Asked after each step. True saves a checkpoint and ends the run there.
+  /// Asked after each step. True on any rank saves a checkpoint and ends the run there.
   std::function<bool()> should_stop;
 };
+
+/// The request's settings over the stored ones, checked. They say which mesh and device to join.
+Settings settings_of(const TrainRequest& request);
 
 /// Trains into `request.out`. Bad input is an InputError before anything is written. A run that
 /// turns non-finite beyond the scaler's cure is `Diverged`, and keeps its last checkpoint.
 Summary train(const TrainRequest& request, const TrainCallbacks& callbacks = {});
+/// The same as one rank of a job. Each rank gets the callbacks and the summary; the first writes.
+Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, const Member& member);
 
 }  // namespace guardbit

@@ -96,7 +96,8 @@ struct Trainer {
   Values weights() const {
     Values all;
     for (const Optimizer::State& state : optimizer.states) {
-      const Values one = shards.whole(*state.parameter, state.parameter->master).to_vector<double>();
+      const Values one =
+          shards.whole(*state.parameter, state.parameter->master).to_vector<double>();
       all.insert(all.end(), one.begin(), one.end());
     }
     return all;
@@ -238,12 +239,13 @@ TEST_CASE("an overflow on one rank makes all four skip the step and halve the sc
   CHECK(largest_difference(trainer.weights(), before) == 0);
 }
 
-TEST_CASE("--fsdp changes no bit, whether or not it divides the tensors and micro-batches") {
-  const Setup setup =
-      GENERATE(Setup{Family::llama, "bf16-mixed"}, Setup{Family::gpt2, "bf16-true"},
-               Setup{Family::qwen3, "fp16-mixed,frozen=int8,scale=64", saving_lora, true},
-               Setup{Family::gpt2, "int8,*.wte:frozen=int8", plain_lora},
-               Setup{Family::qwen2, "fp32,*.1.mlp:compute=bf16,*.0:grads=fp16,*.k_proj:reduce=bf16"});
+TEST_CASE("--fsdp changes no bit, whether or not it divides the tensors and micro-batches",
+          "[cpu]") {
+  const Setup setup = GENERATE(
+      Setup{Family::llama, "bf16-mixed"}, Setup{Family::gpt2, "bf16-true"},
+      Setup{Family::qwen3, "fp16-mixed,frozen=int8,scale=64", saving_lora, true},
+      Setup{Family::gpt2, "int8,*.wte:frozen=int8", plain_lora},
+      Setup{Family::qwen2, "fp32,*.1.mlp:compute=bf16,*.0:grads=fp16,*.k_proj:reduce=bf16"});
   CAPTURE(setup.recipe);
   const Values one = Trainer(setup, {}).run(2, 5);
   for (const int fsdp : {2, 3, 4}) {
@@ -253,7 +255,7 @@ TEST_CASE("--fsdp changes no bit, whether or not it divides the tensors and micr
                            Trainer(setup, mesh(1, 2)).run(2, 5)) == 0);
 }
 
-TEST_CASE("--tp agrees with one rank to fp64's precision") {
+TEST_CASE("--tp agrees with one rank to fp64's precision", "[cpu]") {
   const Setup setup = GENERATE(Setup{Family::qwen3, "fp64"}, Setup{Family::gpt2, "fp64", {}, true},
                                Setup{Family::qwen2, "fp64,frozen=int8", saving_lora, true},
                                Setup{Family::gpt2, "fp64,frozen=int8", saving_lora});
@@ -264,7 +266,7 @@ TEST_CASE("--tp agrees with one rank to fp64's precision") {
   CHECK(largest_difference(one, two) < 1e-9);
 }
 
-TEST_CASE("a rank holds its share between steps, and no gathered weight", "[card]") {
+TEST_CASE("a rank holds its share between steps, and no gathered weight") {
   Trainer trainer({Family::llama, "bf16-mixed"}, mesh(2, 2));
   CHECK(largest_difference(trainer.run(1, 3),
                            Trainer({Family::llama, "bf16-mixed"}, mesh(1, 2)).run(1, 3)) == 0);
