@@ -3,12 +3,101 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <exception>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
 
 #include "engine/error.h"
 
 namespace guardbit {
+namespace {
 
+using Body = std::function<void(int64_t, int64_t)>;
+
+thread_local bool inside_loop = false;
+
+// The helpers of one calling thread. An `omp parallel` region ends by spinning until every thread
+// has shown up, which costs a time slice whenever another program holds a core. Here the caller
+// waits only for pieces that someone has begun, and all waiting gives the core away.
+class Team {
+ public:
+  explicit Team(int size) : size_(size) {
+    for (int i = 1; i < size; ++i)
+      helpers_.emplace_back([this](const std::stop_token& stop) { help(stop); });
+  }
+
+  int size() const { return size_; }
+
+  void run(int64_t count, int64_t grain, const Body& body) {
+    body_ = &body;
+    count_ = count;
+    grain_ = grain;
+    unfinished_ = ceil_div(count, grain);
+    {
+      const std::lock_guard lock(mutex_);
+      unclaimed_ = ceil_div(count, grain);
+    }
+    wake_.notify_all();
+    work();
+    while (unfinished_ > 0) std::this_thread::yield();
+    if (failure_) std::rethrow_exception(std::exchange(failure_, {}));
+  }
+
+ private:
+  // The loop's fields are read only after a claim, which keeps the caller from going on.
+  void work() {
+    inside_loop = true;
+    for (int64_t left = unclaimed_; left > 0;) {
+      // Long runs of pieces first, for the prefetchers, then short ones, for balance.
+      const int64_t taken = ceil_div(left, 2 * size_);
+      if (!unclaimed_.compare_exchange_weak(left, left - taken)) continue;
+      const int64_t first = ceil_div(count_, grain_) - left;
+      try {
+        for (int64_t piece = first; piece < first + taken; ++piece) {
+          (*body_)(piece* grain_, std::min(count_, (piece + 1) * grain_));
+        }
+      } catch (...) {
+        const std::lock_guard lock(mutex_);
+        failure_ = std::current_exception();
+      }
+      unfinished_ -= taken;
+      left = unclaimed_;
+    }
+    inside_loop = false;
+  }
+
+  void help(const std::stop_token& stop) {
+    using Clock = std::chrono::steady_clock;
+    while (!stop.stop_requested()) {
+      // Within a step the next loop comes sooner than a sleeping thread would wake.
+      const Clock::time_point bedtime = Clock::now() + std::chrono::milliseconds(2);
+      while (unclaimed_ == 0 && Clock::now() < bedtime) std::this_thread::yield();
+      if (unclaimed_ == 0) {
+        std::unique_lock lock(mutex_);
+        wake_.wait(lock, stop, [this] { return unclaimed_ > 0; });
+      }
+      work();
+    }
+  }
+
+  int size_;
+  const Body* body_ = nullptr;
+  int64_t count_ = 0, grain_ = 1;
+  std::atomic<int64_t> unclaimed_ = 0, unfinished_ = 0;
+  std::exception_ptr failure_;
+  std::mutex mutex_;
+  std::condition_variable_any wake_;
+  std::vector<std::jthread> helpers_;  // Last, so that they end before the rest goes.
+};
+
+}  // namespace
+
+// OpenMP's count follows OMP_NUM_THREADS and the affinity mask, as users of other tools expect.
 int thread_count() { return omp_get_max_threads(); }
 
 void set_thread_count(int threads) {
@@ -16,21 +105,15 @@ void set_thread_count(int threads) {
   omp_set_num_threads(threads);
 }
 
-void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
-  const int64_t pieces = ceil_div(count, grain);
-  if (pieces == 1) return body(0, count);
-  std::exception_ptr failure;
-  // Guided: long runs of pieces first, for the prefetchers, then short ones, for balance.
-#pragma omp parallel for schedule(guided)
-  for (int64_t piece = 0; piece < pieces; ++piece) {
-    try {
-      body(piece * grain, std::min(count, (piece + 1) * grain));
-    } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
-    }
+void parallel_for(int64_t count, int64_t grain, const Body& body) {
+  if (count <= grain || inside_loop || thread_count() == 1) {
+    for (int64_t begin = 0; begin < count; begin += grain)
+      body(begin, std::min(count, begin + grain));
+    return;
   }
-  if (failure) std::rethrow_exception(failure);
+  thread_local std::optional<Team> team;
+  if (!team || team->size() != thread_count()) team.emplace(thread_count());
+  team->run(count, grain, body);
 }
 
 }  // namespace guardbit

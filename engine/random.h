@@ -29,10 +29,20 @@ struct Seed {
     return double(int64_t(bits(index) >> 11)) * 0x1p-53;
   }
 
-  /// Mean 0 and deviation 1, by the Box-Muller transform.
+  /// Mean 0 and deviation 1.
   GUARDBIT_HOST_DEVICE double normal(uint64_t index) const {
-    return std::sqrt(-2 * math::log(1 - uniform(2 * index))) *
-           math::rotation(uniform(2 * index + 1)).cos;
+    double even = uniform(index & ~uint64_t{1});
+    double odd = uniform(index | 1);
+    to_normal(even, odd, 1);
+    return index % 2 == 0 ? even : odd;
+  }
+
+  /// The Box-Muller transform, from two uniform numbers to two normal ones.
+  GUARDBIT_HOST_DEVICE static void to_normal(double& a, double& b, double deviation) {
+    const double radius = deviation * std::sqrt(-2 * math::log(1 - a));
+    const math::Rotation direction = math::rotation(b);
+    a = radius * direction.cos;
+    b = radius * direction.sin;
   }
 
  private:

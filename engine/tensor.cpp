@@ -55,16 +55,6 @@ std::pair<View, View> merged_views(const Tensor& a, const Tensor& b) {
   return {x, y};
 }
 
-template <class Draw>
-Tensor draw(const Shape& shape, const Draw& value_at) {
-  const Tensor out = Tensor::empty(shape, fp64);
-  auto* values = static_cast<double*>(out.data());
-  parallel_for(out.count(), 4096, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) values[i] = value_at(i);
-  });
-  return out;
-}
-
 }  // namespace
 
 struct Tensor::State {
@@ -312,11 +302,27 @@ void Tensor::rebind(const Tensor& other) const {
 }
 
 Tensor uniform(const Shape& shape, double low, double high, Seed seed, int64_t first) {
-  return draw(shape, [&](int64_t i) { return low + (high - low) * seed.uniform(first + i); });
+  Tensor out = Tensor::empty(shape, fp64);
+  auto* values = static_cast<double*>(out.data());
+  parallel_for(out.count(), 16384, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) values[i] = low + (high - low) * seed.uniform(first + i);
+  });
+  return out;
 }
 
+// Seed::normal for each index, with both numbers of a pair from one transform.
 Tensor normal(const Shape& shape, double deviation, Seed seed, int64_t first) {
-  return draw(shape, [&](int64_t i) { return deviation * seed.normal(first + i); });
+  check_shape(shape);
+  const int64_t skipped = first % 2;
+  const int64_t count = element_count(shape);
+  const Tensor pairs = uniform({round_up(skipped + count, 2)}, 0, 1, seed, first - skipped);
+  auto* values = static_cast<double*>(pairs.data());
+  parallel_for(pairs.count() / 2, 2048, [=](int64_t begin, int64_t end) {
+#pragma omp simd
+    for (int64_t i = begin; i < end; ++i)
+      Seed::to_normal(values[2 * i], values[2 * i + 1], deviation);
+  });
+  return pairs.sliced(0, skipped, skipped + count).reshaped(shape);
 }
 
 }  // namespace guardbit
