@@ -205,7 +205,7 @@ TEST_CASE("fresh weights do not depend on the mesh") {
 
 TEST_CASE("a mesh that the model cannot take is refused with the sizes that it can") {
   CHECK_THROWS_WITH(Trainer({Family::llama, "fp32"}, mesh(1, 4)),
-                    Contains("2 key-value heads") && Contains("--tp 1 or 2"));
+                    Contains("2 key-value heads") && Contains("work are 1, 2."));
 }
 
 TEST_CASE("every token has the same weight, however the rows fall on micro-batches and ranks") {

@@ -1,0 +1,97 @@
+"""What FSDP costs in speed and saves in memory on the CPU, beside PyTorch's FSDP2 over gloo."""
+
+import argparse
+import json
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from steps import output_of
+
+HERE = Path(__file__).parent
+ROWS, LENGTH = 4, 256  # For each rank.
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.args, self.folder = args, folder
+        # A letter is a token, so every row is full.
+        letters = random.Random(0).choices("abcdefgh ", k=16 * ROWS * LENGTH + 1)
+        (folder / "text.txt").write_text("".join(letters))
+
+    def guardbit(self, command: str, flags: list[str]) -> Any:
+        inputs = [f"--model={self.args.config}", f"--data={self.folder / 'text.txt'}"]
+        return json.loads(output_of([self.args.guardbit, command, *inputs, *flags, "--json"]))
+
+    def train(self, flags: list[str]) -> Any:
+        out = Path(tempfile.mkdtemp(dir=self.folder))
+        summary = self.guardbit("train", [*flags, "--threads=1", f"--out={out}"])
+        steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        summary["rate"] = statistics.median(s["tokens"] / s["seconds"] for s in steps[1:])
+        # A rank's file is exactly what it holds between steps: its weights and their moments.
+        summary["held"] = max(f.stat().st_size for f in out.glob("checkpoints/*/rank-*"))
+        shutil.rmtree(out)
+        return summary
+
+    def pytorch(self, flags: list[str]) -> float:
+        meet = Path(tempfile.mkdtemp(dir=self.folder), "meet")
+        command = [sys.executable, str(HERE / "torch_fsdp.py"), f"--config={self.args.config}"]
+        command += [*flags, f"--batch={ROWS}", f"--meet={meet}", "--ranks=2"]
+        with ThreadPoolExecutor(2) as pool:
+            first, _ = pool.map(output_of, [[*command, f"--rank={rank}"] for rank in range(2)])
+        return float(json.loads(first)["tokens_per_second"])
+
+    def speed(self) -> None:
+        job = ["--lora-rank=8", f"--seq-len={LENGTH}", f"--steps={self.args.steps + 1}"]
+        ours = [*job, "--precision=fp32", f"--micro-batch={ROWS}"]
+        with ThreadPoolExecutor(2) as pool:
+            apart = sum(s["rate"] for s in pool.map(self.train, [[*ours, f"--batch={ROWS}"]] * 2))
+        sharded = self.train([*ours, f"--batch={2 * ROWS}", "--fsdp=2"])["rate"]
+        print("| LoRA in fp32, one thread a process | Tokens/s | `--fsdp 2` over it |")
+        print("|---|---|---|")
+        print(f"| Guardbit, `--fsdp 2` | {sharded:.0f} | |")
+        print(f"| Guardbit, two separate runs side by side | {apart:.0f} | {sharded / apart:.2f} |")
+        peer = self.pytorch(job)
+        print(f"| PyTorch FSDP2 over gloo, 2 ranks | {peer:.0f} | {sharded / peer:.2f} |\n")
+
+    def memory(self) -> None:
+        print("| Full training | Held between steps | x one rank | Peak | x one rank | `plan` |")
+        print("|---|---|---|---|---|---|")
+        one = None
+        for mesh in self.args.meshes:
+            flags = ["--batch=4", "--micro-batch=1", "--seq-len=128", "--steps=2"]
+            fsdp, tp = mesh.split("x")
+            flags += [f"--fsdp={fsdp}", f"--tp={tp}"]
+            run, planned = self.train(flags), self.guardbit("plan", flags)["bytes_per_rank"]
+            one = one or run
+            held, peak = run["held"], run["peak_memory_bytes"]
+            print(
+                f"| {mesh} | {held / 1e9:.2f} GB | {held / one['held']:.2f} "
+                f"| {peak / 1e9:.2f} GB | {peak / one['peak_memory_bytes']:.2f} "
+                f"| {planned / 1e9:.2f} GB ({planned / peak - 1:+.0%}) |"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--guardbit", default="build/guardbit")
+    parser.add_argument("--config", type=Path, default=HERE / "smollm2-135m.json")
+    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--meshes", nargs="+", default=["1x1", "4x1"], metavar="FSDPxTP")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(args, Path(folder))
+        if args.only != "memory":
+            bench.speed()
+        if args.only != "speed":
+            bench.memory()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,213 @@
+"""Sharded runs as real processes: every preset on every mesh, killed ranks, and two hosts."""
+
+import json
+import math
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+# Sizes that no mesh divides into whole units, and an odd vocabulary.
+CONFIGS = {
+    "llama": {
+        "model_type": "llama",
+        "vocab_size": 261,
+        "hidden_size": 40,
+        "intermediate_size": 54,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
+    "gpt2": {
+        "model_type": "gpt2",
+        "vocab_size": 261,
+        "n_embd": 36,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_positions": 32,
+    },
+}
+PRESETS = ["fp64", "fp32", "tf32", "bf16-mixed", "bf16-true", "fp16-mixed", "fp16-true", "int8"]
+MODES = {
+    "lora": ["--lora-rank", 3, "--lora-dropout", 0.1],
+    "saved": ["--lora-rank", 3, "--modules-to-save", "lm_head,mlp"],
+    "full": [],
+}
+MESHES = [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (2, 2)]
+ACROSS_TP = {"fp64": 1e-10, "fp32": 1e-4, "fp16-mixed": 5e-3}
+TRIALS = int(os.environ.get("GUARDBIT_KILL_TRIALS", "4"))
+
+
+def training(folder, family):
+    """Five micro-batches a step, which no mesh divides."""
+    (folder / "config.json").write_text(json.dumps(CONFIGS[family]))
+    (folder / "text.txt").write_text("".join(random.Random(0).choices("etaoin shr", k=2000)))
+    flags = ["train", "--model", folder / "config.json", "--data", folder / "text.txt"]
+    return [*flags, "--seq-len", 12, "--batch", 5, "--micro-batch", 1, "--threads", 1]
+
+
+def metrics(run):
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+
+def losses(run):
+    return [line["loss"] for line in metrics(run)]
+
+
+def test_the_matrix_covers_every_preset(guardbit):
+    listed = guardbit.run("--help").stdout.split("Presets for --precision: ")[1].splitlines()[0]
+    assert sorted(listed.split(", ")) == sorted(PRESETS)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize(
+    ("preset", "mode"), [(p, m) for p in PRESETS for m in MODES if (p, m) != ("int8", "full")]
+)
+def test_every_recipe_runs_on_every_mesh_with_the_same_bits(
+    guardbit, tmp_path, family, preset, mode
+):
+    flags = [*training(tmp_path, family), *MODES[mode], "--precision", preset, "--steps", 4]
+
+    def outcome(mesh):
+        out = tmp_path / f"{mesh[0]}x{mesh[1]}"
+        done = guardbit.run(*flags, "--fsdp", mesh[0], "--tp", mesh[1], "--out", out, "--json")
+        assert done.returncode in ((0, 3) if preset == "fp16-true" else (0,)), done.stderr
+        return done.returncode, metrics(out), json.loads(done.stdout or "{}").get("fingerprint")
+
+    # A job spends most of its time waiting for MPI to start and stop.
+    with ThreadPoolExecutor(3) as pool:
+        found = dict(zip(MESHES, pool.map(outcome, MESHES), strict=True))
+    for fsdp, tp in MESHES:
+        assert found[fsdp, tp] == found[1, tp]
+    if preset in ACROSS_TP:
+        expected = pytest.approx(losses(tmp_path / "1x1"), abs=ACROSS_TP[preset], rel=0)
+        assert losses(tmp_path / "1x2") == expected
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_tensor_parallelism_stays_about_as_near_to_fp64_as_one_rank(guardbit, tmp_path, family):
+    flags = [*training(tmp_path, family), "--steps", 24, "--lr", 1e-3]
+
+    def run(preset, tp):
+        guardbit(*flags, "--precision", preset, "--tp", tp, "--out", tmp_path / f"{preset}{tp}")
+        return losses(tmp_path / f"{preset}{tp}")
+
+    exact = run("fp64", 1)
+    for preset in ("fp32", "bf16-mixed", "fp16-mixed"):
+        assert math.dist(run(preset, 2), exact) <= 4 * math.dist(run(preset, 1), exact)
+
+
+def processes_in(folder):
+    """By process id: the program of each live process that works in this folder."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (process / "cwd").readlink() == folder:
+                found[int(process.name)] = (process / "exe").readlink().name
+    return found
+
+
+@pytest.mark.parametrize("seed", range(TRIALS))
+def test_a_killed_job_ends_promptly_and_resumes_on_another_mesh(guardbit, tmp_path, seed):
+    draw, steps = random.Random(seed), 24
+    tp, (before, after) = draw.choice([1, 1, 2]), draw.sample([1, 2, 3, 4], 2)
+    if before * tp == 1:
+        before, after = after, before
+    flags = [*training(tmp_path, draw.choice(list(CONFIGS))), *MODES[draw.choice(list(MODES))]]
+    flags += ["--precision", "fp16-mixed", "--steps", steps, "--tp", tp]
+    unbroken = guardbit(*flags, "--out", tmp_path / "unbroken")
+
+    out = tmp_path / "broken"
+    command = [guardbit.program, *flags, "--out", out, "--save-every", 1, "--fsdp", before]
+    job = subprocess.Popen(list(map(str, command)), cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+
+    def ranks():
+        found = processes_in(tmp_path.resolve()).items()
+        return sorted(pid for pid, name in found if name == "guardbit" and pid != job.pid)
+
+    def steps_done():
+        file = out / "metrics.jsonl"
+        return file.read_text().count("\n") if file.exists() else 0
+
+    # Some moments fall in the start, and the rest anywhere in a step or its save.
+    moment = max(0, draw.randrange(-2, steps // 2))
+    while len(victims := ranks()) < before * tp and job.poll() is None:
+        time.sleep(0.005)
+    while steps_done() < moment and job.poll() is None:
+        time.sleep(0.001)
+    time.sleep(draw.uniform(0, 0.01))
+    os.kill(draw.choice(victims), signal.SIGKILL)
+    killed = time.monotonic()
+    errors = job.communicate(timeout=10)[1]
+    saving = any(out.glob("checkpoints/*.partial"))
+    print(f"ended in {time.monotonic() - killed:.2f} s, at step {steps_done()}, saving: {saving}")
+    assert job.returncode == 1, errors
+    assert errors.count("guardbit: ") == 1, errors
+    assert not processes_in(tmp_path.resolve())
+
+    again = ["train", "--resume", "--save-every", 0] if (out / "run.json").exists() else flags
+    assert guardbit(*again, "--out", out, "--fsdp", after)["fingerprint"] == unbroken["fingerprint"]
+    assert metrics(out) == metrics(tmp_path / "unbroken")
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces, by address, with a link to each other and to nothing else."""
+    hosts = {f"10.77.0.{i}": f"guardbit-{os.getpid()}-{i}" for i in (1, 2)}
+    first, second = hosts.values()
+
+    def ip(line, check=True):
+        return subprocess.run(["ip", *line.split()], check=check, capture_output=True)
+
+    if not shutil.which("ip") or ip(f"netns add {first}", check=False).returncode != 0:
+        pytest.skip("making a network namespace takes iproute2 and root")
+    try:
+        ip(f"netns add {second}")
+        ip(f"-n {first} link add wire type veth peer name wire netns {second}")
+        for address, name in hosts.items():
+            ip(f"-n {name} address add {address}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield hosts
+    finally:
+        for name in hosts.values():
+            ip(f"netns delete {name}", check=False)
+
+
+def test_two_hosts_give_the_fingerprint_of_one(guardbit, tmp_path, two_hosts):
+    flags = [*training(tmp_path, "llama"), "--steps", 4, "--fsdp", 2, "--tp", 2]
+    expected = guardbit(*flags, "--out", tmp_path / "one")
+
+    # mpirun calls this in the place of ssh. The other host gets a temporary folder of its own.
+    first, second = two_hosts.values()
+    (tmp_path / "second").mkdir()
+    agent = tmp_path / "agent"
+    agent.write_text(
+        f'#!/bin/sh\nshift\nTMPDIR={tmp_path}/second exec ip netns exec {second} sh -c "$*"\n'
+    )
+    agent.chmod(0o755)
+    command = ["ip", "netns", "exec", first, "mpirun", "--allow-run-as-root", "--bind-to", "none"]
+    command += ["--host", ",".join(f"{address}:2" for address in two_hosts)]
+    settings = {"plm_rsh_agent": agent, "pml": "ob1", "btl": "self,tcp", "rtc": "^hwloc"}
+    for name, value in settings.items():
+        command += ["--mca", name, value]
+    command += [guardbit.program, *flags, "--out", tmp_path / "two", "--json"]
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=120, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["fingerprint"] == expected["fingerprint"]
+    assert metrics(tmp_path / "two") == metrics(tmp_path / "one")
+
+    counter = ["ip", "netns", "exec", second, "cat", "/sys/class/net/wire/statistics/rx_bytes"]
+    crossed = int(subprocess.run(counter, capture_output=True, check=True).stdout)
+    planned = guardbit("plan", *flags[1:])["traffic_per_rank"]["fsdp"]
+    assert crossed >= 2 * 4 * planned, "two ranks' shards for four steps must cross the link"
