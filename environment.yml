@@ -16,7 +16,6 @@ dependencies:
   - libutf8proc
   - libcurl
   - openssl
-  - libcsv
   - xxhash
   - libiconv
   - openmpi

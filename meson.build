@@ -36,7 +36,6 @@ deps = [
   dependency('libcrypto'),
   dependency('libxxhash'),
   dependency('iconv'),
-  cpp.find_library('csv'),
 ]
 
 sources = []

@@ -18,6 +18,7 @@ subdir('engine')
 subdir('ops')
 subdir('models')
 subdir('train')
+subdir('cli')
 subdir('dist')
 
 foreach name, suite : suites

@@ -16,6 +16,7 @@ def count_meson(path):
             yield Counter(skipped=1)
         elif suite["result"] in ("OK", "EXPECTEDFAIL"):
             cases = re.search(r"All tests passed \(\d+ assertions? in (\d+) test", output)
+            cases = cases or re.search(r"^Ran (\d+) test", suite.get("stderr", ""), re.MULTILINE)
             yield Counter(passed=int(cases[1]) if cases else 1)
         else:
             cases = re.search(r"test cases: +\d+ \| +(\d+) passed \| +(\d+) failed", output)

@@ -1,7 +1,5 @@
 #include "train/table.h"
 
-#include <csv.h>
-
 #include <algorithm>
 
 #include "engine/error.h"
@@ -26,22 +24,18 @@ std::string_view take_line(std::string_view& text) {
 
 bool is_blank(const std::string& cell) { return trim_front(cell).empty(); }
 
-// Gives libcsv a line at a time, so that each record has a line number.
+// RFC 4180 records, each with its line number. No CSV library is in both Debian and conda-forge.
 class Records {
  public:
   enum class Status { record, end, stray_quote, open_quote, too_long };
 
   Records(const Table& table, size_t row_limit, bool has_quotes = true)
-      : rest_(table.body), next_line_(table.body_line), row_limit_(row_limit) {
-    csv_init(&parser_, CSV_STRICT);
-    csv_set_delim(&parser_, table.separator);
-    csv_set_blk_size(&parser_, 1 << 16);
-    if (!has_quotes) csv_set_quote(&parser_, 0xFF);  // never a byte of UTF-8
-    if (!table.is_padded) csv_set_space_func(&parser_, [](unsigned char) { return 0; });
-  }
-  ~Records() { csv_free(&parser_); }
-  Records(const Records&) = delete;
-  Records& operator=(const Records&) = delete;
+      : rest_(table.body),
+        next_line_(table.body_line),
+        row_limit_(row_limit),
+        separator_(table.separator),
+        padding_(!table.is_padded ? "" : (separator_ == '\t' ? " " : " \t")),
+        has_quotes_(has_quotes) {}
 
   // Skips empty records.
   Status next() {
@@ -61,47 +55,63 @@ class Records {
   Status read_record() {
     cells.clear();
     line = next_line_;
-    is_complete_ = false;
-    for (size_t size = 0; !is_complete_;) {
-      if (rest_.empty()) return Status::open_quote;
-      const std::string_view text = take_line(rest_);
-      ++next_line_;
-      if (size == 0 && trim_front(text).empty()) break;
-      size += text.size() + 1;
-      if (size > row_limit_) return Status::too_long;
-      if (!feed(text) || !feed("\n")) return Status::stray_quote;
+    size_ = 0;
+    for (load_line(); size_ <= row_limit_ && cells.size() < column_limit; text_.remove_prefix(1)) {
+      skip_padding();
+      // A quote in a cell that did not open with one is text, as in `a 5" nail`.
+      if (has_quotes_ && text_.starts_with('"')) {
+        const Status status = read_quoted(cells.emplace_back());
+        if (status != Status::record) return status;
+      } else {
+        const std::string_view cell = text_.substr(0, text_.find(separator_));
+        cells.emplace_back(cell.substr(0, cell.find_last_not_of(padding_) + 1));
+        text_.remove_prefix(cell.size());
+      }
+      if (text_.empty()) return Status::record;
     }
-    return cells.size() > column_limit ? Status::too_long : Status::record;
+    return Status::too_long;
   }
 
-  // Strict parsing stops at the harmless quote in `a 5" nail`. Lax parsing lets `"Hi" she said`
-  // swallow the rows below it. So be lax only about a quote in a cell that did not open with one.
-  bool feed(std::string_view text) {
-    while (true) {
-      text.remove_prefix(csv_parse(&parser_, text.data(), text.size(), on_cell, on_end, this));
-      if (text.empty()) return true;
-      if (parser_.quoted != 0 || text.front() != '"') return false;
-      csv_set_opts(&parser_, 0);
-      csv_parse(&parser_, text.data(), 1, on_cell, on_end, this);
-      csv_set_opts(&parser_, CSV_STRICT);
-      text.remove_prefix(1);
+  Status read_quoted(std::string& cell) {
+    text_.remove_prefix(1);
+    while (size_ <= row_limit_) {
+      const size_t quote = text_.find('"');
+      cell += text_.substr(0, quote);
+      if (quote == text_.npos) {
+        if (rest_.empty()) return Status::open_quote;
+        cell += '\n';
+        load_line();
+      } else if (text_.substr(quote).starts_with("\"\"")) {
+        cell += '"';
+        text_.remove_prefix(quote + 2);
+      } else {
+        text_.remove_prefix(quote + 1);
+        skip_padding();
+        return text_.empty() || text_[0] == separator_ ? Status::record : Status::stray_quote;
+      }
     }
+    return Status::too_long;
   }
 
-  static void on_cell(void* bytes, size_t size, void* records) {
-    Cells& cells = static_cast<Records*>(records)->cells;
-    if (cells.size() <= column_limit) cells.emplace_back(static_cast<const char*>(bytes), size);
+  void load_line() {
+    text_ = take_line(rest_);
+    size_ += text_.size() + 1;
+    ++next_line_;
   }
 
-  static void on_end(int /*terminator*/, void* records) {
-    static_cast<Records*>(records)->is_complete_ = true;
+  void skip_padding() {
+    text_.remove_prefix(std::min(text_.find_first_not_of(padding_), text_.size()));
   }
 
-  csv_parser parser_{};
   std::string_view rest_;
   int64_t next_line_;
   size_t row_limit_;
-  bool is_complete_ = false;
+  char separator_;
+  std::string_view padding_;
+  bool has_quotes_;
+  // What is left of the current line, and the record's bytes so far.
+  std::string_view text_;
+  size_t size_ = 0;
 };
 
 Cells split_header(std::string_view line, char separator) {

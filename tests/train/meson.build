@@ -1,1 +1,2 @@
 suites += {'data': files('data_test.cpp')}
+suites += {'optimizer': files('optimizer_test.cpp')}

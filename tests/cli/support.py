@@ -1,0 +1,92 @@
+"""Runs the program in a scratch folder, and reads what it wrote."""
+
+import json
+import os
+import random
+import struct
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+PROGRAM = Path(os.environ.get("GUARDBIT", "build/guardbit")).resolve()
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 260,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": True,
+}
+GPT2 = {"model_type": "gpt2", "vocab_size": 260, "n_embd": 32, "n_layer": 2, "n_head": 4}
+GPT2["n_positions"] = 64
+
+TEXT = "--model llama.json --data text.txt --seq-len 24 --batch 4"
+
+
+class ProgramTest(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        self.folder = Path(scratch.name)
+        words = random.Random(0).choices("one two three four five".split(), k=400)
+        self.write("text.txt", " ".join(words))
+        rows = [{"prompt": f"{a}+{b}=", "completion": a + b} for a in range(5) for b in range(4)]
+        self.write("rows.json", json.dumps(rows))
+        self.write("llama.json", json.dumps(LLAMA))
+        self.write("gpt2.json", json.dumps(GPT2))
+
+    def write(self, name, text):
+        (self.folder / name).write_bytes(text.encode())
+
+    def read(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    def start(self, command, env=(), **options):
+        return subprocess.Popen(
+            [PROGRAM, *command.split()],
+            cwd=self.folder,
+            env={**os.environ, **dict(env)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            **options,
+        )
+
+    def call(self, command, status=0, **options):
+        """Standard output and standard error of a command that must end with this status."""
+        process = self.start(command, **options)
+        out, err = process.communicate()
+        self.assertEqual(process.returncode, status, f"{command}\n{err}")
+        return out, err
+
+    def result(self, command, **options):
+        return json.loads(self.call(command + " --json", **options)[0])
+
+    def train(self, flags, out="run", **options):
+        return self.result(f"train {flags} --out {out} --overwrite", **options)
+
+    def refused(self, command, *words, status=2, **options):
+        message = self.call(command, status, **options)[1]
+        for word in words:
+            self.assertIn(word, message)
+
+    def metrics(self, run="run"):
+        """Without the times, which are all that two equal runs may differ in."""
+        lines = (self.folder / run / "metrics.jsonl").read_text().splitlines()
+        return [{**json.loads(line), "seconds": None} for line in lines]
+
+    def tensors(self, name):
+        """Each tensor of a safetensors file, as its dtype and its bytes."""
+        data = (self.folder / name).read_bytes()
+        start = 8 + struct.unpack("<Q", data[:8])[0]
+        header = json.loads(data[8:start])
+        header.pop("__metadata__", None)
+        body = data[start:]
+        return {k: (v["dtype"], body[slice(*v["data_offsets"])]) for k, v in header.items()}

@@ -1,0 +1,206 @@
+#include "train/optimizer.h"
+
+#include <catch2/catch.hpp>
+
+#include "tests/support/models.h"
+#include "train/step.h"
+
+namespace guardbit {
+namespace {
+
+using Catch::WithinAbs;
+using Catch::WithinRel;
+
+constexpr double inf = INFINITY;
+constexpr LossScaling dynamic_from(double scale) { return {.dynamic = true, .initial = scale}; }
+
+// One matrix of ones, whose true gradients the test dictates.
+class Rig {
+ public:
+  Rig(int64_t count, const OptimizerOptions& options, LossScaling scaling = {},
+      std::string_view recipe = "fp32")
+      : weight_(model_.add_parameter("w", {1, count}, constant_source(1))),
+        optimizer(filled(recipe), options, LossScaler(scaling)) {}
+
+  Update step(std::vector<double> gradient) {
+    for (double& g : gradient) g *= optimizer.scaler.scale;
+    weight_->accumulate(Tensor::from(gradient, weight_->shape, fp32));
+    return optimizer.step(Tensor::zeros({1}, fp64));
+  }
+
+  double weight() const { return weight_->master.to_vector<double>()[0]; }
+  double working_copy() const { return weight_->value.to_vector<double>()[0]; }
+  std::vector<double> first_moment() const { return optimizer.states[0].first.to_vector<double>(); }
+
+ private:
+  Module& filled(std::string_view recipe) {
+    fill(model_, Recipe(recipe));
+    return model_;
+  }
+
+  Module model_;
+  Parameter* weight_;
+
+ public:
+  Optimizer optimizer;
+};
+
+// A handful of fp32 roundings lie between a gradient and what these tests read.
+const double few_roundings = 8 * unit_roundoff(fp32);
+
+TEST_CASE("the scale stops at 1, and a NaN that outlasts it is incurable") {
+  Rig rig(1, {.schedule = {.peak = 0.5}}, dynamic_from(65536));
+  for (int halving = 0; halving < 16; ++halving) {
+    const Update update = rig.step({NAN});
+    CHECK((update.skipped && !update.incurable));
+  }
+  CHECK(rig.step({NAN}).incurable);
+  CHECK(rig.optimizer.scaler.scale == 1);
+  CHECK(rig.weight() == 1);
+  CHECK(rig.first_moment()[0] == 0);
+}
+
+TEST_CASE("an overflow leaves nothing behind for the next step") {
+  Rig rig(1, {.schedule = {.peak = 0.5}}, dynamic_from(65536));
+  CHECK(rig.step({inf}).skipped);
+  CHECK_FALSE(rig.step({2}).skipped);
+  CHECK_THAT(rig.weight(), WithinAbs(0.5, few_roundings));
+  CHECK(rig.optimizer.scaler.scale == 32768);
+}
+
+TEST_CASE("without a dynamic scale an overflow is incurable at once") {
+  CHECK(Rig(1, {}, {.initial = 1024}).step({inf}).incurable);
+  CHECK(Rig(1, {}).step({NAN}).incurable);
+}
+
+TEST_CASE("clipping applies to the unscaled gradient") {
+  // With beta1 = 0 the first moment is the clipped gradient.
+  Rig rig(2, {.beta1 = 0, .clip = 1}, {.initial = 1024});
+  CHECK(rig.step({3, 4}).gradient_norm == 5);
+  CHECK_THAT(rig.first_moment()[0], WithinRel(3 / (5 + 1e-6), few_roundings));
+  CHECK_THAT(rig.first_moment()[1], WithinRel(4 / (5 + 1e-6), few_roundings));
+}
+
+TEST_CASE("a skipped step moves neither the schedule, nor Adam's clock, nor the decay") {
+  Rig rig(1, {.schedule = {.peak = 0.3, .warmup = 3}, .weight_decay = 0.5}, dynamic_from(4));
+  rig.optimizer.scaler.growth_interval = 1;
+  CHECK(rig.step({inf}).skipped);
+  CHECK(rig.weight() == 1);
+  CHECK(rig.step({1}).lr == Approx(0.1));
+  CHECK(rig.step({1}).lr == Approx(0.2));
+  CHECK(rig.optimizer.updates == 2);
+  CHECK(rig.optimizer.scaler.scale == 8);
+}
+
+TEST_CASE("the scale doubles after 2000 clean steps in a row, and stays finite in fp32") {
+  LossScaler scaler(dynamic_from(0x1p126));
+  for (int i = 0; i < 1999; ++i) scaler.update(false);
+  CHECK(scaler.scale == 0x1p126);
+  scaler.update(false);
+  CHECK(scaler.scale == 0x1p127);
+  for (int i = 0; i < 2000; ++i) scaler.update(false);
+  CHECK(scaler.scale == 0x1p127);
+}
+
+TEST_CASE("the schedules follow PyTorch's formulas") {
+  for (int t = 0; t < 10; ++t) {
+    CHECK_THAT((Schedule{"cosine", 3, 1, 5, 15}.rate(5 + t)),
+               WithinRel(2 + std::cos(M_PI * t / 10), 8 * unit_roundoff(fp64)));
+    CHECK_THAT((Schedule{"linear", 3, 1, 5, 15}.rate(5 + t)),
+               WithinRel(3 - 0.2 * t, 8 * unit_roundoff(fp64)));
+    CHECK(Schedule{"constant", 3, 1, 5, 15}.rate(5 + t) == 3);
+  }
+}
+
+TEST_CASE("fp32 masters keep the updates that bf16 weights round away") {
+  // A constant gradient makes each of Adam's steps the learning rate.
+  Rig mixed(1, {.schedule = {.peak = 0.001}}, {}, "bf16-mixed");
+  Rig narrow(1, {.schedule = {.peak = 0.001}}, {}, "bf16-mixed,weights=bf16");
+  for (int i = 0; i < 100; ++i) {
+    mixed.step({1});
+    narrow.step({1});
+  }
+  CHECK_THAT(mixed.weight(), WithinAbs(0.9, 100 * unit_roundoff(fp32)));
+  CHECK(mixed.working_copy() == 0.8984375);
+  CHECK(narrow.weight() == 1);
+}
+
+TEST_CASE("a zero gradient under fp16-mixed leaves its weight alone") {
+  Rig rig(1, {.schedule = {.peak = 0.1}}, dynamic_from(65536), "fp16-mixed");
+  CHECK_FALSE(rig.step({0}).skipped);
+  CHECK(rig.weight() == 1);
+}
+
+TEST_CASE("bf16 gradients are unscaled like any others") {
+  Rig scaled(2, {.schedule = {.peak = 0.25}}, dynamic_from(65536), "bf16-true");
+  CHECK(scaled.step({3, 4}).gradient_norm == 5);
+  CHECK(scaled.weight() == 0.75);
+}
+
+class Steps {
+ public:
+  Steps() : optimizer(filled(), {.schedule = {.peak = 0.01}}, LossScaler(dynamic_from(8))) {}
+
+  StepRecord take(const std::vector<std::vector<Example>>& groups) {
+    std::vector<MicroBatch> batches(groups.size());
+    for (size_t j = 0; j < groups.size(); ++j) {
+      for (const Example& row : groups[j]) batches[j].add(row);
+    }
+    return train_step(*model_, recipe_, optimizer, batches, {});
+  }
+
+ private:
+  Module& filled() {
+    fill(*model_, recipe_);
+    return *model_;
+  }
+
+  Recipe recipe_{"fp64"};
+  std::unique_ptr<Transformer> model_ = describe(testing::small_spec(Family::llama), Seed{1});
+
+ public:
+  Optimizer optimizer;
+};
+
+const Example one_counted{{5, 6, 7}, {-1, -1, 8}};
+const Example three_counted{{9, 10, 11}, {10, 11, 12}};
+const Example none_counted{{1, 2}, {-1, -1}};
+
+TEST_CASE("a step is the mean over its tokens, however its rows are grouped") {
+  const double a = Steps().take({{one_counted}}).loss;
+  const double b = Steps().take({{three_counted}}).loss;
+  const StepRecord together = Steps().take({{one_counted, three_counted}});
+  const StepRecord apart = Steps().take({{one_counted}, {none_counted}, {three_counted}});
+  // The two differ only in the order of sums, none of which has more terms than the model has
+  // weights.
+  const double bound = 30000 * unit_roundoff(fp64);
+  CHECK(apart.tokens == 4);
+  CHECK_THAT(apart.loss, WithinRel((a + 3 * b) / 4, bound));
+  CHECK_THAT(together.loss, WithinRel((a + 3 * b) / 4, bound));
+  CHECK_THAT(apart.update.gradient_norm, WithinRel(together.update.gradient_norm, bound));
+}
+
+TEST_CASE("a step with nothing to count changes neither the weights nor the scale") {
+  Steps steps;
+  const Tensor& weights = steps.optimizer.states[0].parameter->master;
+  const std::vector<double> before = weights.to_vector<double>();
+  CHECK(steps.take({{none_counted}}).update.skipped);
+  CHECK(weights.to_vector<double>() == before);
+  CHECK(steps.optimizer.scaler.scale == 8);
+  CHECK(steps.optimizer.updates == 0);
+}
+
+TEST_CASE("each epoch has every example once, in an order that a place alone decides") {
+  const int64_t n = GENERATE(1, 2, 37);
+  const std::vector<int64_t> all = Order(n, true, Seed{3}).take(0, 3 * n);
+  const std::vector<int64_t> plain = Order(n, false, Seed{3}).take(n, 2 * n);
+  CHECK(std::is_sorted(plain.begin(), plain.end()));
+  for (int epoch = 0; epoch < 3; ++epoch) {
+    CHECK(std::is_permutation(plain.begin(), plain.end(), all.begin() + epoch * n));
+  }
+  CHECK(Order(n, true, Seed{3}).take(n + 1, 3 * n) == std::vector(all.begin() + n + 1, all.end()));
+  if (n > 2) CHECK_FALSE(std::equal(all.begin(), all.begin() + n, all.begin() + n));
+}
+
+}  // namespace
+}  // namespace guardbit
