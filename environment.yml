@@ -12,6 +12,7 @@ dependencies:
   - fmt
   - nlohmann_json
   - cli11
+  - tomlplusplus
   - pcre2
   - libutf8proc
   - libcurl

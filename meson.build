@@ -54,7 +54,11 @@ program = executable(
   'guardbit',
   cli_sources,
   cpp_args: '-DGUARDBIT_VERSION="@0@"'.format(meson.project_version()),
-  dependencies: [guardbit, dependency('CLI11', include_type: 'system')],
+  dependencies: [
+    guardbit,
+    dependency('CLI11', include_type: 'system'),
+    dependency('tomlplusplus', include_type: 'system'),
+  ],
   # Nothing here is hot, and its two template libraries compile three times faster this way.
   override_options: ['optimization=0'],
   install: true,

@@ -1,3 +1,6 @@
+#include <fmt/format.h>
+#include <toml++/toml.h>
+
 #include <CLI/CLI.hpp>
 
 #include "cli/options.h"
@@ -102,42 +105,58 @@ CLI::Option* bind_flag(CLI::App& app, std::string_view name, Options& o) {
   return std::visit([&](auto* value) { return bind(app, flag, *value); }, others.at(name));
 }
 
-// TOML whose keys are flags. One file can serve every command: each skips the others' flags.
-class ConfigFile : public CLI::ConfigTOML {
+std::string text_of(const toml::node& value) {
+  if (const auto* text = value.as_string()) return text->get();
+  if (const auto* whole = value.as_integer()) return fmt::to_string(whole->get());
+  if (const auto* real = value.as_floating_point()) return fmt::to_string(real->get());
+  if (const auto* truth = value.as_boolean()) return fmt::to_string(truth->get());
+  refuse("--config, line {}: give text, a number, true, false, or a list of them.",
+         value.source().begin.line);
+}
+
+// TOML whose keys are flags. One file can serve every command: each skips the others' flags, and
+// takes its own [section] over the top of the file. CLI11's reader knows too little of TOML.
+class ConfigFile : public CLI::ConfigBase {
  public:
   ConfigFile(std::string command, std::vector<std::string> own)
       : command_(std::move(command)), own_(std::move(own)) {}
 
   std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
-    std::string text(std::istreambuf_iterator<char>(file), {});
-    if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-    std::istringstream stream(text);
-    std::vector<std::string> all;
-    for (const Flag& flag : flags) all.emplace_back(flag.name);
-
+    // Of two items for one flag, CLI11 keeps the first.
     std::vector<CLI::ConfigItem> items;
-    for (CLI::ConfigItem item : ConfigBase::from_config(stream)) {
-      if (item.name == "++" || item.name == "--") continue;  // The two ends of a section.
-      item.name = lower_case(item.name);
-      std::replace(item.name.begin(), item.name.end(), '_', '-');
-      if (std::find(all.begin(), all.end(), item.name) == all.end()) {
-        refuse("--config: \"{}\" is not a flag. Did you mean {}?", item.name,
-               nearest(item.name, all));
-      }
-      if (!item.parents.empty() && item.parents != std::vector{command_}) {
-        if (is_command(item.parents[0])) continue;
-        refuse("--config: [{}] is not a command. Put its keys at the top of the file.",
-               item.parents[0]);
-      }
-      item.parents.clear();
-      if (std::find(own_.begin(), own_.end(), item.name) == own_.end()) continue;
-      // The first value that CLI11 sees for a flag is the one that it keeps.
-      items.insert(items.begin(), std::move(item));
+    try {
+      const toml::table top = toml::parse(file);
+      if (const toml::table* section = top[command_].as_table()) add(*section, items);
+      add(top, items);
+    } catch (const toml::parse_error& error) {
+      refuse("--config, line {}: {}. The file is TOML, in which text needs quotes.",
+             error.source().begin.line, error.description());
     }
     return items;
   }
 
  private:
+  void add(const toml::table& table, std::vector<CLI::ConfigItem>& items) const {
+    std::vector<std::string> all;
+    for (const Flag& flag : flags) all.emplace_back(flag.name);
+    for (const auto& [key, value] : table) {
+      if (value.is_table() && is_command(key.str())) continue;
+      CLI::ConfigItem item{.name = lower_case(key.str())};
+      std::replace(item.name.begin(), item.name.end(), '_', '-');
+      if (std::find(all.begin(), all.end(), item.name) == all.end()) {
+        refuse("--config, line {}: \"{}\" is no flag or command. The nearest flag is {}.",
+               key.source().begin.line, key.str(), nearest(item.name, all));
+      }
+      if (std::find(own_.begin(), own_.end(), item.name) == own_.end()) continue;
+      if (const toml::array* list = value.as_array()) {
+        for (const toml::node& element : *list) item.inputs.push_back(text_of(element));
+      } else {
+        item.inputs.push_back(text_of(value));
+      }
+      if (!item.inputs.empty()) items.push_back(std::move(item));
+    }
+  }
+
   std::string command_;
   std::vector<std::string> own_;
 };

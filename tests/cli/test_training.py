@@ -48,7 +48,10 @@ class Recipes(ProgramTest):
         flags = f"{TEXT} --model half --lora-rank 2 --modules-to-save lm_head"
         plan = self.result(f"plan {flags}")
         self.assertIn("upcast to fp32", " ".join(plan["warnings"]))
-        self.assertEqual(plan["memory"]["frozen"], 2 * plan["parameters"]["frozen, bf16"])
+        base = sum(
+            len(data) // 2 for _, data in self.tensors("half/model/model.safetensors").values()
+        )
+        self.assertEqual(plan["parameters"]["frozen, bf16"], base)
         for recipe, dtype in [("bf16-mixed", "F32"), ("bf16-mixed,weights=bf16", "BF16")]:
             self.train(f"{flags} --steps 1 --precision {recipe}")
             tensors = self.tensors("run/adapter/adapter_model.safetensors")

@@ -2,6 +2,7 @@
 
 #include <catch2/catch.hpp>
 
+#include "models/sharding.h"
 #include "tests/support/models.h"
 #include "train/step.h"
 
@@ -137,29 +138,19 @@ TEST_CASE("bf16 gradients are unscaled like any others") {
   CHECK(scaled.weight() == 0.75);
 }
 
-class Steps {
- public:
-  Steps() : optimizer(filled(), {.schedule = {.peak = 0.01}}, LossScaler(dynamic_from(8))) {}
-
+struct Steps {
   StepRecord take(const std::vector<std::vector<Example>>& groups) {
     std::vector<MicroBatch> batches(groups.size());
     for (size_t j = 0; j < groups.size(); ++j) {
       for (const Example& row : groups[j]) batches[j].add(row);
     }
-    return train_step(*model_, recipe_, optimizer, batches, {});
+    return train_step(*model, recipe, shards, optimizer, batches, {});
   }
 
- private:
-  Module& filled() {
-    fill(*model_, recipe_);
-    return *model_;
-  }
-
-  Recipe recipe_{"fp64"};
-  std::unique_ptr<Transformer> model_ = describe(testing::small_spec(Family::llama), Seed{1});
-
- public:
-  Optimizer optimizer;
+  Recipe recipe{"fp64"};
+  std::unique_ptr<Transformer> model = describe(testing::small_spec(Family::llama), Seed{1});
+  Shards shards{*model, sharding_plan(*model), recipe, cpu()};
+  Optimizer optimizer{*model, {.schedule = {.peak = 0.01}}, LossScaler(dynamic_from(8))};
 };
 
 const Example one_counted{{5, 6, 7}, {-1, -1, 8}};
