@@ -89,8 +89,7 @@ std::vector<std::pair<std::string, double>> memory_rows(const MemoryPlan& m) {
           {"moments", m.moments},
           {"activations", m.activations},
           {"temporaries", m.temporaries},
-          {"gathered", m.gathered},
-          {"exchanged", m.exchanged},
+          {"collectives", m.collectives},
           {"overhead", m.overhead}};
 }
 

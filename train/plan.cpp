@@ -57,35 +57,52 @@ void add_shards(MemoryPlan& memory, const Layout& layout, bool training) {
   }
 }
 
-// One rank's chunks of a stage, in bytes.
-struct Chunks {
+// The bytes of a stage's packs on all ranks together.
+struct Packed {
   double values = 0, gradients = 0;
-
-  Chunks(const Layout::Stage& stage, bool training) {
-    for (const Pack& pack : stage.packs) {
-      values += double(pack.chunk * element_bytes(pack.format));
-      if (training && pack.trainable) gradients += double(pack.chunk * element_bytes(pack.reduce));
-    }
-  }
 };
 
-void add_fsdp(Plan& plan, const Layout& layout, double ranks, double rounds, bool training) {
-  const Chunks root(layout.stages[0], training);
-  double received = root.values + root.gradients, two_stages = 0, exchanged = 0;
-  for (size_t i = 1; i < layout.stages.size(); ++i) {
-    const Chunks stage(layout.stages[i], training);
-    const bool last = i + 1 == layout.stages.size();
-    // The last stage of forward is the first of backward, and stays.
-    const bool twice = training && layout.stages[i].read_in_backward && !last;
-    received += stage.values * (twice ? 2 : 1) + stage.gradients;
-    const Chunks next(layout.stages[last ? i : i + 1], training);
-    two_stages = std::max(two_stages, stage.values + (last ? 0 : next.values));
-    // A stage fills its pack while the one after it is being sent and received.
-    exchanged = std::max(exchanged, stage.gradients + 2 * next.gradients * (last ? 0 : 1));
+Packed packed(const Layout::Stage& stage, int64_t ranks, bool training) {
+  Packed bytes;
+  for (const Pack& pack : stage.packs) {
+    bytes.values += double(ranks * pack.chunk * element_bytes(pack.format));
+    if (!training || !pack.trainable) continue;
+    bytes.gradients += double(ranks * pack.chunk * element_bytes(pack.reduce));
   }
-  plan.memory.gathered = ranks * (root.values + two_stages);
-  plan.memory.exchanged = ranks * std::max(exchanged, root.gradients);
-  plan.fsdp_traffic = rounds * (ranks - 1) * received;
+  return bytes;
+}
+
+// What lives only for a while, at each point of a pass where the peak can fall.
+struct Passing {
+  double block = 0, head = 0, embedding = 0;
+
+  double most() const { return std::max({block, head, embedding}); }
+};
+
+void add_fsdp(Plan& plan, const Layout& layout, Passing passing, int64_t ranks, double rounds,
+              bool training) {
+  const Packed root = packed(layout.stages[0], ranks, training);
+  double moved = root.values + root.gradients;
+  Packed block, embedding, head;
+  for (size_t i = 1; i < layout.stages.size(); ++i) {
+    const Packed stage = packed(layout.stages[i], ranks, training);
+    const bool is_block = layout.stages[i].read_in_backward;
+    // The last stage of forward is the first of backward, and stays.
+    const bool twice = training && is_block && i + 1 < layout.stages.size();
+    moved += stage.values * (twice ? 2 : 1) + stage.gradients;
+    Packed& kind = is_block ? block : (i == 1 ? embedding : head);
+    kind = {std::max(kind.values, stage.values), std::max(kind.gradients, stage.gradients)};
+  }
+  plan.fsdp_traffic = rounds * moved * double(ranks - 1) / double(ranks);
+
+  // The next stage is prefetched. In backward, the one before is being both sent and received.
+  passing.block +=
+      2 * block.values + block.gradients + 2 * std::max(block.gradients, head.gradients);
+  passing.head += head.values + block.values;
+  passing.embedding +=
+      std::max(embedding.values + block.values, embedding.gradients + 2 * block.gradients);
+  plan.memory.collectives =
+      root.values + std::max(passing.most(), 2 * root.gradients) - plan.memory.temporaries;
 }
 
 // A split layer sums its outputs in forward, or its inputs' gradients in backward. They go out
@@ -111,8 +128,8 @@ double block_bytes(const ModelConfig& c, const Formats& f, int64_t tp) {
                 (attention + mlp) / tp * element_bytes(f.compute));
 }
 
-void add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe, const Settings& s,
-                     double tokens, bool training) {
+Passing add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe,
+                        const Settings& s, double tokens, bool training) {
   const ModelConfig& c = a.spec.config;
   double largest_block = 0;
   for (const Module* block : a.model->blocks()) {
@@ -132,12 +149,25 @@ void add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe
   const double chunk = std::min(tokens, on_cpu ? 256.0 : 4096.0) * double(c.vocabulary);
   const int64_t per_logit =
       element_bytes(f.logits) + (training && f.compute != f.logits ? element_bytes(f.compute) : 0);
-  // A trained head's wide gradient exists twice for a moment, and a tied one's three times.
-  const double head_gradient = training && head.weight->trainable
-                                   ? bytes_of(*head.weight, f.wide()) * (head.is_tied() ? 2 : 1)
-                                   : 0;
-  memory.temporaries = std::max({largest_block, chunk * double(per_logit), head_gradient});
-  memory.overhead = on_cpu ? 50e6 : 100e6;
+  const auto wide_gradient = [&](const Parameter& p) {
+    return training && p.trainable ? bytes_of(p, f.wide()) : 0;
+  };
+  // The head's gradient is made with the logits, and exists twice for a moment. A tied one waits
+  // for the embedding's, and their sum is a third. Where there is nothing to add to, the last one
+  // made becomes the step's gradient.
+  const double of_head = wide_gradient(*head.weight), waiting = head.is_tied() ? of_head : 0;
+  const double of_embedding = wide_gradient(*a.model->embedding().weight);
+  const double kept = s.fsdp == 1 && s.batch <= *s.micro_batch ? 1 : 0;
+  Passing passing{largest_block + waiting * (1 - kept),
+                  std::max(chunk * double(per_logit), of_head) + of_head * (1 - kept),
+                  2 * waiting + of_embedding * (1 - kept)};
+  // On the CPU, gradient shards settle in the space of the first copy, which then cannot be reused.
+  if (on_cpu && s.fsdp > 1) passing.embedding += waiting;
+  memory.temporaries = passing.most();
+  // A real tokenizer's tables take about 400 bytes a token.
+  memory.overhead =
+      on_cpu ? 25e6 + (a.spec.folder.empty() ? 0 : 400 * double(c.vocabulary)) : 100e6;
+  return passing;
 }
 
 // The memory and the traffic.
@@ -148,8 +178,8 @@ Plan size_up(const Assembly& a, const Recipe& recipe, const Settings& s, int64_t
   const auto rounds = double(ceil_div(ceil_div(s.batch, *s.micro_batch), s.fsdp));
   Plan plan;
   add_shards(plan.memory, layout, training);
-  add_activations(plan.memory, a, recipe, s, tokens, training);
-  if (s.fsdp > 1) add_fsdp(plan, layout, double(s.fsdp), rounds, training);
+  const Passing passing = add_activations(plan.memory, a, recipe, s, tokens, training);
+  if (s.fsdp > 1) add_fsdp(plan, layout, passing, s.fsdp, rounds, training);
   add_tp(plan, layout, double(s.tp), rounds * tokens, training);
   // MPI's or NCCL's own buffers.
   if (s.mesh().ranks() > 1) plan.memory.overhead += s.device == "cpu" ? 8e6 : 500e6;

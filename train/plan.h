@@ -13,13 +13,13 @@ struct MemoryPlan {
   /// What backward needs of forward, and what the largest op needs while it runs.
   double activations = 0, temporaries = 0;
   /// Under FSDP: the weights in use and those prefetched, and gradients on their way to an owner.
-  double gathered = 0, exchanged = 0;
+  double collectives = 0;
   /// The program itself, the tokenizer and the libraries' workspaces.
   double overhead = 0;
 
   double total() const {
     return frozen + weights + working_copies + gradients + moments + activations + temporaries +
-           gathered + exchanged + overhead;
+           collectives + overhead;
   }
 };
 
