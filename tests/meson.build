@@ -20,6 +20,7 @@ subdir('models')
 subdir('train')
 subdir('cli')
 subdir('dist')
+subdir('cuda')
 
 foreach name, suite : suites
   runner = executable('test_' + name, suite, dependencies: testing, override_options: test_options)

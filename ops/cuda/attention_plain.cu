@@ -138,7 +138,8 @@ __device__ __forceinline__ void scaled_scores(Part<T>& scores, const HeadRows& q
 }
 
 template <class T>
-__global__ void __launch_bounds__(block_size) attend_plainly(AttentionLayout a, Operands o) {
+__global__ void __launch_bounds__(block_size, sizeof(T) == 8 ? 1 : 2)
+    attend_plainly(AttentionLayout a, Operands o) {
   const Share s = a.query_share(blockIdx.x / o.slices, tile_side<T>);
   if (s.first >= s.length) return;
   const int slice = blockIdx.x % o.slices * tile_side<T>, kv_head = s.head / a.group();
@@ -227,7 +228,7 @@ __device__ __forceinline__ void score_gradients(Part<T>& p, Part<T>& ds, const A
 }
 
 template <class T>
-__global__ void __launch_bounds__(block_size)
+__global__ void __launch_bounds__(block_size, sizeof(T) == 8 ? 1 : 2)
     plain_query_gradient(AttentionLayout a, Operands o, const QueryStatistics<T>* statistics) {
   const Share s = a.query_share(blockIdx.x / o.slices, tile_side<T>);
   if (s.first >= s.length) return;
@@ -243,7 +244,7 @@ __global__ void __launch_bounds__(block_size)
 }
 
 template <class T>
-__global__ void __launch_bounds__(block_size)
+__global__ void __launch_bounds__(block_size, sizeof(T) == 8 ? 1 : 2)
     plain_key_gradient(AttentionLayout a, Operands o, const QueryStatistics<T>* statistics) {
   const Share s = a.key_share(blockIdx.x / o.slices, tile_side<T>);
   if (s.first >= s.length) return;

@@ -29,9 +29,6 @@ nvcc_args = [
   '-Xptxas=--warn-on-spills,--warn-on-local-memory-usage',
   '-I' + meson.project_source_root(),
 ]
-if get_option('werror')
-  nvcc_args += ['--Werror=all-warnings', '-Xptxas=--warning-as-error']
-endif
 # The kernels use nothing newer than 8.0, so one PTX serves that and every later chip.
 from_80 = ['compute_80']
 foreach architecture : get_option('gpu_architectures')
@@ -46,14 +43,18 @@ nvcc_args += '-gencode=arch=compute_80,code=[' + ','.join(from_80) + ']'
 cuda_kernels = custom_target(
   'cuda_kernels',
   input: 'kernels.cu',
-  output: 'kernels.o',
+  output: ['kernels.o', 'warnings.txt'],
   depfile: 'kernels.d',
-  command: [nvcc, nvcc_args, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
+  # The warnings are kept for a test. As errors they would stop users of another nvcc.
+  command: [
+    ['bash', '-o', 'pipefail', '-c', '"$@" 2>&1 | tee "$0"', '@OUTPUT1@'],
+    [nvcc, nvcc_args, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT0@'],
+  ],
 )
 cuda_module = shared_module(
   'guardbit-cuda',
   cuda_host_sources,
-  cuda_kernels,
+  cuda_kernels[0],
   include_directories: root,
   implicit_include_directories: false,
   dependencies: [cuda, fmt],

@@ -1,0 +1,264 @@
+// The part of cuBLASLt that the back end calls: its documented rules, and Eigen for the arithmetic.
+
+#include <cublasLt.h>
+
+#include <Eigen/Core>
+#include <cstring>
+
+#include "engine/rounding.h"
+#include "tests/cuda/simulator.h"
+
+namespace {
+
+using namespace guardbit;
+using simulator::violation;
+
+void require(bool holds, const char* rule) {
+  if (!holds) violation(std::string("cuBLASLt needs ") + rule);
+}
+
+// Column-major.
+struct Layout {
+  cudaDataType type;
+  int64_t rows, columns, ld;
+
+  int64_t element() const { return type == CUDA_R_64F ? 8 : (type == CUDA_R_32F ? 4 : 2); }
+  int64_t bytes() const { return ((columns - 1) * ld + rows) * element(); }
+};
+
+struct Operation {
+  cublasComputeType_t compute;
+  cudaDataType scale;
+  int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  const void* bias = nullptr;
+};
+
+struct Preference {
+  uint64_t workspace = 0;
+  uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
+  uint32_t alignments[4] = {256, 256, 256, 256};
+};
+
+struct Algorithm {
+  int32_t id, splits;
+  Preference assumed;
+};
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
+
+template <class T>
+T& as(const void* handle) {
+  return *static_cast<T*>(const_cast<void*>(handle));
+}
+
+template <class T, class Handle>
+cublasStatus_t create(Handle* handle, const T& value) {
+  *handle = reinterpret_cast<Handle>(new T(value));
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class T>
+cublasStatus_t destroy(void* handle) {
+  delete static_cast<T*>(handle);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class T>
+cublasStatus_t set(T& field, const void* value, size_t bytes) {
+  if (bytes != sizeof(T)) return CUBLAS_STATUS_INVALID_VALUE;
+  field = *static_cast<const T*>(value);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+double read(cudaDataType type, const void* data, int64_t i) {
+  if (type == CUDA_R_64F) return static_cast<const double*>(data)[i];
+  if (type == CUDA_R_32F) return static_cast<const float*>(data)[i];
+  const uint16_t code = static_cast<const uint16_t*>(data)[i];
+  return type == CUDA_R_16F ? decode_fp16(code) : decode_bf16(code);
+}
+
+void write(cudaDataType type, void* data, int64_t i, double x) {
+  if (type == CUDA_R_64F) {
+    static_cast<double*>(data)[i] = x;
+  } else if (type == CUDA_R_32F) {
+    static_cast<float*>(data)[i] = float(x);
+  } else {
+    static_cast<uint16_t*>(data)[i] =
+        (type == CUDA_R_16F) ? encode_fp16(float(x)) : encode_bf16(float(x));
+  }
+}
+
+// The manual does not say how fp32 becomes tf32, so this takes the worse way, and cuts.
+Eigen::MatrixXd operand(const Layout& layout, const void* data, bool transposed, bool cut) {
+  Eigen::MatrixXd m(transposed ? layout.columns : layout.rows,
+                    transposed ? layout.rows : layout.columns);
+  const bool wrong = transposed && simulator::planted("transpose");
+  for (int64_t j = 0; j < layout.columns; ++j) {
+    for (int64_t i = 0; i < layout.rows; ++i) {
+      double x = read(layout.type, data, i + j * layout.ld);
+      if (cut) x = math::from_bits<float>(math::to_bits(float(x)) & ~0x1fffU);
+      (wrong ? m(i + j * layout.rows) : transposed ? m(j, i) : m(i, j)) = x;
+    }
+  }
+  return m;
+}
+
+bool supported(const Operation& op, const Layout& a, const Layout& b, const Layout& c,
+               const Layout& d) {
+  if (a.type != b.type || c.type != d.type) return false;
+  if (a.type == CUDA_R_64F) {
+    return op.compute == CUBLAS_COMPUTE_64F && op.scale == CUDA_R_64F && d.type == CUDA_R_64F;
+  }
+  const bool tf32 = op.compute == CUBLAS_COMPUTE_32F_FAST_TF32 && a.type == CUDA_R_32F;
+  return (op.compute == CUBLAS_COMPUTE_32F || tf32) && op.scale == CUDA_R_32F &&
+         (d.type == a.type || d.type == CUDA_R_32F) &&
+         (a.type != CUDA_R_16BF || simulator::capability() >= 80);
+}
+
+// Returns k.
+int64_t check_shapes(const Operation& op, const Layout& a, const Layout& b, const Layout& c,
+                     const Layout& d) {
+  const bool ta = op.transpose_a == CUBLAS_OP_T, tb = op.transpose_b == CUBLAS_OP_T;
+  const int64_t k = ta ? a.rows : a.columns;
+  require((ta ? a.columns : a.rows) == d.rows && (tb ? b.rows : b.columns) == d.columns &&
+              (tb ? b.columns : b.rows) == k && c.rows == d.rows && c.columns == d.columns,
+          "shapes that fit");
+  for (const Layout* m : {&a, &b, &c, &d}) require(m->ld >= m->rows, "ld to be at least the rows");
+  return k;
+}
+
+}  // namespace
+
+const char* cublasLtGetStatusString(cublasStatus_t) { return "the simulated library refused"; }
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return create(handle, 0); }
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy<int>(handle); }
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
+                                          uint64_t rows, uint64_t columns, int64_t ld) {
+  return create(layout, Layout{type, int64_t(rows), int64_t(columns), ld});
+}
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
+  return destroy<Layout>(layout);
+}
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation,
+                                        cublasComputeType_t compute, cudaDataType_t scale) {
+  return create(operation, Operation{compute, scale});
+}
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) {
+  return destroy<Operation>(operation);
+}
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
+                                              cublasLtMatmulDescAttributes_t attribute,
+                                              const void* value, size_t bytes) {
+  auto& op = as<Operation>(operation);
+  switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_TRANSA: return set(op.transpose_a, value, bytes);
+    case CUBLASLT_MATMUL_DESC_TRANSB: return set(op.transpose_b, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE: return set(op.epilogue, value, bytes);
+    case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return set(op.bias, value, bytes);
+    default: return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
+  return create(preference, Preference{});
+}
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
+  return destroy<Preference>(preference);
+}
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    const void* value, size_t bytes) {
+  auto& p = as<Preference>(preference);
+  switch (attribute) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return set(p.workspace, value, bytes);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return set(p.reductions, value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES: return set(p.alignments[0], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES: return set(p.alignments[1], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES: return set(p.alignments[2], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: return set(p.alignments[3], value, bytes);
+    default: return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+}
+
+// It offers the worst that the library may: first a result that failed, then algorithm 66 with a
+// split, which drops terms.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int wanted,
+                                              cublasLtMatmulHeuristicResult_t results[],
+                                              int* count) {
+  const auto& op = as<Operation>(operation);
+  const auto& p = as<Preference>(preference);
+  check_shapes(op, as<Layout>(a), as<Layout>(b), as<Layout>(c), as<Layout>(d));
+  require((p.reductions & ~CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) == 0,
+          "to be told not to add split sums in the output's type");
+  if (!supported(op, as<Layout>(a), as<Layout>(b), as<Layout>(c), as<Layout>(d))) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+  const Algorithm offers[] = {{-1, 1, p}, {66, p.reductions != 0 ? 2 : 1, p}, {21, 1, p}};
+  *count = std::min(wanted, 3);
+  for (int i = 0; i < *count; ++i) {
+    results[i].state = offers[i].id < 0 ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
+    std::memcpy(results[i].algo.data, &offers[i], sizeof(Algorithm));
+  }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* algorithm,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attribute,
+                                                    void* value, size_t bytes, size_t*) {
+  const auto& chosen = as<Algorithm>(algorithm);
+  return set(as<int32_t>(value), attribute == CUBLASLT_ALGO_CONFIG_ID ? &chosen.id : &chosen.splits,
+             bytes);
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
+                              const void* alpha_data, const void* a_data,
+                              cublasLtMatrixLayout_t a_layout, const void* b_data,
+                              cublasLtMatrixLayout_t b_layout, const void* beta_data,
+                              const void* c_data, cublasLtMatrixLayout_t c_layout, void* d_data,
+                              cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* algorithm, void* workspace,
+                              size_t workspace_bytes, cudaStream_t) {
+  const auto op = as<Operation>(operation);
+  const auto a = as<Layout>(a_layout), b = as<Layout>(b_layout), c = as<Layout>(c_layout),
+             d = as<Layout>(d_layout);
+  require(algorithm != nullptr && as<Algorithm>(algorithm).id >= 0, "an algorithm that succeeded");
+  const auto chosen = as<Algorithm>(algorithm);
+  const int64_t k = check_shapes(op, a, b, c, d);
+  require(supported(op, a, b, c, d), "a combination of types from its table");
+  require(workspace_bytes >= chosen.assumed.workspace &&
+              reinterpret_cast<uintptr_t>(workspace) % 256 == 0 &&
+              simulator::on_device(workspace, int64_t(workspace_bytes)),
+          "the workspace that it was promised, aligned to 256 bytes");
+  const uint32_t* alignment = chosen.assumed.alignments;
+  for (const auto& [layout, data] : {std::pair{a, a_data}, {b, b_data}, {c, c_data}, {d, d_data}}) {
+    require(simulator::on_device(data, layout.bytes()), "each matrix to be on the card");
+    require((reinterpret_cast<uintptr_t>(data) | layout.ld * layout.element()) % *alignment++ == 0,
+            "the alignment that its heuristic assumed");
+  }
+  require(c_data != d_data || c.ld == d.ld, "one layout for C and D in place");
+  const bool biased = op.epilogue == CUBLASLT_EPILOGUE_BIAS;
+  require(!biased || simulator::on_device(op.bias, d.rows * d.element()), "a bias in D's type");
+
+  const double alpha = read(op.scale, alpha_data, 0), beta = read(op.scale, beta_data, 0);
+  simulator::enqueue([=] {
+    const bool cut = op.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
+    const Eigen::MatrixXd x = operand(a, a_data, op.transpose_a == CUBLAS_OP_T, cut);
+    const Eigen::MatrixXd y = operand(b, b_data, op.transpose_b == CUBLAS_OP_T, cut);
+    const int64_t kept = chosen.id == 66 && chosen.splits > 1 ? k - k % 64 : k;
+    for (int64_t j = 0; j < d.columns; ++j) {
+      for (int64_t i = 0; i < d.rows; ++i) {
+        double sum = alpha * x.row(i).head(kept).dot(y.col(j).head(kept));
+        if (beta != 0) sum += beta * read(c.type, c_data, i + j * c.ld);
+        if (biased) sum += read(d.type, op.bias, i);
+        write(d.type, d_data, i + j * d.ld, sum);
+      }
+    }
+  });
+  return CUBLAS_STATUS_SUCCESS;
+}

@@ -1,0 +1,48 @@
+# The CUDA back end without a GPU. It needs the toolkit's headers, and none of its libraries.
+if not cuda.found()
+  subdir_done()
+endif
+cuda_headers = cuda.partial_dependency(compile_args: true, includes: true)
+
+simulated_card = static_library(
+  'simulated_card',
+  cuda_host_sources,
+  'cublas.cpp',
+  'fibers.cpp',
+  'kernels.cpp',
+  'runtime.cpp',
+  # First, so that its hardware.h is the one that the kernels find.
+  include_directories: [include_directories('host'), root],
+  implicit_include_directories: false,
+  dependencies: [cuda_headers, eigen, fmt],
+  cpp_args: ['-fno-strict-aliasing', '-Wno-unknown-pragmas'],
+  override_options: ['optimization=1'],
+)
+test_cuda = executable(
+  'test_cuda',
+  'backend_test.cpp',
+  'casts_test.cpp',
+  'training_test.cpp',
+  link_with: simulated_card,
+  dependencies: [testing, cuda_headers],
+  override_options: test_options,
+)
+test('cuda', test_cuda, timeout: 1200)
+
+foreach fault, tag : {'overrun': '[product]', 'barrier': '[barrier]', 'transpose': '[product]'}
+  test(
+    'cuda catches a planted ' + fault,
+    test_cuda,
+    args: [tag, '--abort'],
+    env: {'GUARDBIT_PLANT': fault},
+    should_fail: true,
+  )
+endforeach
+
+if is_variable('cuda_kernels')
+  test(
+    'cuda kernels compile with no register spills',
+    find_program('diff'),
+    args: ['/dev/null', cuda_kernels[1]],
+  )
+endif

@@ -1,0 +1,248 @@
+// The part of the CUDA runtime that the back end calls, with its rules enforced.
+
+#include <cuda_runtime_api.h>
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "tests/cuda/simulator.h"
+
+struct CUevent_st {
+  int64_t after = 0;  // This much work comes before it.
+};
+
+namespace guardbit::simulator {
+namespace {
+
+constexpr size_t arena_bytes = size_t{1} << 30;
+constexpr size_t guard_bytes = 256;
+constexpr char unwritten = char(0xff);  // NaN in every floating format.
+// Each page that is touched makes every later mprotect slower.
+constexpr size_t most_marked = 256 << 10;
+
+struct Card {
+  char* arena = static_cast<char*>(
+      mmap(nullptr, arena_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  size_t arena_used = 0;
+  std::map<const char*, size_t> live, pinned;
+  std::map<size_t, std::vector<char*>> spare;
+  std::deque<std::function<void()>> queue;
+  int64_t finished = 0, waits = 0, live_bytes = 0;
+  int current = 0;
+};
+
+// Never destroyed, since tensors may outlive main.
+Card& card() {
+  static Card* const only = new Card;
+  return *only;
+}
+
+size_t block_bytes(size_t bytes) { return std::bit_ceil(bytes + guard_bytes); }
+
+bool lies_in(const std::map<const char*, size_t>& blocks, const void* data, size_t bytes) {
+  const auto* first = static_cast<const char*>(data);
+  auto block = blocks.upper_bound(first);
+  if (block == blocks.begin()) return false;
+  --block;
+  return first + bytes <= block->first + block->second;
+}
+
+// To plant a write past the end, every allocation loses its last byte.
+size_t usable(size_t bytes) {
+  static const bool short_by_one = planted("overrun");
+  return bytes - short_by_one;
+}
+
+int64_t submitted() { return card().finished + std::ssize(card().queue); }
+
+cudaError_t wait_for(int64_t work) {
+  Card& c = card();
+  if (c.finished >= work) return cudaSuccess;
+  ++c.waits;
+  mprotect(c.arena, c.arena_used, PROT_READ | PROT_WRITE);
+  for (; c.finished < work; ++c.finished) {
+    c.queue.front()();
+    c.queue.pop_front();
+  }
+  mprotect(c.arena, c.arena_used, PROT_NONE);
+  return cudaSuccess;
+}
+
+void require_device(const void* data, size_t bytes) {
+  if (!on_device(data, int64_t(bytes))) violation("a copy or fill is outside the card's memory");
+}
+
+}  // namespace
+
+Settings& settings() {
+  static Settings only;
+  return only;
+}
+
+bool planted(std::string_view fault) {
+  const char* name = std::getenv("GUARDBIT_PLANT");
+  return name != nullptr && name == fault;
+}
+
+int64_t waits() { return card().waits; }
+int64_t live_bytes() { return card().live_bytes; }
+int capability() { return card().current == 0 ? 90 : 75; }
+void enqueue(std::function<void()> work) { card().queue.push_back(std::move(work)); }
+bool on_device(const void* data, int64_t bytes) { return lies_in(card().live, data, bytes); }
+
+void violation(const std::string& rule) {
+  std::fprintf(stderr, "The simulated card stopped: %s.\n", rule.c_str());
+  std::_Exit(1);
+}
+
+}  // namespace guardbit::simulator
+
+using namespace guardbit::simulator;
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+const char* cudaGetErrorString(cudaError_t) { return "the simulated runtime refused"; }
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = settings().cards;
+  return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  card().current = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  *properties = {.name = "simulated card"};
+  properties->major = device == 0 ? 9 : 7;
+  properties->minor = device == 0 ? 0 : 5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *total = *free = arena_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  *stream = reinterpret_cast<cudaStream_t>(&card());
+  return cudaSuccess;
+}
+cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return wait_for(submitted()); }
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return cudaEventCreate(event);
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
+  event->after = submitted();
+  return cudaSuccess;
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(event->after); }
+
+// The clock ticks once for each piece of work.
+cudaError_t cudaEventElapsedTime(float* elapsed, cudaEvent_t begin, cudaEvent_t end) {
+  *elapsed = float(end->after - begin->after);
+  return end->after <= card().finished ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps*) {
+  *pool = reinterpret_cast<cudaMemPool_t>(&card());
+  return cudaSuccess;
+}
+cudaError_t cudaMemPoolDestroy(cudaMemPool_t) { return cudaSuccess; }
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t, cudaMemPoolAttr attribute, void* value) {
+  *static_cast<uint64_t*>(value) =
+      attribute == cudaMemPoolAttrUsedMemCurrent ? card().live_bytes : card().arena_used;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t, cudaStream_t) {
+  Card& c = card();
+  const size_t size = block_bytes(bytes);
+  std::vector<char*>& spare = c.spare[size];
+  if (spare.empty()) {
+    if (size > arena_bytes - c.arena_used) return cudaErrorMemoryAllocation;
+    spare.push_back(c.arena + c.arena_used);
+    c.arena_used += size;
+  }
+  char* block = spare.back();
+  spare.pop_back();
+  c.live[block] = bytes;
+  c.live_bytes += int64_t(bytes);
+  enqueue([=] {
+    ASAN_UNPOISON_MEMORY_REGION(block, size);
+    std::memset(block, unwritten, std::min(bytes, most_marked));
+    std::memset(block + usable(bytes), unwritten, guard_bytes);
+    ASAN_POISON_MEMORY_REGION(block + usable(bytes), size - usable(bytes));
+  });
+  *data = block;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeAsync(void* data, cudaStream_t) {
+  Card& c = card();
+  auto* block = static_cast<char*>(data);
+  const auto entry = c.live.extract(block);
+  if (!entry) violation("memory was freed that is not allocated");
+  const size_t bytes = entry.mapped();
+  c.live_bytes -= int64_t(bytes);
+  c.spare[block_bytes(bytes)].push_back(block);
+  enqueue([=] {
+    ASAN_UNPOISON_MEMORY_REGION(block, bytes + guard_bytes);
+    if (!std::all_of(block + usable(bytes), block + usable(bytes) + guard_bytes,
+                     [](char byte) { return byte == unwritten; })) {
+      violation("a kernel wrote past the end of an allocation");
+    }
+    std::memset(block, unwritten, std::min(bytes, most_marked));
+    ASAN_POISON_MEMORY_REGION(block, bytes + guard_bytes);
+  });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocHost(void** data, size_t bytes) {
+  *data = std::malloc(bytes);
+  card().pinned[static_cast<char*>(*data)] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* data) {
+  card().pinned.erase(static_cast<char*>(data));
+  std::free(data);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  if (bytes == 0) return cudaSuccess;
+  require_device(data, bytes);
+  enqueue([=] { std::memset(data, value, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t) {
+  if (bytes == 0) return cudaSuccess;
+  if (kind != cudaMemcpyDeviceToHost) require_device(to, bytes);
+  if (kind != cudaMemcpyHostToDevice) require_device(from, bytes);
+  enqueue([=] { std::memmove(to, from, bytes); });
+  const void* host = kind == cudaMemcpyDeviceToHost ? to : from;
+  const bool pageable = kind != cudaMemcpyDeviceToDevice && !lies_in(card().pinned, host, bytes);
+  return pageable ? wait_for(submitted()) : cudaSuccess;
+}

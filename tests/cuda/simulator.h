@@ -1,0 +1,62 @@
+#pragma once
+
+// A stand-in for a card: its threads are fibers, its stream is a queue that runs only when the host
+// waits, and its memory is unreadable the rest of the time.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace guardbit::simulator {
+
+struct Settings {
+  /// Runs blocks, warps and lanes from the last to the first. Each warp runs as far as it can
+  /// before the next one starts, so a missing barrier shows in one order or the other.
+  bool reversed = false;
+  /// Card 0 has compute capability 9.0, and card 1 has 7.5.
+  int cards = 2;
+};
+Settings& settings();
+
+/// Whether GUARDBIT_PLANT names this fault, with which the tests must then fail.
+bool planted(std::string_view fault);
+
+/// How often the host has waited for unfinished work, and the bytes that are allocated.
+int64_t waits();
+int64_t live_bytes();
+
+/// The current card's.
+int capability();
+void enqueue(std::function<void()> work);
+/// Whether the bytes lie in one live allocation.
+bool on_device(const void* data, int64_t bytes);
+/// Reports a broken rule, and ends the process.
+[[noreturn]] void violation(const std::string& rule);
+
+void run_grid(int64_t blocks, int threads, size_t shared_bytes,
+              const std::function<void()>& kernel);
+
+// The rest is for the thread that is running.
+
+struct Index {
+  unsigned x = 0;
+};
+inline Index thread_index, block_index, block_extent;
+
+/// Exactly as large as the launch asked, and full of NaNs when a block starts.
+void* shared_memory(size_t bytes);
+void block_barrier();
+
+struct alignas(16) Deposit {
+  unsigned char bytes[48];
+};
+/// Waits for the whole warp, and returns what its 32 lanes brought.
+const Deposit* meet_warp(const void* value, size_t bytes);
+
+/// The destination holds NaNs until `finish_copies`. A null source gives zeros.
+void start_copy(void* to, const void* from, size_t bytes);
+void finish_copies();
+
+}  // namespace guardbit::simulator

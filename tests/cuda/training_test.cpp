@@ -1,0 +1,89 @@
+// Whole training steps on the simulated card.
+
+#include <catch2/catch.hpp>
+
+#include "models/lora.h"
+#include "ops/cuda/backend.h"
+#include "tests/cuda/simulator.h"
+#include "train/step.h"
+
+using namespace guardbit;
+
+namespace {
+
+using Losses = std::vector<double>;
+
+class Training {
+ public:
+  Training(std::string_view precision, int64_t lora_rank, Device& device)
+      : recipe_(precision), model_(parse_config(config, "config"), Seed{1}) {
+    if (lora_rank > 0) add_lora(model_, {.rank = lora_rank, .alpha = 2.0 * lora_rank}, Seed{2});
+    fill(model_, recipe_, device);
+    // The default eps is zero in fp16, and fp16-true would end at its first step.
+    optimizer_.emplace(model_, OptimizerOptions{.schedule = {.peak = 3e-3}, .eps = 1e-3, .clip = 1},
+                       LossScaler(recipe_.loss_scaling()));
+  }
+
+  double step() {
+    const Seed seed = Seed{3}.with(steps_++);
+    MicroBatch batch{.lengths = {9, 4}};
+    for (int i = 0; i < 13; ++i) {
+      batch.inputs.push_back(int32_t(seed.bits(i) % 37));
+      batch.targets.push_back(i == 2 ? -1 : (batch.inputs.back() + 1) % 37);
+    }
+    return train_step(model_, recipe_, *optimizer_, {&batch, 1}, seed).loss;
+  }
+
+  Losses run() {
+    Losses losses(12);
+    for (double& loss : losses) loss = step();
+    return losses;
+  }
+
+ private:
+  static constexpr std::string_view config = R"({"model_type": "qwen2", "vocab_size": 37,
+      "hidden_size": 16, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 64,
+      "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2,
+      "tie_word_embeddings": true})";
+
+  Recipe recipe_;
+  Transformer model_;
+  std::optional<Optimizer> optimizer_;
+  uint64_t steps_ = 0;
+};
+
+double distance(const Losses& a, const Losses& b) {
+  double squares = 0;
+  for (size_t i = 0; i < a.size(); ++i) squares += (a[i] - b[i]) * (a[i] - b[i]);
+  return std::sqrt(squares / double(a.size()));
+}
+
+}  // namespace
+
+TEST_CASE("the card trains at most 4 times as far from fp64 as the CPU does, in every preset") {
+  const std::string preset = GENERATE(from_range(Recipe::presets()));
+  const int64_t rank = preset == "int8" || preset == "fp16-mixed" ? 2 : 0;
+  CAPTURE(preset);
+  const Losses exact = Training("fp64", rank, cpu()).run();
+  const double allowed =
+      preset == "fp64" ? 1e-10 : 4 * distance(Training(preset, rank, cpu()).run(), exact);
+  CHECK(distance(Training(preset, rank, *guardbit_open_cuda(0)).run(), exact) <= allowed);
+}
+
+TEST_CASE("a step waits for the card once, and keeps no memory") {
+  Training training("fp16-mixed", GENERATE(0, 2), *guardbit_open_cuda(0));
+  training.step();
+  const int64_t waits = simulator::waits(), bytes = simulator::live_bytes();
+  training.step();
+  CHECK(simulator::waits() == waits + 1);
+  CHECK(simulator::live_bytes() == bytes);
+}
+
+TEST_CASE("the order of the card's threads changes no bit of a run") {
+  const auto run = [](bool reversed) {
+    simulator::settings().reversed = reversed;
+    Training training("bf16-mixed", 0, *guardbit_open_cuda(0));
+    return Losses{training.step(), training.step(), training.step()};
+  };
+  CHECK(run(false) == run(true));
+}
