@@ -33,20 +33,12 @@ struct Cut {
   using Buffers = Buffer[2];
 };
 
-#ifndef FORWARD64
-#define FORWARD64 2, 64, 4, 2
-#define QUERY64 2, 32, 4, 2
-#define KEY64 1, 32, 4, 3
-#define FORWARD128 1, 64, 4, 2
-#define QUERY128 1, 32, 4, 2
-#define KEY128 1, 16, 4, 2
-#endif
 template <Storage S, int D>
-using ForwardCut = std::conditional_t<D == 64, Cut<S, D, FORWARD64>, Cut<S, D, FORWARD128>>;
+using ForwardCut = std::conditional_t<D == 64, Cut<S, D, 2, 64, 4, 2>, Cut<S, D, 1, 64, 4, 2>>;
 template <Storage S, int D>
-using QueryCut = std::conditional_t<D == 64, Cut<S, D, QUERY64>, Cut<S, D, QUERY128>>;
+using QueryCut = std::conditional_t<D == 64, Cut<S, D, 2, 32, 4, 2>, Cut<S, D, 1, 32, 4, 2>>;
 template <Storage S, int D>
-using KeyCut = std::conditional_t<D == 64, Cut<S, D, KEY64>, Cut<S, D, KEY128>>;
+using KeyCut = std::conditional_t<D == 64, Cut<S, D, 1, 32, 4, 2>, Cut<S, D, 1, 16, 4, 2>>;
 
 struct Codes {
   uint16_t *q, *k, *v, *out, *dout, *dq, *dk, *dv;

@@ -3,6 +3,7 @@
 #include <catch2/catch.hpp>
 
 #include "models/lora.h"
+#include "models/sharding.h"
 #include "ops/cuda/backend.h"
 #include "tests/cuda/simulator.h"
 #include "train/step.h"
@@ -18,7 +19,7 @@ class Training {
   Training(std::string_view precision, int64_t lora_rank, Device& device)
       : recipe_(precision), model_(parse_config(config, "config"), Seed{1}) {
     if (lora_rank > 0) add_lora(model_, {.rank = lora_rank, .alpha = 2.0 * lora_rank}, Seed{2});
-    fill(model_, recipe_, device);
+    shards_.emplace(model_, sharding_plan(model_), recipe_, device);
     // The default eps is zero in fp16, and fp16-true would end at its first step.
     optimizer_.emplace(model_, OptimizerOptions{.schedule = {.peak = 3e-3}, .eps = 1e-3, .clip = 1},
                        LossScaler(recipe_.loss_scaling()));
@@ -31,7 +32,7 @@ class Training {
       batch.inputs.push_back(int32_t(seed.bits(i) % 37));
       batch.targets.push_back(i == 2 ? -1 : (batch.inputs.back() + 1) % 37);
     }
-    return train_step(model_, recipe_, *optimizer_, {&batch, 1}, seed).loss;
+    return train_step(model_, recipe_, *shards_, *optimizer_, {&batch, 1}, seed).loss;
   }
 
   Losses run() {
@@ -48,6 +49,7 @@ class Training {
 
   Recipe recipe_;
   Transformer model_;
+  std::optional<Shards> shards_;
   std::optional<Optimizer> optimizer_;
   uint64_t steps_ = 0;
 };
