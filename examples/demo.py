@@ -1,4 +1,4 @@
-"""Teaches `tiny` some facts about animals, then tunes it to answer questions under each recipe."""
+"""Teaches `tiny` some facts about animals, then tunes it with LoRA under each recipe."""
 
 import json
 import random
@@ -22,26 +22,17 @@ ANIMALS = {
 RECIPES = ["fp32", "bf16-mixed", "fp16-mixed", "int8", "bf16-true", "fp16-true"]
 
 
-def facts() -> list[tuple[str, str]]:
-    """Each question with its answer."""
-    pairs = []
-    for animal, (home, food, habit) in ANIMALS.items():
-        pairs += [
-            (f"Where is the {animal}?", f"The {animal} is in its {home}."),
-            (f"What feeds the {animal}?", f"The {animal} eats {food}."),
-            (f"Tell me of the {animal}.", f"The {animal} {habit} all day."),
-        ]
-    return pairs
-
-
 def write_data(folder: Path) -> None:
-    sentences = random.Random(0).choices([answer for _, answer in facts()], k=4000)
-    (folder / "corpus.txt").write_text(" ".join(sentences))
-    rows = [json.dumps({"prompt": ask, "completion": " " + answer}) for ask, answer in facts()]
-    # One question of each kind is held out.
-    held_out = [rows.pop(place) for place in (20, 10, 0)]
-    (folder / "questions.jsonl").write_text("\n".join(rows))
-    (folder / "held-out.jsonl").write_text("\n".join(held_out))
+    sightings, requests = [], []
+    for animal, (home, food, habit) in ANIMALS.items():
+        facts = [f"is in its {home}", f"eats {food}", f"{habit} all day"]
+        sightings += [f"I see the {animal}. The {animal} {fact}." for fact in facts]
+        row = {"prompt": f"Find the {animal}.", "completion": f" The {animal} {facts[0]}."}
+        requests.append(json.dumps(row))
+    (folder / "corpus.txt").write_text(" ".join(random.Random(0).choices(sightings, k=3000)))
+    # The adapter never sees the first two animals. What it says of them comes from the base.
+    (folder / "held-out.jsonl").write_text("\n".join(requests[:2]))
+    (folder / "requests.jsonl").write_text("\n".join(requests[2:]))
 
 
 def guardbit(program: Path, folder: Path, flags: str, *more: str) -> dict[str, Any] | None:
@@ -60,15 +51,15 @@ def main() -> None:
     write_data(folder)
 
     print("Training tiny from scratch on sentences about animals ...", flush=True)
-    flags = "--data corpus.txt --seq-len 64 --steps 200 --warmup 10 --lr 2e-3 --precision fp32"
+    flags = "--data corpus.txt --seq-len 64 --batch 4 --steps 520 --warmup 30 --lr 1e-3 --precision fp32"
     base = guardbit(program, folder, f"train --model tiny {flags} --out base")
     assert base is not None
     print(f"  loss {base['first_loss']:.2f} -> {base['loss']:.2f}\n")
 
-    print("Tuning it with LoRA to answer questions:\n")
+    print("Tuning it with LoRA to say where an animal is, and then stop:\n")
     print(f"  {'recipe':12}{'loss':>9}{'held-out':>10}{'skipped':>9}{'tokens/s':>10}", flush=True)
-    flags = "--data questions.jsonl --eval-data held-out.jsonl --template none --lora-rank 8"
-    flags += " --steps 80 --batch 6 --lr 5e-3"
+    flags = "--data requests.jsonl --eval-data held-out.jsonl --template none --lora-rank 8"
+    flags += " --steps 40 --batch 6 --lr 2e-3"
     for recipe in RECIPES:
         run = guardbit(
             program, folder, f"train --model base {flags} --precision {recipe} --out {recipe}"
@@ -79,10 +70,10 @@ def main() -> None:
             figures += f"{run['tokens_per_second']:10.0f}"
         print(f"  {recipe:12}{figures}", flush=True)
 
-    question = facts()[0][0]
-    print(f'\nThe held-out question "{question}"')
+    request = "Find the fox."
+    print(f'\nThe held-out request "{request}"')
     for label, model in [("before", "--model base"), ("after", "--adapter int8 --precision int8")]:
-        answer = guardbit(program, folder, f"generate {model} --max-tokens 40 --prompt", question)
+        answer = guardbit(program, folder, f"generate {model} --max-tokens 40 --prompt", request)
         assert answer is not None
         print(f"  {label + ':':8}{answer['text'].strip()}")
     print(f"\nThe data and the runs are in {folder}.")
