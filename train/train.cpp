@@ -131,8 +131,7 @@ class Loop {
     timed_tokens_ += double(record.input_tokens);
     timed_seconds_ += record.seconds;
 
-    // No scale cures a forward pass, so a run must not end on a non-finite loss as if all were
-    // well.
+    // No scale cures a forward pass, so a run cannot end well on a non-finite loss.
     const bool fatal =
         record.update.incurable || (at_.step == *s_.steps && !std::isfinite(record.loss));
     if (run_.eval_data && is_due(s_.eval_every) && !fatal) {
@@ -159,16 +158,16 @@ class Loop {
 
   [[noreturn]] void diverged(std::string_view what) const {
     world_.barrier();  // The first to throw ends the job, so the records must be written by then.
-    const std::optional<fs::path> last = latest_checkpoint(out_);
-    throw Diverged(
-        fmt::format("step {}: {} is not finite under \"{}\", and {}. Try a lower --lr or a wider "
-                    "recipe, such as "
-                    "{}{}.",
-                    at_.step, what, s_.precision,
-                    optimizer_.scaler.dynamic ? "lowering the loss scale does not cure it"
-                                              : "there is no dynamic loss scale to lower",
-                    run_.recipe.at("").compute == fp16 ? "bf16-mixed" : "fp32",
-                    last ? fmt::format(", with --from {}", last->string()) : ""));
+    const Formats f = run_.recipe.at("");
+    std::string cure = "a lower --lr";
+    if (f.compute != fp32 && f.compute != fp64) {
+      cure += fmt::format(" or --precision {}", f.compute == fp16 ? "bf16-mixed" : "fp32");
+    }
+    if (const auto last = latest_checkpoint(out_)) cure += ", with --from " + last->string();
+    const char* scale = optimizer_.scaler.dynamic ? "lowering the loss scale has not cured it"
+                                                  : "there is no dynamic loss scale to lower";
+    throw Diverged(fmt::format("step {}: {} is not finite under \"{}\", and {}. Try {}.", at_.step,
+                               what, s_.precision, scale, cure));
   }
 
   const detail::Prepared& run_;
