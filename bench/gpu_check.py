@@ -25,6 +25,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 MODULE = "libguardbit-cuda.so"
+NCCL_MODULE = "libguardbit-nccl.so"
 # The other machine has its own C library and CUDA Toolkit.
 NOT_BUNDLED = re.compile(r"lib(c|m|dl|rt|pthread|resolv|cuda|cudart|cublasLt|nccl)\.so")
 
@@ -36,6 +37,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen2": {**SMALL, "model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": {**SMALL, "model_type": "qwen3", "head_dim": 128},
     "gpt2": {"model_type": "gpt2", "n_embd": 60, "n_head": 3, "n_layer": 2, "vocab_size": 301},
+    "llama": {**SMALL, "model_type": "llama", "num_key_value_heads": 2},
     "qwen2.5-0.5b": {
         **LLAMA_LIKE,
         "model_type": "qwen2",
@@ -246,6 +248,42 @@ class Checker:
             checks[" ".join(["same bits:", model, *flags])] = partial(self.same_bits, model, flags)
         self.check(checks)
 
+    def on_mesh(self, model: str, *flags: object, fsdp: int, tp: int) -> Training:
+        """Over NCCL, even on one rank. With too few cards the ranks share one, through sockets."""
+        ranks, cards = fsdp * tp, len(run(["nvidia-smi", "-L"]).splitlines())
+        under = ["env", "NCCL_DEBUG=WARN", "NCCL_DEBUG_FILE=/dev/stderr"]
+        under += [f"GUARDBIT_SHARE_GPU={int(cards < ranks or ranks == 1)}"]
+        under += ["GUARDBIT_RANKS=1"] if ranks == 1 else []
+        mesh = ["--device", "cuda", "--fsdp", fsdp, "--tp", tp, "--timeout", 45]
+        return self.train_small(model, *flags, *mesh, steps=8, under=under)
+
+    def same_on_mesh(self, model: str, *flags: object, fsdp: int, tp: int = 1) -> str:
+        sharded = self.on_mesh(model, *flags, fsdp=fsdp, tp=tp)
+        if tp == 1:
+            plain = self.train_small(model, *flags, "--device", "cuda", steps=8)
+        else:
+            plain = self.on_mesh(model, *flags, fsdp=1, tp=tp)
+        prints = {run.summary["fingerprint"] for run in (sharded, plain)}
+        same = len(prints) == 1 and sharded.losses == plain.losses
+        return require(same, f"fingerprints {sorted(prints)}, last loss {sharded.losses[-1]:.4f}")
+
+    def split_in_fp64(self) -> str:
+        split = self.on_mesh("llama", "--precision", "fp64", fsdp=1, tp=2)
+        exact = self.train_small("llama", "--precision", "fp64", steps=8)
+        found = distance(split.losses, exact.losses)
+        return require(found <= 1e-10, f"{found:.2e} from one CPU rank")
+
+    def nccl(self) -> None:
+        quantised = (*LORA, "--precision", "fp16-mixed,frozen=int8")
+        checks: dict[str, Callable[[], str]] = {
+            "NCCL 1x1 as without it": partial(self.same_on_mesh, "qwen2", fsdp=1),
+            "NCCL 2x1 as one rank": partial(self.same_on_mesh, "qwen2", fsdp=2),
+            "NCCL 2x1, int8 LoRA": partial(self.same_on_mesh, "llama", *quantised, fsdp=2),
+            "NCCL 1x2 in fp64": self.split_in_fp64,
+            "NCCL 2x2 as 1x2": partial(self.same_on_mesh, "llama", *quantised, fsdp=2, tp=2),
+        }
+        self.check(checks, together=3)
+
     def race(self, rank: int) -> str:
         shape = ["--device", "cuda", "--precision", "bf16-mixed", "--lora-rank", rank]
         shape += ["--batch", BATCH, "--seq-len", LENGTH]
@@ -300,6 +338,8 @@ def bundle(program: Path, archive: Path) -> int:
         print(f"{module} is missing. Install the CUDA Toolkit and build again.", file=sys.stderr)
         return 2
     files = {"bin/guardbit": program, f"lib/guardbit/{MODULE}": module}
+    if (nccl := program.parent / "dist" / NCCL_MODULE).exists():
+        files[f"lib/guardbit/{NCCL_MODULE}"] = nccl
     files |= {name: HERE / name for name in ("gpu_check.py", "torch_step.py")}
     for name, path in re.findall(r"(\S+) => (/\S+)", run(["ldd", program, module])):
         if not NOT_BUNDLED.match(name):
@@ -313,7 +353,7 @@ def bundle(program: Path, archive: Path) -> int:
 
 
 def main() -> int:
-    stages = ["selftest", "sanitizer", "training", "rerun", "benchmark"]
+    stages = ["selftest", "sanitizer", "training", "rerun", "nccl", "benchmark"]
     bundled = HERE / "bin" / "guardbit"
     built = bundled if bundled.exists() else HERE.parent / "build" / "guardbit"
     parser = argparse.ArgumentParser(prog="./run gpu-check", description=__doc__)

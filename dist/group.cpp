@@ -100,7 +100,7 @@ Mesh::Mesh(const Group& all, int tp) : world(all) {
     refuse("{} ranks cannot be put in tensor-parallel groups of {}.", all.size(), tp);
   }
   const int place = all.rank() % tp;
-  if (tp < all.size()) data = all.subgroup(place, tp, all.size() / tp);
+  if (tp == 1 || tp < all.size()) data = all.subgroup(place, tp, all.size() / tp);
   if (tp > 1) tensor = all.subgroup(all.rank() - place, 1, tp);
 }
 

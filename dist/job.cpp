@@ -165,7 +165,10 @@ std::string detail::find_module(std::string_view name) {
          name == "mpi" ? "Open MPI (libopenmpi-dev, openmpi-bin)" : "the CUDA Toolkit and NCCL");
 }
 
-bool is_rank() { return job_folder() || read_place().size > 1; }
+bool is_rank() {
+  // GUARDBIT_RANKS=1 sends even a lone process through its transport, to check that.
+  return job_folder() || number_in("GUARDBIT_RANKS") || read_place().size > 1;
+}
 
 Member join(MeshShape shape, std::string_view device, double timeout) {
   const Place place = read_place();

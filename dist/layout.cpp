@@ -24,8 +24,9 @@ void check_tp(const ShardingPlan& plan, int tp) {
   if (std::find(sizes.begin(), sizes.end(), tp) != sizes.end()) return;
   for (const auto& [what, count] : plan.divided) {
     if (count % tp == 0) continue;
-    refuse("--tp {} does not divide this model's {} {}; the sizes that work are {}. Any --fsdp does.", tp,
-           count, what, fmt::join(sizes, ", "));
+    refuse(
+        "--tp {} does not divide this model's {} {}; the sizes that work are {}. Any --fsdp does.",
+        tp, count, what, fmt::join(sizes, ", "));
   }
   refuse("this model has no plan for --tp {}. Use --fsdp.", tp);
 }

@@ -19,8 +19,8 @@ subdir('ops')
 subdir('models')
 subdir('train')
 subdir('cli')
-subdir('dist')
 subdir('cuda')
+subdir('dist')
 
 foreach name, suite : suites
   runner = executable('test_' + name, suite, dependencies: testing, override_options: test_options)
