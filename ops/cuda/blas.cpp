@@ -32,10 +32,7 @@ cublasComputeType_t compute_type(const Format& type) {
 }
 
 bool is_row_major(const Matrix& m) { return m.column_stride == 1; }
-bool has_bias(const Multiplication& m) { return m.addend && m.addend.row_stride == 0; }
-const Matrix& c_matrix(const Multiplication& m) {
-  return m.addend && !has_bias(m) ? m.addend : m.out;
-}
+const Matrix& c_matrix(const Multiplication& m) { return m.addend ? m.addend : m.out; }
 
 template <class T>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, T value) {
@@ -98,10 +95,6 @@ Blas::Plan Blas::make_plan(const Multiplication& m) const {
                is_row_major(m.b) ? CUBLAS_OP_N : CUBLAS_OP_T);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB,
                is_row_major(m.a) ? CUBLAS_OP_N : CUBLAS_OP_T);
-  if (has_bias(m)) {
-    set<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, m.addend.array.data);
-  }
   plan.algorithm = choose_algorithm(plan, m);
   return plan;
 }
@@ -148,14 +141,13 @@ void Blas::multiply(const Multiplication& m) {
   const auto stride = [](const Matrix& x) {
     return is_row_major(x) ? x.row_stride : -x.column_stride;
   };
-  const std::array<int64_t, 11> key{m.a.rows,
+  const std::array<int64_t, 10> key{m.a.rows,
                                     m.a.columns,
                                     m.b.columns,
                                     stride(m.a),
                                     stride(m.b),
                                     stride(c),
                                     stride(m.out),
-                                    has_bias(m),
                                     data_type(m.type),
                                     compute_type(m.type),
                                     data_type(m.out.array.format)};
@@ -165,12 +157,9 @@ void Blas::multiply(const Multiplication& m) {
     found = plans_.emplace(key, make_plan(m)).first;
   }
   const Plan& plan = found->second;
-  if (has_bias(m)) {
-    set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, m.addend.array.data);
-  }
 
   const auto run = [&](auto alpha) {
-    const decltype(alpha) beta = m.addend && !has_bias(m) ? 1 : 0;
+    const decltype(alpha) beta = m.addend ? 1 : 0;
     check(cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, m.b.array.data, plan.b.get(),
                          m.a.array.data, plan.a.get(), &beta, c.array.data, plan.addend.get(),
                          m.out.array.data, plan.out.get(), &plan.algorithm, workspace_.data(),

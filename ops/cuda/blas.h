@@ -19,7 +19,7 @@ struct Multiplication {
   /// fp16, bf16, tf32, fp32 or fp64.
   Format type;
   double scale = 1;
-  /// Optional, in out's format: row-major, or a bias.
+  /// Optional: row-major, in out's format. It may be `out` itself.
   Matrix addend;
   /// Row-major, in the operands' storage or in fp32.
   Matrix out;
@@ -47,7 +47,7 @@ class Blas {
   Owned<cublasLtHandle_t> handle_;
   uint64_t workspace_bytes_;
   Scratch workspace_;
-  std::map<std::array<int64_t, 11>, Plan> plans_;
+  std::map<std::array<int64_t, 10>, Plan> plans_;
 };
 
 /// Any Gemm, as copies and Multiplications.

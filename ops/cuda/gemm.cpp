@@ -62,17 +62,13 @@ class GemmRun {
     const Format& format = g_.out.array.format;
     // Whether cuBLASLt's own rounding of the result can be the only one.
     const bool narrow = element_bytes(type) == 2 && format == type && has_aligned_rows(g_.out) &&
-                        (!g_.addend || adds_directly(type, format));
-    if (narrow && !g_.extra.a) return multiply(prepared(g_.main), g_.addend, g_.out);
-    if (narrow && should_join(type)) return multiply(joined(type), g_.addend, g_.out);
+                        (!g_.addend || holds(format, g_.addend.array.format));
+    if (narrow && !g_.extra.a) return multiply(prepared(g_.main), addend_for(g_.out), g_.out);
+    if (narrow && should_join(type)) return multiply(joined(type), addend_for(g_.out), g_.out);
 
     const bool in_place = format == wide_ && has_aligned_rows(g_.out);
     const Matrix sum = in_place ? g_.out : temporary(g_.out.rows, g_.out.columns, wide_);
-    Matrix addend = g_.addend;
-    if (addend && !adds_directly(operand_type(g_.extra.a ? g_.extra : g_.main), wide_)) {
-      convert(stream_, addend, sum);
-      addend = sum;
-    }
+    Matrix addend = addend_for(sum);
     // The short product first: the long one hides the time to read the sum back.
     if (g_.extra.a) {
       multiply(prepared(g_.extra), addend, sum);
@@ -95,12 +91,15 @@ class GemmRun {
     return fp32;
   }
 
-  bool adds_directly(const Format& type, const Format& result) const {
+  // A bias is spread over `sum` too. cuBLASLt has an epilogue for one, but does not promise to add
+  // it before the result is rounded.
+  Matrix addend_for(const Matrix& sum) {
     const Matrix& addend = g_.addend;
-    if (addend.array.format != result) return false;
-    if (addend.row_stride != 0) return has_aligned_rows(addend);
-    return addend.column_stride == 1 && is_aligned(addend.array) &&
-           type.storage == result.storage && type != fp64;
+    if (!addend || (addend.array.format == sum.array.format && has_aligned_rows(addend))) {
+      return addend;
+    }
+    convert(stream_, addend, sum);
+    return sum;
   }
 
   // Row-major. Padded rows keep odd widths, such as a rank of 1, on the fast kernels.

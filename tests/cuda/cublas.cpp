@@ -30,8 +30,6 @@ struct Operation {
   cublasComputeType_t compute;
   cudaDataType scale;
   int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
-  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
-  const void* bias = nullptr;
 };
 
 struct Preference {
@@ -156,8 +154,6 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
   switch (attribute) {
     case CUBLASLT_MATMUL_DESC_TRANSA: return set(op.transpose_a, value, bytes);
     case CUBLASLT_MATMUL_DESC_TRANSB: return set(op.transpose_b, value, bytes);
-    case CUBLASLT_MATMUL_DESC_EPILOGUE: return set(op.epilogue, value, bytes);
-    case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return set(op.bias, value, bytes);
     default: return CUBLAS_STATUS_NOT_SUPPORTED;
   }
 }
@@ -242,8 +238,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
             "the alignment that its heuristic assumed");
   }
   require(c_data != d_data || c.ld == d.ld, "one layout for C and D in place");
-  const bool biased = op.epilogue == CUBLASLT_EPILOGUE_BIAS;
-  require(!biased || simulator::on_device(op.bias, d.rows * d.element()), "a bias in D's type");
 
   const double alpha = read(op.scale, alpha_data, 0), beta = read(op.scale, beta_data, 0);
   simulator::enqueue([=] {
@@ -251,11 +245,18 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
     const Eigen::MatrixXd x = operand(a, a_data, op.transpose_a == CUBLAS_OP_T, cut);
     const Eigen::MatrixXd y = operand(b, b_data, op.transpose_b == CUBLAS_OP_T, cut);
     const int64_t kept = chosen.id == 66 && chosen.splits > 1 ? k - k % 64 : k;
+    const bool tensor_cores = cut || a.element() == 2;
+    const int64_t block = cut ? 4 : 8;
     for (int64_t j = 0; j < d.columns; ++j) {
       for (int64_t i = 0; i < d.rows; ++i) {
-        double sum = alpha * x.row(i).head(kept).dot(y.col(j).head(kept));
+        double sum = 0;
+        for (int64_t first = 0; first < kept; first += block) {
+          const int64_t terms = std::min(block, kept - first);
+          sum += x.row(i).segment(first, terms).dot(y.col(j).segment(first, terms));
+          if (a.type != CUDA_R_64F) sum = tensor_cores ? simulator::toward_zero(sum) : float(sum);
+        }
+        sum *= alpha;
         if (beta != 0) sum += beta * read(c.type, c_data, i + j * c.ld);
-        if (biased) sum += read(d.type, op.bias, i);
         write(d.type, d_data, i + j * d.ld, sum);
       }
     }

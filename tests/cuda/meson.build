@@ -29,6 +29,14 @@ test_cuda = executable(
 )
 test('cuda', test_cuda, timeout: 1200)
 
+simulated_module = shared_module('simulated-cuda', link_whole: simulated_card, dependencies: fmt)
+test(
+  'cuda commands',
+  find_program('python3'),
+  args: [files('commands_test.py'), program, simulated_module],
+  timeout: 600,
+)
+
 foreach fault, tag : {'overrun': '[product]', 'barrier': '[barrier]', 'transpose': '[product]'}
   test(
     'cuda catches a planted ' + fault,

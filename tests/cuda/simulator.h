@@ -3,6 +3,7 @@
 // A stand-in for a card: its threads are fibers, its stream is a queue that runs only when the host
 // waits, and its memory is unreadable the rest of the time.
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -37,6 +38,12 @@ bool on_device(const void* data, int64_t bytes);
 
 void run_grid(int64_t blocks, int threads, size_t shared_bytes,
               const std::function<void()>& kernel);
+
+/// As tensor cores round their sums.
+inline float toward_zero(double x) {
+  const auto nearest = float(x);
+  return std::fabs(nearest) > std::fabs(x) ? std::nextafter(nearest, 0.0F) : nearest;
+}
 
 // The rest is for the thread that is running.
 

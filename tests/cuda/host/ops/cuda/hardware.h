@@ -116,7 +116,7 @@ template <Storage S>
       const float2 y = all[4 * column + pair % 4].b[pair / 4];
       sum += double{x.x} * y.x + double{x.y} * y.y;
     }
-    c[e] = float(sum);
+    c[e] = simulator::toward_zero(sum);
   }
 }
 

@@ -1,0 +1,76 @@
+"""The real program, with the simulated card as its CUDA module, against itself on the CPU.
+
+The card's memory is unreadable, so this also shows that no command touches it from the host.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+PROGRAM, MODULE = (Path(word).resolve() for word in sys.argv[1:3])
+SIZES = {"vocab_size": 260, "initializer_range": 0.2}
+QWEN = {"model_type": "qwen3", "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+QWEN |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+GPT2 = {"model_type": "gpt2", "n_embd": 12, "n_head": 2, "n_layer": 1}
+
+
+class Commands(unittest.TestCase):
+    def setUp(self):
+        self.root = Path(tempfile.mkdtemp())
+        self.addCleanup(shutil.rmtree, self.root)
+        for folder in ("bin", "lib/guardbit"):
+            (self.root / folder).mkdir(parents=True)
+        shutil.copy(PROGRAM, self.root / "bin")
+        # The program only asks that a driver loads.
+        for name in ("lib/guardbit/libguardbit-cuda.so", "lib/libcuda.so.1"):
+            (self.root / name).symlink_to(MODULE)
+        (self.root / "text.txt").write_text("the quick brown fox jumps over a dog")
+
+    def guardbit(self, command):
+        folders = filter(None, [str(self.root / "lib"), os.environ.get("LD_LIBRARY_PATH")])
+        done = subprocess.run(
+            [self.root / "bin" / PROGRAM.name, *command.split(), "--threads", "1", "--json"],
+            cwd=self.root,
+            env=os.environ | {"LD_LIBRARY_PATH": ":".join(folders)},
+            capture_output=True,
+            text=True,
+        )
+        self.assertEqual(done.returncode, 0, f"{command}\n{done.stderr}")
+        return json.loads(done.stdout)
+
+    def session(self, device, flags):
+        """Trains, branches from a checkpoint, then evaluates and samples what was saved."""
+        on = f"--device {device} --precision fp64"
+        data = "--data text.txt --seq-len 9"
+        trained = self.guardbit(
+            f"train --model config.json {data} --eval-data text.txt --batch 2 --micro-batch 1"
+            f" --steps 2 --save-every 1 --lr 1e-2 {flags} {on} --out {device}"
+        )
+        branch = self.guardbit(f"train --from {device}/checkpoints/step-1 --out {device}-branch")
+        self.assertEqual(branch["fingerprint"], trained["fingerprint"])
+        model = f"--model {device}/model"
+        if "--lora-rank" in flags:
+            model = f"--model config.json --adapter {device}"
+        loss = self.guardbit(f"eval {model} {data} {on}")["loss"]
+        sample = self.guardbit(f"generate {model} --prompt the --max-tokens 4 {on}")
+        return [trained["loss"], trained["eval_loss"], loss, *sample["logprobs"], *sample["ids"]]
+
+    def compare(self, config, flags):
+        (self.root / "config.json").write_text(json.dumps(SIZES | config))
+        on_card, on_cpu = self.session("cuda", flags), self.session("cpu", flags)
+        for found, expected in zip(on_card, on_cpu, strict=True):
+            self.assertAlmostEqual(found, expected, delta=1e-10)
+
+    def test_gpt2_trained_whole_agrees_with_the_cpu(self):
+        self.compare(GPT2, "")
+
+    def test_an_adapter_with_dropout_and_recomputation_agrees_with_the_cpu(self):
+        self.compare(QWEN, "--lora-rank 1 --lora-dropout 0.2 --recompute")
+
+
+unittest.main(argv=sys.argv[:1])
