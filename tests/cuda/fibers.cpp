@@ -1,6 +1,5 @@
 // Runs the threads of a block as fibers, which switch only at barriers and warp instructions.
 
-#include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -11,6 +10,10 @@
 #include <vector>
 
 #include "tests/cuda/simulator.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#endif
 
 namespace guardbit::simulator {
 namespace {

@@ -1,7 +1,6 @@
 // The part of the CUDA runtime that the back end calls, with its rules enforced.
 
 #include <cuda_runtime_api.h>
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -14,6 +13,13 @@
 #include <vector>
 
 #include "tests/cuda/simulator.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, bytes) ((void)(data), (void)(bytes))
+#define ASAN_UNPOISON_MEMORY_REGION(data, bytes) ((void)(data), (void)(bytes))
+#endif
 
 struct CUevent_st {
   int64_t after = 0;  // This much work comes before it.
