@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -182,6 +183,13 @@ class Processes {
 }  // namespace
 
 void launch(const std::vector<std::string>& arguments, int ranks, std::string_view device) {
+  const int most = std::max(64, int(std::thread::hardware_concurrency()));
+  if (ranks > most) {
+    refuse(
+        "{} ranks are more than the {} that are started on one host. Use mpirun or srun, or a "
+        "smaller --fsdp, which gives the same bits.",
+        ranks, most);
+  }
   const bool on_cpu = device == "cpu";
   detail::find_module(on_cpu ? "mpi" : "nccl");
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};

@@ -125,7 +125,7 @@ double block_bytes(const ModelConfig& c, const Formats& f, int64_t tp) {
   const int64_t attention = 2 * q + 2 * kv + (c.family == Family::qwen3 ? q + kv : 0);
   const int64_t mlp = (c.family == Family::gpt2 ? 1 : 2) * c.mlp_width;
   return double(2 * c.width * element_bytes(f.residual) +
-                (attention + mlp) / tp * element_bytes(f.compute));
+                ceil_div(attention + mlp, tp) * element_bytes(f.compute));
 }
 
 Passing add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe,
@@ -139,7 +139,7 @@ Passing add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& rec
     if (training) memory.activations += s.recompute ? input : kept;
     // The activation's result and three gradients, or with nothing kept, the block itself.
     const double passing =
-        tokens * double((4 * c.mlp_width / s.tp + 4 * c.width) * element_bytes(f.compute));
+        tokens * double((4 * ceil_div(c.mlp_width, s.tp) + 4 * c.width) * element_bytes(f.compute));
     largest_block = std::max(largest_block, training ? passing + (s.recompute ? kept : 0) : kept);
   }
 

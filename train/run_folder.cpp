@@ -116,6 +116,10 @@ void RunFolder::clear(const std::vector<std::string>& inputs) const {
 void RunFolder::begin(const RunInfo& info, int64_t step) const {
   write_run_info(path_ / "run.json", info);
   fs::remove(path_ / "summary.json");
+  std::error_code absent;
+  for (const fs::path& path : fs::directory_iterator(path_ / "checkpoints", absent)) {
+    if (path == OutputFolder::draft_of(path.parent_path() / path.stem())) fs::remove_all(path);
+  }
   std::string kept;
   std::ifstream metrics(path_ / "metrics.jsonl");
   for (std::string line; std::getline(metrics, line);) {

@@ -44,7 +44,7 @@ class RunFolder {
 
   /// Removes what an earlier run wrote, and nothing else. Refuses if one of `inputs` is among it.
   void clear(const std::vector<std::string>& inputs) const;
-  /// Writes run.json, and cuts the metrics back to `step`.
+  /// Writes run.json, cuts the metrics back to `step`, and removes half-written checkpoints.
   void begin(const RunInfo& info, int64_t step) const;
   void append(const StepRecord& record) const;
   /// Removes all but the newest `keep` checkpoints; none, if that is 0.

@@ -100,8 +100,8 @@ void release_until(Stream& stream, int64_t count) {
 }
 
 // Piece r of `receives` gets what rank r has for this one in `sends`.
-ncclResult_t transfer(ncclComm_t comm, cudaStream_t handle, double kind, std::vector<Piece> sends,
-                      std::vector<Piece> receives) {
+ncclResult_t transfer(ncclComm_t comm, cudaStream_t handle, double kind,
+                      const std::vector<Piece>& sends, const std::vector<Piece>& receives) {
   require_ready(comm);
   rule(!comm->finalised, "a communicator was used after ncclCommFinalize");
   Stream* stream = side_stream(handle);
@@ -196,7 +196,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
-  *stream = static_cast<cudaStream_t>(static_cast<void*>(&state().streams.emplace_back()));
+  *stream = reinterpret_cast<cudaStream_t>(&state().streams.emplace_back());
   return cudaSuccess;
 }
 

@@ -149,13 +149,13 @@ TEST_CASE("a tied weight has one owner, one gradient and one optimizer state") {
 TEST_CASE("the norm counts a split gradient's parts, and a replicated one once") {
   Pair model;
   set(model.up.weight, {0, 0});
-  set(model.down.weight, {0.25, 0.5});
+  set(model.down.weight, {1.0 / 4, 1.0 / 3});
   const Recipe recipe("fp32");
   Shards shards(model, model.plan, recipe, rank_device(), mesh(GENERATE(1, 2), GENERATE(1, 2)));
-  backward(shards, recipe, [&] { return model.down(model.up(on_device({1}, {1, 1}))) * 8.0; });
-  CHECK(gradient_of(shards, model.up.weight) == Values{2, 4});
-  CHECK(gradient_of(shards, model.down.bias) == Values{8});
-  CHECK(norm_of(shards) == std::sqrt(2.0 * 2 + 4 * 4 + 8 * 8));
+  backward(shards, recipe, [&] { return model.down(model.up(on_device({1}, {1, 1}))) * 12.0; });
+  CHECK(gradient_of(shards, model.up.weight) == Values{3, 4});
+  CHECK(gradient_of(shards, model.down.bias) == Values{12});
+  CHECK(norm_of(shards) == 13);
 }
 
 TEST_CASE("LoRA's replicated factor gets the whole gradient, and a split bias is added once") {

@@ -117,7 +117,7 @@ def processes_in(folder):
 
 @pytest.mark.parametrize("seed", range(TRIALS))
 def test_a_killed_job_ends_promptly_and_resumes_on_another_mesh(guardbit, tmp_path, seed):
-    draw, steps = random.Random(seed), 24
+    draw, steps = random.Random(seed), 60
     tp, (before, after) = draw.choice([1, 1, 2]), draw.sample([1, 2, 3, 4], 2)
     if before * tp == 1:
         before, after = after, before
@@ -138,7 +138,7 @@ def test_a_killed_job_ends_promptly_and_resumes_on_another_mesh(guardbit, tmp_pa
         return file.read_text().count("\n") if file.exists() else 0
 
     # Some moments fall in the start, and the rest anywhere in a step or its save.
-    moment = max(0, draw.randrange(-2, steps // 2))
+    moment = max(0, draw.randrange(-2, 12))
     while len(victims := ranks()) < before * tp and job.poll() is None:
         time.sleep(0.005)
     while steps_done() < moment and job.poll() is None:
@@ -156,6 +156,7 @@ def test_a_killed_job_ends_promptly_and_resumes_on_another_mesh(guardbit, tmp_pa
     again = ["train", "--resume", "--save-every", 0] if (out / "run.json").exists() else flags
     assert guardbit(*again, "--out", out, "--fsdp", after)["fingerprint"] == unbroken["fingerprint"]
     assert metrics(out) == metrics(tmp_path / "unbroken")
+    assert not any(out.glob("checkpoints/*.partial"))
 
 
 @pytest.fixture
