@@ -17,6 +17,9 @@ dependencies:
   - libutf8proc
   - libcurl
   - openssl
+  # libcurl's pkg-config file needs these two.
+  - zlib
+  - zstd
   - xxhash
   - libiconv
   - openmpi
