@@ -1,7 +1,7 @@
 // The commands that use a model or a device without training: eval, generate, merge, tokenize and
 // selftest.
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 

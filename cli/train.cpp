@@ -1,6 +1,6 @@
 // The commands train and plan.
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <csignal>
 #include <nlohmann/json.hpp>

@@ -1,7 +1,7 @@
 #include "models/adapter.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <pcre2.h>
 
 #include <algorithm>

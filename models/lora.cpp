@@ -1,6 +1,6 @@
 #include "models/lora.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <set>

@@ -1,6 +1,6 @@
 #include "ops/selftest.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <exception>
 

@@ -1,7 +1,7 @@
 #include "models/hub.h"
 
 #include <arpa/inet.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 #include <sys/socket.h>
 #include <unistd.h>

@@ -2,7 +2,7 @@
 
 // Very small models of each family, for any suite.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <string>
