@@ -49,14 +49,18 @@ class Bench:
     def speed(self) -> None:
         job = ["--lora-rank=8", f"--seq-len={LENGTH}", f"--steps={self.args.steps + 1}"]
         ours = [*job, "--precision=fp32", f"--micro-batch={ROWS}"]
-        with ThreadPoolExecutor(2) as pool:
-            apart = sum(s["rate"] for s in pool.map(self.train, [[*ours, f"--batch={ROWS}"]] * 2))
-        sharded = self.train([*ours, f"--batch={2 * ROWS}", "--fsdp=2"])["rate"]
+        apart = sharded = peer = 0.0
+        # Other work on the machine only ever slows a turn down, so each gets its best.
+        for _ in range(self.args.rounds):
+            with ThreadPoolExecutor(2) as pool:
+                runs = pool.map(self.train, [[*ours, f"--batch={ROWS}"]] * 2)
+            apart = max(apart, sum(run["rate"] for run in runs))
+            sharded = max(sharded, self.train([*ours, f"--batch={2 * ROWS}", "--fsdp=2"])["rate"])
+            peer = max(peer, self.pytorch(job))
         print("| LoRA in fp32, one thread a process | Tokens/s | `--fsdp 2` over it |")
         print("|---|---|---|")
         print(f"| Guardbit, `--fsdp 2` | {sharded:.0f} | |")
         print(f"| Guardbit, two separate runs side by side | {apart:.0f} | {sharded / apart:.2f} |")
-        peer = self.pytorch(job)
         print(f"| PyTorch FSDP2 over gloo, 2 ranks | {peer:.0f} | {sharded / peer:.2f} |\n")
 
     def memory(self) -> None:
@@ -82,7 +86,8 @@ def main() -> None:
     parser.add_argument("--guardbit", default="build/guardbit")
     parser.add_argument("--config", type=Path, default=HERE / "smollm2-135m.json")
     parser.add_argument("--only", choices=["speed", "memory"])
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
+    parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
+    parser.add_argument("--rounds", type=int, default=2, help="turns that each contender takes")
     parser.add_argument("--meshes", nargs="+", default=["1x1", "4x1"], metavar="FSDPxTP")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -29,7 +29,7 @@ void check(int status, const char* doing) {
 }
 
 // One collective, as a message to and from each peer. Unlike MPI_Iallgather's rounds, these all
-// start at once and need no further calls to move on, and the one that is late names its rank.
+// start at once, and the one that is late names its rank.
 struct Messages {
   std::vector<MPI_Request> requests;
   std::vector<int> peers;  // As the whole job numbers them.
