@@ -33,22 +33,25 @@ constexpr int not_found = 127;
 
 // Open MPI's settings for one host, with perhaps more ranks than cores and several threads a rank.
 // Each yields to one that the user has set, and other MPIs ignore them.
-const Variables one_host{{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
-                         {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
-                         {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
-                         {"OMPI_MCA_hwloc_base_binding_policy", "none"},
-                         {"OMPI_MCA_pml", "ob1"},
-                         {"OMPI_MCA_btl", "self,vader"},
-                         {"OMPI_MCA_osc", "sm"},
-                         {"OMPI_MCA_plm", "isolated"},
-                         {"OMPI_MCA_ras", "^slurm"},
-                         {"OMPI_MCA_mpi_yield_when_idle", "1"},
-                         {"OMPI_MCA_orte_execute_quiet", "1"},
-                         {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
-                         {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
-                         {"PRTE_MCA_hwloc_default_binding_policy", "none"},
-                         // Or hwloc would spend its time probing for OpenCL and other devices.
-                         {"HWLOC_PLUGINS_PATH", "/dev/null"}};
+const Variables one_host{
+    {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
+    {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+    {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
+    {"OMPI_MCA_hwloc_base_binding_policy", "none"},
+    {"OMPI_MCA_pml", "ob1"},
+    {"OMPI_MCA_btl", "self,vader"},
+    {"OMPI_MCA_osc", "sm"},
+    {"OMPI_MCA_plm", "isolated"},
+    {"OMPI_MCA_ras", "^slurm"},
+    {"OMPI_MCA_mpi_yield_when_idle", "1"},
+    {"OMPI_MCA_orte_execute_quiet", "1"},
+    // On a busy host, a rank that ended well can be gone before its farewell is read.
+    {"OMPI_MCA_orte_allowed_exit_without_sync", "1"},
+    {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+    {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
+    {"PRTE_MCA_hwloc_default_binding_policy", "none"},
+    // Or hwloc would spend its time probing for OpenCL and other devices.
+    {"HWLOC_PLUGINS_PATH", "/dev/null"}};
 
 constexpr std::array ending_signals{SIGINT, SIGTERM, SIGHUP};
 std::atomic<int> signals_caught = 0;

@@ -53,8 +53,8 @@ class Job {
   void start(const std::string& arguments, const std::string& launcher = {}) {
     const fs::path program = fs::read_symlink("/proc/self/exe").parent_path() / "../../guardbit";
     const std::string line =
-        fmt::format("cd '{}' && exec {} '{}' {} --json >out 2>err", scratch_.path().string(),
-                    launcher, program.string(), arguments);
+        fmt::format("cd '{}' && export TMPDIR=$PWD && exec {} '{}' {} --json >out 2>err",
+                    scratch_.path().string(), launcher, program.string(), arguments);
     pid_ = fork();
     if (pid_ != 0) return;
     std::signal(SIGINT, SIG_DFL);
