@@ -41,13 +41,26 @@ deps = [
 sources = []
 subdir('engine')
 subdir('ops')
+core = static_library('guardbit-core', sources, include_directories: root, dependencies: deps)
 subdir('ops/cuda')
+
+sources = []
 subdir('dist')
 subdir('models')
 subdir('train')
-
-library = static_library('guardbit', sources, include_directories: root, dependencies: deps)
-guardbit = declare_dependency(link_with: library, include_directories: root, dependencies: deps)
+library = static_library(
+  'guardbit',
+  sources,
+  include_directories: root,
+  dependencies: deps,
+  # Optimising instrumented code is slow, and the tests spend their time in the core.
+  override_options: get_option('b_sanitize') == 'none' ? [] : ['optimization=0'],
+)
+guardbit = declare_dependency(
+  link_with: [library, core],
+  include_directories: root,
+  dependencies: deps,
+)
 
 subdir('cli')
 program = executable(

@@ -1,4 +1,4 @@
-foreach name : ['commands', 'training']
+foreach name : ['commands', 'releases', 'training']
   test(
     name,
     find_program('python3'),

@@ -1,0 +1,47 @@
+"""What a release saved, and the flags that it had, must work in every later one."""
+
+import shutil
+from pathlib import Path
+
+from support import ProgramTest
+
+RELEASED_FLAGS = {
+    "train": "model tokenizer adapter data eval-data eval-every encoding template seq-len no-shuffle "
+    "batch micro-batch steps epochs lr min-lr schedule warmup betas eps weight-decay clip seed "
+    "lora-rank lora-alpha lora-targets lora-dropout modules-to-save precision device threads "
+    "recompute fsdp tp timeout out overwrite save-every keep resume from json config",
+    "eval": "model tokenizer adapter data encoding template seq-len batch micro-batch seed "
+    "precision device threads fsdp tp reference logprobs json config",
+    "generate": "model tokenizer adapter template prompt max-tokens temperature seed precision "
+    "device threads json config",
+    "merge": "model tokenizer adapter seed precision threads out overwrite dtype json config",
+    "tokenize": "model tokenizer data encoding threads json config",
+    "plan": "model precision lora-rank fsdp tp card-memory json config",
+    "selftest": "device threads filter json config",
+}
+
+
+class Releases(ProgramTest):
+    def test_no_flag_has_gone(self):
+        for command, flags in RELEASED_FLAGS.items():
+            words = self.call(f"{command} --help")[0].split()
+            self.assertEqual([flag for flag in flags.split() if f"--{flag}" not in words], [])
+
+    def test_a_run_in_format_1_opens_whole(self):
+        """It was saved by two ranks, and its base is drawn from the seed."""
+        shutil.copytree(Path(__file__).parent / "format-1", self.folder, dirs_exist_ok=True)
+        saved, steps = self.read("run/summary.json"), self.metrics()
+        adapter = self.tensors("run/adapter/adapter_model.safetensors")
+
+        measure = (
+            "eval --adapter run --data text.txt --seq-len 8 --precision fp16-mixed,frozen=int8"
+        )
+        # A later release may order its sums differently, and so move a rounding to fp16.
+        self.assertAlmostEqual(
+            self.result(measure)["loss"], saved["eval_loss"], delta=saved["eval_loss"] * 2**-11
+        )
+        shutil.rmtree(self.folder / "run/adapter")
+        self.result("train --resume --out run --fsdp 1")
+        self.assertEqual(self.tensors("run/adapter/adapter_model.safetensors"), adapter)
+        self.result("train --resume --out run --steps 4")
+        self.assertEqual(self.metrics()[:-1], steps)
