@@ -51,7 +51,8 @@ def main() -> None:
     write_data(folder)
 
     print("Training tiny from scratch on sentences about animals ...", flush=True)
-    flags = "--data corpus.txt --seq-len 64 --batch 4 --steps 520 --warmup 30 --lr 1e-3 --precision fp32"
+    flags = "--data corpus.txt --seq-len 64 --batch 4 --steps 520 --warmup 30"
+    flags += " --lr 1e-3 --precision fp32"
     base = guardbit(program, folder, f"train --model tiny {flags} --out base")
     assert base is not None
     print(f"  loss {base['first_loss']:.2f} -> {base['loss']:.2f}\n")

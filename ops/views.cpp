@@ -14,7 +14,8 @@ using detail::index_data;
 using detail::kernels;
 
 template <class Forward, class Gradient>
-Tensor view(std::string_view name, const Tensor& x, Forward forward, Gradient gradient) {
+Tensor view(std::string_view name, const Tensor& x, const Forward& forward,
+            const Gradient& gradient) {
   return apply({.name = name,
                 .output = Role::stored,
                 .forward = [=](const Call& c) { return Tensors{forward(c.inputs[0])}; },

@@ -50,7 +50,7 @@ void find_exports(Settings& s) {
 
 std::optional<LoraOptions> attach_adapter(Transformer& model, Settings& s) {
   if (!s.adapter.empty()) {
-    const LoraOptions found = load_adapter(model, s.adapter);
+    LoraOptions found = load_adapter(model, s.adapter);
     const bool differs =
         (s.lora_rank != 0 && s.lora_rank != found.rank) ||
         s.lora_alpha.value_or(found.alpha) != found.alpha ||
@@ -75,8 +75,8 @@ std::optional<LoraOptions> attach_adapter(Transformer& model, Settings& s) {
     return std::nullopt;
   }
   if (!s.lora_alpha) s.lora_alpha = 2.0 * double(s.lora_rank);
-  const LoraOptions options{s.lora_rank, *s.lora_alpha, s.lora_dropout, s.lora_targets,
-                            s.modules_to_save};
+  LoraOptions options{s.lora_rank, *s.lora_alpha, s.lora_dropout, s.lora_targets,
+                      s.modules_to_save};
   add_lora(model, options, Seed{uint64_t(s.seed)}.with("lora"));
   return options;
 }
