@@ -9,7 +9,8 @@ RELEASED_FLAGS = {
     "train": "model tokenizer adapter data eval-data eval-every encoding template seq-len "
     "no-shuffle batch micro-batch steps epochs lr min-lr schedule warmup betas eps weight-decay "
     "clip seed lora-rank lora-alpha lora-targets lora-dropout modules-to-save precision "
-    "device threads recompute fsdp tp timeout out overwrite save-every keep resume from json config",
+    "device threads recompute fsdp tp timeout out overwrite save-every keep resume from "
+    "json config",
     "eval": "model tokenizer adapter data encoding template seq-len batch micro-batch seed "
     "precision device threads fsdp tp reference logprobs json config",
     "generate": "model tokenizer adapter template prompt max-tokens temperature seed precision "
