@@ -203,8 +203,12 @@ int tokenize_command(Options& o) {
   Settings& s = o.settings;
   set_up(s);
   const std::string text = read_text(s.data, s.encoding);
-  // `tiny` fits any tokenizer, so with it --tokenizer stands alone.
-  ModelSpec spec = find_model(s.model.empty() ? "tiny" : s.model, Fetch::tokenizer);
+  if (s.tokenizer.empty() && !s.model.empty() && fs::exists(fs::path(s.model) / "tokenizer.json")) {
+    s.tokenizer = s.model;
+  }
+  // Ids do not depend on the model, and `tiny` fits any tokenizer.
+  const bool stands_alone = s.model.empty() || !s.tokenizer.empty();
+  ModelSpec spec = find_model(stands_alone ? "tiny" : s.model, Fetch::tokenizer);
   const std::vector<int32_t> ids = find_tokenizer(spec, s.tokenizer).encode(text);
   o.json ? fmt::print("{{\"ids\":[{}]}}\n", fmt::join(ids, ","))
          : fmt::print("{}\n", fmt::join(ids, " "));

@@ -75,8 +75,10 @@ class Pool {
       munmap(mapping.first, remove(mapping.first));
       return true;
     });
-    const int64_t size = round_up(std::max<int64_t>(bytes, 256 << 20), 2 << 20);
-    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    // Large, so that the untouched end is the worst fit, and is taken only when no hole will do.
+    const int64_t size = round_up(std::max(bytes, host_memory_limit() / 4), 2 << 20);
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) out_of_memory(bytes);
     madvise(start, size, MADV_HUGEPAGE);
     mappings_[static_cast<char*>(start)] = size;
