@@ -17,11 +17,12 @@ dependencies:
   - libutf8proc
   - libcurl
   - openssl
-  # libcurl's pkg-config file needs these two.
   - zlib
+  # libcurl's pkg-config file needs this.
   - zstd
   - xxhash
   - libiconv
+  - libarchive
   - openmpi
   - catch2=2
   - benchmark

@@ -41,6 +41,8 @@ if not get_option('engine_only')
     dependency('libcrypto'),
     dependency('libxxhash'),
     dependency('iconv'),
+    dependency('libarchive'),
+    dependency('zlib'),
   ]
 endif
 

@@ -6,6 +6,7 @@ past its bound:
 """
 
 import argparse
+import gzip
 import itertools
 import json
 import os
@@ -56,7 +57,7 @@ def measure(program: Path, command: str, cap: int = resource.RLIM_INFINITY) -> C
 def write(name: str, *parts: str | bytes | Iterable[str]) -> None:
     """In pieces, because a child's peak memory starts from this process's."""
     Path(name).parent.mkdir(exist_ok=True)
-    with open(name, "wb") as file:
+    with gzip.open(name, "wb", 1) if name.endswith(".gz") else open(name, "wb") as file:
         for part in parts:
             for piece in [part] if isinstance(part, str | bytes) else part:
                 file.write(piece.encode() if isinstance(piece, str) else piece)
@@ -67,22 +68,66 @@ def repeated(text: str, count: int) -> Iterator[str]:
     return (text * min(step, count - done) for done in range(0, count, step))
 
 
+def falling_back(words: list[str]) -> dict[str, object]:
+    """A tokenizer in the form of Llama 2's, to which a whole file is one word."""
+    starts = {f"▁{word}"[:n] for word in words for n in range(2, len(word) + 2)}
+    merges = [[start[:-1], start[-1]] for start in sorted(starts)]
+    tokens = {*(f"<0x{byte:02X}>" for byte in range(256)), *starts, *"".join(starts)}
+    vocabulary = {token: number for number, token in enumerate(sorted(tokens))}
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    return {
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace],
+        },
+        "model": {"byte_fallback": True, "vocab": vocabulary, "merges": merges},
+    }
+
+
 def scaling(program: Path, tokenizer: str) -> bool:
     words = (ROOT / "docs/architecture.md").read_text().replace('"', "").split()
     lines = [" ".join(random.Random(i).choices(words, k=12)) for i in range(2000)]
     rows = [{"instruction": a, "output": b} for a, b in itertools.pairwise(lines)]
+    turns = [[{"from": "human", "value": a}, {"from": "gpt", "value": a}] for a in lines]
+    ids = {"input_ids": list(range(1000, 1030)), "labels": [-100] * 20 + list(range(1020, 1030))}
+    listed = "".join(json.dumps(row) + "," for row in rows)
+    jsonl = "".join(json.dumps(row) + "\n" for row in rows)
+    cells = "".join(f'"0": "{line}", ' for line in lines[:1000])
+    # A file's name and flags, and its parts. Every second part is repeated.
     kinds = {
-        "data.txt": ("", "\n".join(lines), ""),
-        "data.json": ("[", "".join(json.dumps(row) + "," for row in rows), '{"text": "x"}]'),
-        "data.jsonl": ("", "".join(json.dumps(row) + "\n" for row in rows), ""),
-        "data.csv": ("instruction,output\n", "".join(f'"{a}","{a}"\n' for a in lines), ""),
-        "data.bin": ("", "ab" * 1000, ""),
+        "text": ("data.txt", "", "\n".join(lines)),
+        "text, with byte fallback": ("data.txt --tokenizer fallback.json", "", "\n".join(lines)),
+        "JSON": ("data.json", "[", listed, '{"text": "x"}]'),
+        "JSON, under a key, with NaN": (
+            "data.json",
+            '{"data": [',
+            listed.replace("{", '{"input": NaN, '),
+            '{"text": "x"}]}',
+        ),
+        "JSON, in columns": (
+            "data.json",
+            '{"prompt": {',
+            cells,
+            '"1": 1}, "completion": {',
+            cells,
+            '"1": 1}}',
+        ),
+        "JSONL": ("data.jsonl", "", jsonl),
+        "JSONL, gzip": ("data.jsonl.gz", "", jsonl),
+        "JSONL, `--eval-split`": ("data.jsonl --eval-split 1e-5", "", jsonl),
+        "ShareGPT": ("data.jsonl", "", "".join(json.dumps({"conversations": t}) for t in turns)),
+        "`input_ids`": ("data.jsonl", "", json.dumps(ids) + "\n"),
+        "documents": ("data.jsonl", "", json.dumps({"text": " ".join(lines)}) + "\n"),
+        "CSV": ("data.csv", "instruction,output\n", "".join(f'"{a}","{a}"\n' for a in lines)),
+        "`.bin`": ("data.bin", "", "ab" * 1000),
     }
+    write("fallback.json", json.dumps(falling_back(words)))
 
-    def cost(name: str, *parts: str | Iterable[str]) -> Cost:
+    def cost(data: str, *parts: str | Iterable[str]) -> Cost:
+        name = data.split()[0]
         write(name, *parts)
         # Short rows, so that the one step costs next to nothing.
-        flags = f"--seq-len 32 --template none --tokenizer {tokenizer} --data {name}"
+        flags = f"--seq-len 32 --template none --tokenizer {tokenizer} --data {data}"
         result = measure(program, f"{TRAIN} {flags}")
         os.remove(name)
         if result.status != 0:
@@ -95,14 +140,19 @@ def scaling(program: Path, tokenizer: str) -> bool:
     )
     print("| File | 10 MB | 100 MB | Ratio | Memory over size, at 100 MB |\n|---|---|---|---|---|")
     passed = True
-    for name, (head, body, tail) in kinds.items():
-        count = 10 * MB // len(body.encode())
-        small, large = (cost(name, head, repeated(body, n), tail) for n in (count, 10 * count))
-        short, long = small.seconds - base.seconds, large.seconds - base.seconds
-        memory = (large.memory - base.memory) / (10 * count * len(body.encode()))
+    for kind, (data, *parts) in kinds.items():
+        size = len("".join(parts[1::2]).encode())
+        count = 10 * MB // size
+        small, large = (
+            cost(data, *(repeated(part, n if i % 2 else 1) for i, part in enumerate(parts) if part))
+            for n in (count, 10 * count)
+        )
+        start = cost(data, lines[:5]) if "--tokenizer" in data else base
+        short, long = small.seconds - start.seconds, large.seconds - start.seconds
+        memory = (large.memory - start.memory) / (10 * count * size)
         # A time below the noise of starting up gives no ratio.
         ratio = f"{long / short:.1f}" if short > 0.1 else ""
-        print(f"| `{Path(name).suffix}` | {short:.2f} s | {long:.2f} s | {ratio} | {memory:.2f} |")
+        print(f"| {kind} | {short:.2f} s | {long:.2f} s | {ratio} | {memory:.2f} |")
         passed &= long <= 12 * max(short, 0.1) and memory <= 3
 
     print("\n| One word of a million letters | Time |\n|---|---|")
@@ -148,6 +198,20 @@ def past_limits() -> Iterator[tuple[str, str]]:
     command = data("data.txt")
     sized("data.txt", 2**32 + 1)
     yield "a data file", command
+    write("data.packed", *[gzip.compress(b"a\n" * 2**24)] * 1000)
+    yield "a gzip file", f"{TRAIN} --tokenizer words.json --data data.packed"
+    # A frame of blocks that each repeat one byte 128 Ki times, as RFC 8878 has them.
+    write("data.packed", b"\x28\xb5\x2f\xfd\x00\x58", b"\x02\x00\x10a" * 2**20, b"\x01\x00\x00")
+    yield "a zstd file", f"{TRAIN} --tokenizer words.json --data data.packed"
+    yield (
+        "a row under a key",
+        data("data.json", '{"data": [{"text": "', repeated("a ", 50 * MB), '"}]}'),
+    )
+    yield (
+        "a cell of a column",
+        data("data.json", '{"text": {"0": "', repeated("a ", 50 * MB), '"}}'),
+    )
+    yield "ids in a row", data("data.jsonl", '{"input_ids": [', repeated("1,", 50 * MB), "1]}")
     yield "a row of JSON", data("data.jsonl", '{"text": "', repeated("a ", 50 * MB), '"}')
     yield "a row of JSON, all lists", data("data.jsonl", '{"x": [', repeated("[],", 30 * MB))
     yield "a row of CSV", data("data.csv", 'text\n"', repeated("a\n", 50 * MB))

@@ -64,8 +64,10 @@ void print_table(const Comparison& c) {
 int compare_command(Options& o) {
   if (o.out.empty()) o.out = unused_run_folder();
   const CompareRequest request{o, split_recipes(o.recipes), o.seeds};
-  const std::optional<Member> member = join_or_launch(o, settings_of(request));
+  const Settings asked = settings_of(request);
+  const std::optional<Member> member = join_or_launch(o, asked);
   if (!member) return 0;
+  if (member->mesh.leads()) show_rows(o, asked, Purpose::training);
 
   std::string name;
   int64_t begun = 0, steps = 0;

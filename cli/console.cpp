@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 namespace guardbit::cli {
 namespace {
@@ -28,6 +29,10 @@ void say(std::string_view line) {
   if (quiet) return;
   clear_status();
   fmt::print(stderr, "{}\n", line);
+}
+
+void print_json(const Json& json) {
+  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 void show_status(std::string_view line) {

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "models/json.h"
+
 namespace guardbit::cli {
 
 /// For every rank but the first: nothing is shown from now on.
@@ -12,6 +14,9 @@ void keep_quiet();
 
 /// A line that stays.
 void say(std::string_view line);
+
+/// A result, on standard output. Bytes that are not UTF-8 are written as U+FFFD.
+void print_json(const Json& json);
 
 /// A line that the next one replaces on a terminal. In a log, one is kept every few seconds.
 void show_status(std::string_view line);

@@ -22,6 +22,7 @@ int diagnose_command(Options& o) {
   DiagnoseRequest request{.run = o, .on_progress = show_status};
   if (o.has("reference")) request.reference = o.reference;
   if (o.has("tolerance")) request.tolerance = o.tolerance;
+  if (o.show != 0) show_rows(o, settings_of(request), Purpose::training);
   const Diagnosis diagnosis = diagnose(request);
   clear_status();
   fmt::print("{}", o.json ? diagnosis.json() : diagnosis.text());

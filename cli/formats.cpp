@@ -2,6 +2,7 @@
 
 #include "lab/formats.h"
 
+#include <cfenv>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
@@ -31,13 +32,22 @@ void print(const Table& table) {
 std::string brief(double x) { return fmt::format("{:.5g}", x); }
 std::string percent(double share) { return fmt::format("{:.3g}%", 100 * share); }
 
-double number_from(const std::string& text) {
+double number_from(const std::string& text, int direction = FE_TONEAREST) {
   char* end = nullptr;
+  std::fesetround(direction);
   const double number = std::strtod(text.c_str(), &end);
+  std::fesetround(FE_TONEAREST);
   if (text.empty() || *end != '\0') {
     refuse("--round: \"{}\" is not a number. Write it as 0.1, 1e-8, 0x1p-14, inf or nan.", text);
   }
   return number;
+}
+
+// The nearest double may be a tie of a narrower format, which the text was not. The neighbour whose
+// last bit is odd never is, so rounding it gives what one rounding of the text would.
+double rounded_to_odd(const std::string& text) {
+  const double below = number_from(text, FE_DOWNWARD);
+  return math::to_bits(below) % 2 == 1 ? below : number_from(text, FE_UPWARD);
 }
 
 Table describe(const std::vector<Format>& formats, Json& json) {
@@ -62,12 +72,18 @@ Table describe(const std::vector<Format>& formats, Json& json) {
 }
 
 Table round_all(const std::vector<Format>& formats, const Options& o, Json& json) {
-  std::vector<double> numbers(o.numbers.size());
-  std::transform(o.numbers.begin(), o.numbers.end(), numbers.begin(), number_from);
   Table table{{"format", "number", "rounds to", "error", "bits", ""}};
   for (size_t i = 0; i < formats.size(); ++i) {
+    const bool is_double = formats[i].fraction_bits == fp64.fraction_bits;
+    std::vector<double> numbers;
+    numbers.reserve(o.numbers.size());
+    for (const std::string& text : o.numbers) {
+      numbers.push_back(is_double ? number_from(text) : rounded_to_odd(text));
+    }
     Json& entry = json["formats"][i];
-    for (const RoundedNumber& r : round_numbers(numbers, formats[i], {uint64_t(o.settings.seed)})) {
+    auto text = o.numbers.begin();
+    for (RoundedNumber& r : round_numbers(numbers, formats[i], {uint64_t(o.settings.seed)})) {
+      r.given = number_from(*text++);
       const double error = r.value == r.given ? 0 : std::fabs((r.value - r.given) / r.given);
       table.push_back({std::string(formats[i].name), fmt::to_string(r.given),
                        fmt::to_string(r.value), std::isfinite(error) ? percent(error) : "", r.bits,

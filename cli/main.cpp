@@ -12,11 +12,12 @@ namespace {
 
 // `plan` takes all of these, so that a command can be checked by changing its first word.
 constexpr std::string_view training_flags =
-    "model tokenizer adapter data eval-data eval-every encoding template seq-len no-shuffle batch "
-    "micro-batch steps epochs lr min-lr schedule warmup betas eps weight-decay clip seed lora-rank "
-    "lora-alpha lora-targets lora-dropout modules-to-save precision device threads fsdp tp timeout "
-    "recompute observe out "
-    "overwrite save-every keep resume from profile json";
+    "model tokenizer adapter data eval-data eval-split eval-every encoding columns template "
+    "template-date seq-len show no-shuffle batch micro-batch steps epochs lr min-lr schedule "
+    "warmup "
+    "betas eps weight-decay clip seed lora-rank lora-alpha lora-targets lora-dropout "
+    "modules-to-save precision device threads fsdp tp timeout recompute observe out overwrite "
+    "save-every keep dtype resume from profile json";
 
 constexpr std::array commands{
     Command{"train", "Train a model, or a LoRA adapter for it",
@@ -25,20 +26,27 @@ constexpr std::array commands{
     Command{
         "eval", "Measure loss and perplexity",
         "--model openai-community/gpt2 --data text.txt --precision int8 --reference fp32",
-        "model tokenizer adapter data encoding template seq-len batch micro-batch seed precision "
-        "device threads fsdp tp timeout reference logprobs profile json",
+        "model tokenizer adapter data encoding columns template template-date seq-len show batch "
+        "micro-batch seed precision device threads fsdp tp timeout reference logprobs profile json",
         eval_command},
-    Command{"generate", "Answer or continue a prompt",
-            "--adapter runs/1 --prompt \"Name a colour.\"",
-            "model tokenizer adapter template prompt max-tokens temperature seed precision device "
-            "threads profile json",
-            generate_command},
+    Command{
+        "generate", "Answer or continue a prompt, or answer each row of a file",
+        "--adapter runs/1 --prompt \"Name a colour.\"",
+        "model tokenizer adapter data encoding columns template template-date show prompt system "
+        "max-tokens temperature top-k top-p repetition-penalty seed precision device threads "
+        "out overwrite profile json",
+        generate_command},
     Command{"merge", "Fold an adapter into its model", "--adapter runs/1 --out merged",
             "model tokenizer adapter seed precision threads out overwrite dtype json",
             merge_command},
     Command{"tokenize", "Print the token ids of a text file",
             "--model openai-community/gpt2 --data text.txt",
             "model tokenizer data encoding threads json", tokenize_command},
+    Command{
+        "rows", "Write a file's rows as token ids, or as messages for the model's own template",
+        "--model HuggingFaceTB/SmolLM2-135M-Instruct --data sharegpt.json --out messages.jsonl",
+        "model tokenizer adapter data encoding columns template template-date out overwrite json",
+        rows_command},
     Command{"formats", "Describe number formats, round numbers, or measure a model's weights",
             "e4m3 mxfp4 --round 0.1 500", "model round seed threads json", formats_command},
     Command{"plan", "Show a run's formats, warnings and memory, from config.json alone",

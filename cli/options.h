@@ -15,10 +15,11 @@ struct Options : TrainRequest {
   bool profile = false;
   std::string reference, logprobs;
   double tolerance = 0;
-  std::string prompt;
-  int64_t max_tokens = 128;
-  double temperature = 0;
-  std::string dtype = "fp32";
+  std::string prompt, system;
+  /// Those that are not given come from the model's generation_config.json.
+  int64_t max_tokens = 0, top_k = 0;
+  double temperature = 0, top_p = 0, repetition_penalty = 0;
+  int64_t show = 0;
   std::string filter;
   std::vector<std::string> formats, numbers;
   /// `compare` takes several recipes.
@@ -52,6 +53,22 @@ bool is_command(std::string_view name);
 /// one, it runs the whole command as those ranks, and returns nothing.
 std::optional<Member> join_or_launch(const Options& options, const Settings& settings);
 
+/// Refuses a command that lacks the flag. `what` says what to give.
+void require(const Options& options, std::string_view flag, std::string_view what);
+
+/// Checks the settings, sets the thread count, and opens the device.
+Device& set_up(const Settings& settings);
+
+/// Loads a model that is only run.
+std::unique_ptr<Shards> load_for_inference(const Assembly& assembly, const Recipe& recipe,
+                                           const Settings& settings, int64_t longest_row,
+                                           const Member& member);
+
+/// With `--show`: prints the first rows of the data as the model will see them.
+void show_rows(const Options& options, Settings settings, Purpose purpose);
+/// One of them. It goes to standard error if standard output is for JSON.
+void show_row(const Options& options, int64_t index, std::string_view text);
+
 /// The first of runs/1, runs/2, ... that is not there.
 fs::path unused_run_folder();
 
@@ -65,6 +82,7 @@ int generate_command(Options& options);
 int merge_command(Options& options);
 int formats_command(Options& options);
 int tokenize_command(Options& options);
+int rows_command(Options& options);
 int selftest_command(Options& options);
 
 /// Runs the command, and then says where its time went.

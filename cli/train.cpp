@@ -74,6 +74,10 @@ void print_summary(const Summary& summary) {
              byte_size(double(summary.peak_memory_bytes)));
   fmt::print("fingerprint    {}\n", summary.fingerprint);
   fmt::print("saved          {}\n", summary.exported.string());
+  if (summary.cut_rows + summary.dropped_rows > 0) {
+    fmt::print("rows           {} cut, {} dropped\n", summary.cut_rows, summary.dropped_rows);
+  }
+  if (!summary.held_out.empty()) fmt::print("held-out rows  {}\n", summary.held_out.string());
   fmt::print("report         {}\n", (summary.folder / "report.html").string());
 }
 
@@ -100,8 +104,10 @@ fs::path unused_run_folder() {
 int train_command(Options& o) {
   if (o.out.empty() && o.resume) refuse("--resume needs the --out of the run to carry on.");
   if (o.out.empty()) o.out = unused_run_folder();
-  const std::optional<Member> member = join_or_launch(o, settings_of(o));
+  const Settings asked = settings_of(o);
+  const std::optional<Member> member = join_or_launch(o, asked);
   if (!member) return 0;
+  if (member->mesh.leads()) show_rows(o, asked, Purpose::training);
   Reporter reporter;
   const auto start = [&](const Settings& settings, const Plan& plan, const Progress& progress) {
     reporter.start(settings, *member->device, plan, progress);
@@ -127,8 +133,13 @@ int plan_command(Options& o) {
     refuse("plan describes a new run: give its flags, not --resume or --from.");
   Settings& s = o.settings;
   check(s);
+  show_rows(o, s, Purpose::training);
+  // Unless --seq-len settles it, the rows decide how long a pass is.
+  const bool reads_rows = !s.seq_len && !s.data.empty() && fs::exists(s.data[0]);
+  const Assembly assembly =
+      assemble(s, reads_rows ? Fetch::tokenizer : Fetch::config, Purpose::training);
   const Recipe recipe(s.precision);
-  const Assembly assembly = assemble(s, Fetch::config);
+  if (reads_rows) s.seq_len = load_data(assembly, s).train.longest();
   if (!s.micro_batch) s.micro_batch = default_micro_batch(s.device, *s.seq_len);
   const Plan plan = make_plan(assembly, recipe, s, *s.seq_len);
   const bool sizing = o.has("card-memory");

@@ -39,6 +39,10 @@ fs::path replaceable(fs::path path) {
   return path;
 }
 
+int64_t nanoseconds_of(const timespec& time) {
+  return int64_t(uint64_t(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
+}
+
 }  // namespace
 
 // O_NONBLOCK: opening a named pipe would otherwise wait for a writer before it can be refused.
@@ -52,26 +56,35 @@ InputFile::InputFile(fs::path path)
            path_.string());
   }
   size_ = status.st_size;
+  written_at_ = nanoseconds_of(status.st_mtim);
 }
 
 InputFile::~InputFile() { close(descriptor_); }
 
 void InputFile::read(uint64_t offset, void* to, uint64_t bytes) const {
-  for (uint64_t done = 0; done < bytes;) {
-    const ssize_t got =
-        pread(descriptor_, static_cast<char*>(to) + done, bytes - done, off_t(offset + done));
-    if (got < 0 && errno == EINTR) continue;
-    if (got <= 0) {
-      refuse("cannot read {} at byte {}: {}.", path_.string(), offset + done,
-             got == 0 ? "the file ends there" : std::strerror(errno));
-    }
-    done += got;
+  uint64_t done = 0;
+  ssize_t got = 1;
+  while (done < bytes && (got > 0 || (got < 0 && errno == EINTR))) {
+    got = pread(descriptor_, static_cast<char*>(to) + done, bytes - done, off_t(offset + done));
+    done += std::max<ssize_t>(got, 0);
+  }
+  const int error = errno;
+  // Asked afterwards, so that no byte of a change can have been read unnoticed.
+  if (struct stat now{};
+      fstat(descriptor_, &now) == 0 &&
+      (uint64_t(now.st_size) != size_ || nanoseconds_of(now.st_mtim) != written_at_)) {
+    refuse("{} has changed while it was in use. Put it back, and run the command again.",
+           path_.string());
+  }
+  if (done < bytes) {
+    refuse("cannot read {} at byte {}: {}.", path_.string(), offset + done,
+           got == 0 ? "the file ends there" : std::strerror(error));
   }
 }
 
 OutputFile::OutputFile(fs::path path)
     : path_(replaceable(std::move(path))),
-      draft_(fmt::format("{}.{}.partial", path_.string(), getpid())),
+      draft_(fmt::format("{}.{}.partial", path_.string(), gettid())),
       descriptor_(open(draft_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) write_failed(path_);
 }

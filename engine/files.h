@@ -19,13 +19,14 @@ class InputFile {
 
   const fs::path& path() const { return path_; }
   uint64_t size() const { return size_; }
-  /// Safe to call from several threads.
+  /// Safe to call from several threads. Refuses a file that was written to since it was opened.
   void read(uint64_t offset, void* to, uint64_t bytes) const;
 
  private:
   fs::path path_;
   int descriptor_;
   uint64_t size_ = 0;
+  int64_t written_at_ = 0;
 };
 
 /// A file that appears under its name only once it is whole and on disk. Without `commit`, what

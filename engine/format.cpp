@@ -19,6 +19,28 @@ namespace {
 
 constexpr size_t longest_name = 100;
 
+// clang-format off
+constexpr auto foreign_names = std::to_array<NamedFormat>({
+    {"float64",            "fp64"},
+    {"double",             "fp64"},
+    {"float32",            "fp32"},
+    {"float16",            "fp16"},
+    {"half",               "fp16"},
+    {"bfloat16",           "bf16"},
+    {"float8_e3m4",        "e3m4"},
+    {"float8_e4m3",        "e4m3/ieee"},
+    {"float8_e4m3fn",      "e4m3"},
+    {"float8_e4m3fnuz",    "e4m3/fnuz"},
+    {"float8_e4m3b11fnuz", "e4m3/fnuz/bias11"},
+    {"float8_e5m2",        "e5m2"},
+    {"float8_e5m2fnuz",    "e5m2/fnuz"},
+    {"float8_e8m0fnu",     "e8m0"},
+    {"float6_e2m3fn",      "e2m3"},
+    {"float6_e3m2fn",      "e3m2"},
+    {"float4_e2m1fn",      "e2m1"},
+});
+// clang-format on
+
 // A Format borrows its name, so that kernels can copy it.
 std::string_view lasting(const std::string& name) {
   static std::mutex mutex;
@@ -63,7 +85,9 @@ Format elements_named(std::string_view name) {
       // Values are simulated in fp32 or fp64, so no format can have a longer range than fp64's.
       within("the number of exponent bits", *exponent, 2, 11);
       within("the number of fraction bits", *fraction, 0, 31 - *exponent);
-      return {.exponent_bits = int8_t(*exponent), .fraction_bits = int8_t(*fraction)};
+      return {.exponent_bits = int8_t(*exponent),
+              .fraction_bits = int8_t(*fraction),
+              .specials = name == "e8m0" ? Specials::positive : Specials::ieee};
     }
   }
   for (const Core core : {Core::v100, Core::a100, Core::h100}) {
@@ -152,6 +176,9 @@ bool fits(const Format& f, const Format& in) {
 }
 
 void check(const Format& f) {
+  if (f.specials == Specials::positive && (is_scaled(f) || f.hadamard > 0)) {
+    refuse("e8m0 has no sign, so it can be a scale, as in e4m3/block32/e8m0, but cannot take one.");
+  }
   if (!fits(f, fp64)) refuse("its range is longer than fp64's. Use fewer exponent bits.");
   if (is_scaled(f) && !fits(f, fp32)) refuse("a scaled format must fit in fp32.");
   if (!is_scaled(f) && (f.scale_rule != ScaleRule::fp32 || f.outliers > 0)) {
@@ -200,11 +227,21 @@ Format parse(const std::vector<std::string_view>& given) {
 
 }  // namespace
 
+std::string_view own_format_name(std::string_view name) {
+  if (name.starts_with("torch.")) name.remove_prefix(6);
+  for (const auto& [foreign, own] : foreign_names) {
+    if (name == foreign) return own;
+  }
+  return name;
+}
+
 Format parse_format(std::string_view text) {
   if (text.size() > longest_name) {
     refuse("a format has {} characters, and the limit is {}.", text.size(), longest_name);
   }
-  const std::string name = lower_case(trim(text));
+  std::string name = lower_case(trim(text));
+  const std::string first = name.substr(0, name.find('/'));
+  name.replace(0, first.size(), own_format_name(first));
   const std::vector<std::string_view> parts = split(name, '/');
   Format format;
   try {

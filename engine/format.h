@@ -27,6 +27,7 @@ enum class Specials : uint8_t {
   nan_only,       ///< The top code is NaN, and so is an overflow.
   unsigned_zero,  ///< The code of -0 is NaN, and so is an overflow.
   none,           ///< Every code is a number, and an overflow saturates.
+  positive,       ///< OCP's e8m0: no sign or zero. Those, and an overflow, are the top code, NaN.
 };
 
 enum class Rounding : uint8_t { nearest, zero, stochastic };
@@ -91,6 +92,10 @@ inline constexpr Format int32{"int32", Storage::i32, 0, 31};
 /// `FORMAT{/option}`, as docs/formats.md has it. A mistake is refused with the likely fix.
 Format parse_format(std::string_view text);
 
+/// Guardbit's name for a dtype of PyTorch, NumPy or ml_dtypes: "torch.bfloat16" gives "bf16". Any
+/// other name comes back as it is.
+std::string_view own_format_name(std::string_view name);
+
 /// For packed rows, whose elements have no bytes of their own, see `tensor_bytes`.
 constexpr int64_t element_bytes(const Format& f) {
   switch (f.storage) {
@@ -106,7 +111,9 @@ constexpr int64_t element_bytes(const Format& f) {
 }
 
 /// The width of an element's code, without its share of the scales.
-constexpr int code_bits(const Format& f) { return 1 + f.exponent_bits + f.fraction_bits; }
+constexpr int code_bits(const Format& f) {
+  return (f.specials == Specials::positive ? 0 : 1) + f.exponent_bits + f.fraction_bits;
+}
 
 /// Whether each element is a floating-point number by itself, which any op can read.
 constexpr bool is_floating(const Format& f) {
@@ -125,10 +132,12 @@ constexpr bool rounds_apart(const Format& f) {
 constexpr int exponent_bias(const Format& f) {
   return (1 << (f.exponent_bits - 1)) - 1 + f.extra_bias;
 }
-constexpr int min_exponent(const Format& f) { return 1 - exponent_bias(f); }
+constexpr int min_exponent(const Format& f) {
+  return (f.specials == Specials::positive ? 0 : 1) - exponent_bias(f);
+}
 constexpr int max_exponent(const Format& f) {
-  const bool top_is_special =
-      f.specials == Specials::ieee || (f.specials == Specials::nan_only && f.fraction_bits == 0);
+  const bool top_is_special = f.specials == Specials::ieee || f.specials == Specials::positive ||
+                              (f.specials == Specials::nan_only && f.fraction_bits == 0);
   return (1 << f.exponent_bits) - (top_is_special ? 2 : 1) - exponent_bias(f);
 }
 
@@ -145,7 +154,10 @@ constexpr bool holds(const Format& wide, const Format& narrow) {
     return false;
   }
   if (wide.specials != Specials::ieee || wide.saturate || wide.flush) return wide == narrow;
-  return max_exponent(wide) >= max_exponent(narrow) && min_exponent(wide) <= min_exponent(narrow);
+  // The least power of two in e8m0 is a subnormal of fp32 and bf16.
+  const int below_normal = narrow.specials == Specials::positive ? wide.fraction_bits : 0;
+  return max_exponent(wide) >= max_exponent(narrow) &&
+         min_exponent(wide) - below_normal <= min_exponent(narrow);
 }
 
 /// The format that arithmetic on values of `f` is done in.

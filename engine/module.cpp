@@ -126,8 +126,7 @@ void resolve(Module& model, const Recipe& recipe) {
       // Without a scale a narrow format reaches every tensor, but only linear layers read it
       // packed.
       Format& frozen = parameter->formats.frozen;
-      if (parameter->reach == Reach::always && !is_scaled(frozen) && code_bits(frozen) <= 8 &&
-          wide_for(frozen) == fp32) {
+      if (parameter->reach == Reach::always && !is_scaled(frozen) && detail::can_pack(frozen)) {
         frozen = detail::packed(frozen);
       }
     }

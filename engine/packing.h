@@ -11,6 +11,8 @@ namespace guardbit::detail {
 /// Plain signed bytes.
 inline constexpr Format byte{"byte", Storage::i8, 0, 7};
 
+constexpr bool can_pack(const Format& f) { return code_bits(f) <= 8 && wide_for(f) == fp32; }
+
 /// The same format, with tensors of it packed. It has at most 8 bits.
 constexpr Format packed(Format format) {
   format.storage = Storage::packed;

@@ -88,7 +88,7 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 10> aliases{
 }};
 
 std::string preset_entries(std::string_view given) {
-  std::string name = lower_case(given);
+  std::string name(own_format_name(lower_case(given)));
   for (const auto& [alias, meaning] : aliases) {
     if (name == alias) name = meaning;
   }

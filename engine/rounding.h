@@ -22,12 +22,14 @@ class Rounder {
   GUARDBIT_HOST_DEVICE explicit Rounder(const Format& f) {
     const bool integer = f.exponent_bits == 0;
     const bool to_zero = f.rounding == Rounding::zero;
+    const bool positive = f.specials == Specials::positive;
     const int spare = math::fraction_bits<T> - f.fraction_bits;
     if (!integer && spare > 0) {
       dropped_ = spare;
       kept_ = ~Bits{0} << dropped_;
-      unit_ = to_zero ? 0 : 1;
-      half_ = to_zero ? 0 : (Bits{1} << (dropped_ - 1)) - 1;
+      // In e8m0 a tie goes up, as in ml_dtypes.
+      unit_ = to_zero || positive ? 0 : 1;
+      half_ = to_zero ? 0 : (Bits{1} << (dropped_ - 1)) - unit_;
       // With no fraction, the exponent's last bit says which neighbour is even.
       parity_ = f.fraction_bits == 0 ? Bits(f.extra_bias) & 1 : 0;
     }
@@ -41,7 +43,10 @@ class Rounder {
     step_ = shifter_ * math::power_of_two<T>(-math::fraction_bits<T>);
     normal_ = spare < 0 || lowest < least ? shifter_ : math::power_of_two<T>(lowest);
     step_back_ = to_zero ? step_ : 0;
-    least_kept_ = f.flush ? T(smallest_normal(f)) : 0;
+    least_kept_ = f.flush || positive ? T(smallest_normal(f)) : 0;
+    underflowed_ = positive ? least_kept_ : 0;
+    // No number compares with a NaN, so formats that have a sign have no such bound.
+    undefined_up_to_ = positive ? T(0) : +math::not_a_number<T>;
     zero_ = f.specials == Specials::unsigned_zero ? T(0) : -T(0);
 
     largest_ = T(largest_finite(f));
@@ -87,14 +92,15 @@ class Rounder {
 
   GUARDBIT_HOST_DEVICE T finish(T x, T size) const {
     const T too_large = math::is_finite(x) ? overflowed_ : infinite_;
-    size = size < least_kept_ ? 0 : size;
+    size = size < least_kept_ ? underflowed_ : size;
     // Adding +0 turns -0 into +0, and adding -0 changes nothing.
-    return std::copysign(size > largest_ ? too_large : size, x) + zero_;
+    const T last = x <= undefined_up_to_ ? +math::not_a_number<T> : zero_;
+    return std::copysign(size > largest_ ? too_large : size, x) + last;
   }
 
   Bits dropped_ = 0, unit_ = 0, half_ = 0, parity_ = 0, kept_ = ~Bits{0};
   T epsilon_, normal_, shifter_, step_, step_back_, least_kept_, zero_;
-  T largest_, overflowed_, infinite_;
+  T largest_, overflowed_, infinite_, underflowed_, undefined_up_to_;
   bool rounds_;
 };
 

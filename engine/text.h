@@ -20,6 +20,9 @@ std::string nearest(std::string_view word, std::span<const std::string> candidat
 /// A sentence or two that list the candidates, and suggest one if it is close to `word`.
 std::string choices(std::string_view word, std::span<const std::string> candidates);
 
+/// Quoted, if a shell would not take it as one word.
+std::string shell_word(const std::string& text);
+
 /// "1.5 GB", in powers of 1000.
 std::string byte_size(double bytes);
 

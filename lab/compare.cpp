@@ -64,7 +64,7 @@ void clear(const TrainRequest& request, const Settings& s) {
   std::error_code not_empty;
   for (const fs::path& recipe : folders_in(request.out, "recipe-")) {
     for (const fs::path& run : folders_in(recipe, "seed-")) {
-      RunFolder(run).clear({s.model, s.tokenizer, s.adapter, s.data, s.eval_data, request.from});
+      RunFolder(run).clear(inputs_of(s, request.from));
       fs::remove(run, not_empty);
     }
     fs::remove(recipe, not_empty);
@@ -151,7 +151,7 @@ Comparison compare(const CompareRequest& request, const CompareCallbacks& callba
       runs.push_back(train_one(request_for(request, recipe, seed), callbacks, member));
     }
   }
-  Comparison comparison = summarise(std::move(runs), request.recipes.size(), !s.eval_data.empty());
+  Comparison comparison = summarise(std::move(runs), request.recipes.size(), s.holds_out());
   comparison.folder = out;
   if (member.mesh.leads()) {
     write_file(out / "compare.json", comparison.json());

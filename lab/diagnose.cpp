@@ -213,6 +213,10 @@ double default_tolerance(const Recipe& recipe) {
                   scaled_tolerance(recipe.at("", Reach::always)));
 }
 
+Settings settings_of(const DiagnoseRequest& request) {
+  return settings_of(find_state(request.run));
+}
+
 Diagnosis diagnose(const DiagnoseRequest& request) {
   const auto start = std::chrono::steady_clock::now();
   if (request.tolerance && !(*request.tolerance > 0 && std::isfinite(*request.tolerance))) {

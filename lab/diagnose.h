@@ -142,6 +142,9 @@ struct Diagnosis {
 /// Runs in this process, as one rank. Bad input is an InputError; a recipe that overflows is not.
 Diagnosis diagnose(const DiagnoseRequest& request);
 
+/// Those of the run that is examined, checked.
+Settings settings_of(const DiagnoseRequest& request);
+
 /// That of the recipe's preset, or of scaled formats that it gives to every block, if greater.
 double default_tolerance(const Recipe& recipe);
 

@@ -28,6 +28,9 @@ std::string bits_of(const Format& f, double code) {
     return fmt::format("{:0{}b}", uint64_t(int64_t(code)) & ((1U << code_bits(f)) - 1),
                        code_bits(f));
   }
+  if (f.specials == Specials::positive) {
+    return fmt::format("{:08b}", std::isnan(code) ? 255 : std::ilogb(code) + exponent_bias(f));
+  }
   const uint64_t one = uint64_t{1} << f.fraction_bits;
   const uint64_t ones = (one << f.exponent_bits) - 1;
   bool negative = std::signbit(code) && !std::isnan(code);
@@ -77,7 +80,7 @@ FormatFacts facts_of(const Format& f) {
           .spacing = f.quantiles ? below_one : (is_integer(f) ? 1 : 2 * unit_roundoff(f)),
           .specials = specials_of(f),
           .scale = scale_of(f),
-          .memory = stored ? "stored" : (code_bits(f) <= 8 ? "packed" : "simulated")};
+          .memory = stored ? "stored" : (detail::can_pack(f) ? "packed" : "simulated")};
 }
 
 std::vector<RoundedNumber> round_numbers(const std::vector<double>& numbers, const Format& format,

@@ -1,5 +1,6 @@
 #include "lab/telemetry.h"
 
+#include "engine/text.h"
 #include "lab/first_bad.h"
 #include "lab/recorder.h"
 #include "lab/records.h"

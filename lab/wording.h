@@ -12,8 +12,6 @@ std::string percent(double share);
 std::string magnitude(double value, int digits = 3);
 /// "1 row", "8 rows".
 std::string counted(int64_t count, std::string_view noun);
-/// Quoted, if a shell would not take it as one word.
-std::string shell_word(const std::string& text);
 
 /// `text` in lines of at most 100 columns: the first starts with `lead`, and the rest line up.
 std::string paragraph(std::string_view lead, std::string_view text);

@@ -9,13 +9,13 @@
 #include <set>
 
 #include "engine/error.h"
+#include "models/json_object.h"
 #include "models/layout.h"
-#include "models/settings.h"
 
 namespace guardbit {
 namespace {
 
-using detail::Settings;
+using detail::JsonObject;
 using Selector = std::function<bool(const std::string& path)>;
 
 constexpr std::string_view config_name = "adapter_config.json";
@@ -42,23 +42,24 @@ void require_files(const fs::path& folder) {
   }
 }
 
-void require_plain_lora(const Json& json, const Settings& file, const Transformer& model) {
+void require_plain_lora(const Json& json, const JsonObject& file, const Transformer& model) {
   constexpr std::string_view fix = "That is not supported: merge the adapter in PEFT instead.";
   if (file.text("peft_type") != "LORA") file.reject("peft_type", "Only \"LORA\" is supported.");
   if (file.text("task_type", "CAUSAL_LM") != "CAUSAL_LM") {
     file.reject("task_type", "Only \"CAUSAL_LM\" is supported.");
   }
   if (file.text("bias", "none") != "none") file.reject("bias", fix);
-  for (const char* key :
-       {"rank_pattern", "alpha_pattern", "lora_bias", "layer_replication", "target_parameters",
-        "trainable_token_indices", "alora_invocation_tokens", "arrow_config", "megatron_config"}) {
+  for (const char* key : {"lora_bias", "layer_replication", "target_parameters",
+                          "trainable_token_indices", "alora_invocation_tokens"}) {
     if (file.is_set(key)) file.reject(key, fix);
   }
-  // DoRA, QA-LoRA, and the variants to come, which PEFT names alike.
+  // DoRA, Arrow, and the variants to come, which PEFT names alike. The harmless ones say how the
+  // factors were first drawn, or where they are kept.
+  const std::set<std::string> harmless{"use_rslora", "eva_config", "loftq_config", "corda_config",
+                                       "runtime_config"};
   for (const auto& [key, value] : json.items()) {
-    if (key.starts_with("use_") && key != "use_rslora" && Settings::is_on(value)) {
-      file.reject(key, fix);
-    }
+    const bool is_variant = key.starts_with("use_") || key.ends_with("_config");
+    if (is_variant && !harmless.contains(key) && JsonObject::is_on(value)) file.reject(key, fix);
   }
   // PiSSA, OLoRA, LoftQ and CorDA change the base weights as well.
   if (const Json* init = file.find("init_lora_weights"); init != nullptr && init->is_string() &&
@@ -74,7 +75,7 @@ void require_plain_lora(const Json& json, const Settings& file, const Transforme
 }
 
 // Whether a whole path matches a regular expression that comes from the setting `key`.
-Selector matching(const std::string& pattern, const Settings& file, const std::string& key) {
+Selector matching(const std::string& pattern, const JsonObject& file, const std::string& key) {
   int error = 0;
   size_t place = 0;
   const std::shared_ptr<pcre2_code> code(
@@ -100,13 +101,13 @@ Selector any_of(std::vector<std::string> names) {
 }
 
 // In PEFT, one string is a regular expression, and a list holds ends of paths.
-Selector read_selector(const Settings& file, const std::string& key) {
+Selector read_selector(const JsonObject& file, const std::string& key) {
   const Json* value = file.find(key);
   return value != nullptr && value->is_string() ? matching(file.text(key), file, key)
                                                 : any_of(file.texts(key));
 }
 
-Selector read_layers(const Settings& file) {
+Selector read_layers(const JsonObject& file) {
   const std::vector<int64_t> layers = file.integers("layers_to_transform");
   if (layers.empty()) return [](const std::string& /*path*/) { return true; };
   std::vector<std::string> lists = file.texts("layers_pattern");
@@ -117,7 +118,7 @@ Selector read_layers(const Settings& file) {
 }
 
 // The paths of the modules that PEFT would adapt.
-std::vector<std::string> read_targets(const Settings& file, Transformer& model,
+std::vector<std::string> read_targets(const JsonObject& file, Transformer& model,
                                       const std::vector<std::string>& saved) {
   const Json* given = file.find("target_modules");
   const bool all_linear = given != nullptr && *given == "all-linear";
@@ -151,9 +152,27 @@ std::vector<std::string> read_targets(const Settings& file, Transformer& model,
   return paths;
 }
 
+// Calls `set` for each target with the first key of a pattern object that matches its path's end.
+void read_pattern(const JsonObject& file, const std::string& key,
+                  const std::vector<std::string>& targets,
+                  const std::function<void(const std::string& path, const JsonObject& pattern,
+                                           const std::string& name)>& set) {
+  if (!file.is_set(key)) return;
+  const JsonObject pattern = file.object(key);
+  std::set<std::string> left(targets.begin(), targets.end());
+  for (const auto& entry : file.find(key)->items()) {
+    const Selector matches = matching(fmt::format(R"((.*\.)?({}))", entry.key()), file, key);
+    std::erase_if(left, [&](const std::string& path) {
+      const bool is_named = matches(path);
+      if (is_named) set(path, pattern, entry.key());
+      return is_named;
+    });
+  }
+}
+
 LoraOptions read_options(const fs::path& path, Transformer& model) {
   const Json json = read_json(path);
-  const Settings file(json, path.string());
+  const JsonObject file(json, path.string());
   require_plain_lora(json, file, model);
   LoraOptions options{.rank = file.integer("r", 1, detail::max_lora_rank, 8),
                       .alpha = file.number("lora_alpha", 0, 1e30, 8),
@@ -167,31 +186,42 @@ LoraOptions read_options(const fs::path& path, Transformer& model) {
                         [&](const Module* module) { return module->path().ends_with(name); });
   });
   options.targets = read_targets(file, model, options.modules_to_save);
+  read_pattern(file, "rank_pattern", options.targets, [&](auto& layer, auto& pattern, auto& name) {
+    options.ranks[layer] = pattern.integer(name, 1, detail::max_lora_rank);
+  });
+  read_pattern(file, "alpha_pattern", options.targets, [&](auto& layer, auto& pattern, auto& name) {
+    options.alphas[layer] = pattern.number(name, 0, 1e30);
+  });
   return options;
 }
 
-// PEFT stores a copy of the embedding or head when one is a target, and loads it over the base's.
-// That is harmless only while they are equal, which is checked as the weight is read.
-bool accept_base_copy(Transformer& model, const Safetensors& file, const std::string& name) {
-  for (const auto& [path, weight] : {std::pair{model.head().path(), model.head().weight},
-                                     {model.embedding().path(), model.embedding().weight}}) {
-    const bool is_copy =
-        name == prefix + path + ".weight" || name == prefix + path + ".base_layer.weight";
-    if (!is_copy || weight->trainable) continue;
-    weight->source = [base = weight->source, copy = file.at(name, weight->shape)](int64_t begin,
-                                                                                  int64_t end) {
-      Tensor piece = base(begin, end);
-      if (!detail::same_values(piece, copy.source()(begin, end))) {
-        refuse(
-            "{}: tensor \"{}\" differs from the base model's. Use the model that the adapter "
-            "was trained on, or list that module in \"modules_to_save\".",
-            copy.file->path().string(), copy.name);
-      }
-      return piece;
-    };
-    return true;
+// Where PEFT stores the base's embedding or head, which it does when the vocabulary has changed or
+// one of them is a target.
+std::array<std::string, 2> table_names(std::string_view path) {
+  return {fmt::format("{}{}.weight", prefix, path),
+          fmt::format("{}{}.base_layer.weight", prefix, path)};
+}
+
+// With a table that is also a module to save, PEFT writes both halves of its wrapper besides. It
+// reads neither.
+bool is_spare_copy(std::string_view name, const std::set<std::string>& landed) {
+  for (const std::string_view end : {".original_module.weight", ".modules_to_save.weight"}) {
+    if (!name.ends_with(end)) continue;
+    return landed.contains(fmt::format("{}.weight", name.substr(0, name.size() - end.size())));
   }
   return false;
+}
+
+// As in PEFT, such a table replaces the base's, and of two that are tied the head's wins.
+void load_tables(Transformer& model, const Safetensors& file, LoraOptions& options) {
+  for (const auto& [path, weight] : {std::pair{model.embedding().path(), model.embedding().weight},
+                                     {model.head().path(), model.head().weight}}) {
+    for (const std::string& name : table_names(path)) {
+      if (weight->trainable || file.find(name) == nullptr) continue;
+      weight->source = file.at(name, weight->shape).source();
+      options.tables[name] = weight;
+    }
+  }
 }
 
 // The last parts of the adapted layers' paths where those select no other layer, else the paths.
@@ -216,10 +246,35 @@ std::set<std::string> target_names(Transformer& model, const LoraOptions& option
 
 }  // namespace
 
+std::string base_of_adapter(const fs::path& folder) {
+  require_files(folder);
+  const Json json = read_json(folder / config_name);
+  const JsonObject file(json, (folder / config_name).string());
+  std::string base = file.text("base_model_name_or_path", "");
+  // A revision means nothing to a folder, in PEFT too.
+  if (!file.is_set("revision") || !is_hub_id(base) || exists_here(base)) return base;
+  base += "@" + file.text("revision");
+  if (!is_hub_id(base)) file.reject("revision", "It must be a branch, a tag or a commit.");
+  return base;
+}
+
+void fit_vocabulary(ModelSpec& spec, const fs::path& folder) {
+  require_files(folder);
+  const Safetensors file = detail::open_unwrapped(folder / weights_name);
+  const bool gpt2 = spec.config.family == Family::gpt2;
+  for (const std::string& name : table_names(gpt2 ? "transformer.wte" : "model.embed_tokens")) {
+    const StoredTensor* table = file.find(name);
+    if (table == nullptr || table->shape.size() != 2 || table->shape[0] == 0) continue;
+    if (table->shape[0] == spec.config.vocabulary || table->shape[1] != spec.config.width) continue;
+    spec.config.vocabulary = table->shape[0];
+    spec.is_resized = true;
+  }
+}
+
 LoraOptions load_adapter(Transformer& model, const fs::path& folder) {
   require_files(folder);
   LoraOptions options = read_options(folder / config_name, model);
-  const Safetensors file(folder / weights_name);
+  const Safetensors file = detail::open_unwrapped(folder / weights_name);
   try {
     add_lora(model, options, Seed{});
   } catch (const InputError& error) {
@@ -232,22 +287,28 @@ LoraOptions load_adapter(Transformer& model, const fs::path& folder) {
     parameter->source = detail::stored_source(model, *parameter, file, prefix + parameter->name);
     landed.insert(prefix + parameter->name);
   }
+  load_tables(model, file, options);
   for (const auto& [name, tensor] : file.tensors()) {
-    if (landed.contains(name) || accept_base_copy(model, file, name)) continue;
+    if (landed.contains(name) || options.tables.contains(name) || is_spare_copy(name, landed))
+      continue;
     refuse(
         "{} has a tensor \"{}\", for which this model and {} have no place. Use the model that "
         "the adapter was trained on.",
-        file.path().string(), name, config_name);
+        file.path().string(), tensor.name, config_name);
   }
   return options;
 }
 
-void save_adapter(Transformer& model, const LoraOptions& options, const std::string& base,
+void save_adapter(Transformer& model, const LoraOptions& options, const ModelSpec& base,
                   const fs::path& folder, const Whole& whole) {
   std::vector<TensorEntry> entries;
   for (const Parameter* parameter : model.parameters()) {
     if (!parameter->trainable) continue;
     entries.push_back(detail::stored_entry(model, *parameter, prefix + parameter->name, whole));
+  }
+  for (const auto& [name, table] : options.tables) {
+    entries.push_back(detail::stored_entry(
+        model, *table, name, [](const Parameter& p) { return p.source(0, p.count()); }));
   }
   detail::make_folder(folder);
   write_safetensors(folder / weights_name, entries);
@@ -257,9 +318,13 @@ void save_adapter(Transformer& model, const LoraOptions& options, const std::str
   write_json(folder / config_name,
              {{"peft_type", "LORA"},
               {"task_type", "CAUSAL_LM"},
-              {"base_model_name_or_path", base},
+              {"base_model_name_or_path",
+               base.commit.empty() ? base.name : base.name.substr(0, base.name.find('@'))},
+              {"revision", base.commit.empty() ? Json() : Json(base.commit)},
               {"r", options.rank},
               {"lora_alpha", is_integer ? Json(int64_t(options.alpha)) : Json(options.alpha)},
+              {"rank_pattern", options.ranks},
+              {"alpha_pattern", options.alphas},
               {"lora_dropout", options.dropout},
               {"use_rslora", options.rank_stabilised},
               {"target_modules", target_names(model, options)},

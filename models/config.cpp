@@ -6,12 +6,12 @@
 
 #include "engine/error.h"
 #include "engine/math.h"
-#include "models/settings.h"
+#include "models/json_object.h"
 
 namespace guardbit {
 namespace {
 
-using detail::Settings;
+using detail::JsonObject;
 
 // Far above any real model, and low enough that no count of bytes overflows.
 constexpr int64_t max_vocabulary = 1 << 24, max_width = 1 << 18, max_mlp_width = 1 << 20;
@@ -33,7 +33,7 @@ constexpr std::array<Architecture, 4> architectures{{
 constexpr std::array<std::pair<std::string_view, Format>, 4> torch_dtypes{
     {{"float16", fp16}, {"bfloat16", bf16}, {"float32", fp32}, {"float64", fp64}}};
 
-Family read_family(const Settings& file) {
+Family read_family(const JsonObject& file) {
   const std::string type = file.text("model_type", "");
   for (const Architecture& known : architectures) {
     if (known.model_type != type) continue;
@@ -48,13 +48,11 @@ Family read_family(const Settings& file) {
 }
 
 // Llama 3.1 stretches the long wavelengths by `factor`, keeps the short ones, and blends between.
-void stretch_as_llama3(std::vector<double>& frequencies, const Settings& rope, int64_t positions) {
+void stretch_as_llama3(std::vector<double>& frequencies, const JsonObject& rope, double trained) {
   const double factor = rope.number("factor", 1e-6, 1e9);
   const double low = rope.number("low_freq_factor", 0, 1e9);
   const double high = rope.number("high_freq_factor", 0, 1e9);
   if (high <= low) rope.reject("high_freq_factor", "It must be above \"low_freq_factor\".");
-  const auto trained =
-      double(rope.integer("original_max_position_embeddings", 1, max_positions, positions));
   for (double& frequency : frequencies) {
     const double turns = trained * frequency / math::two_pi;
     const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
@@ -62,11 +60,11 @@ void stretch_as_llama3(std::vector<double>& frequencies, const Settings& rope, i
   }
 }
 
-std::vector<double> read_rope(const Settings& file, const ModelConfig& config) {
+std::vector<double> read_rope(const JsonObject& file, const ModelConfig& config) {
   // transformers 5 moved theta and the scaling into one object.
-  const Settings rope =
+  const JsonObject rope =
       file.object(file.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  for (const Settings* place : {&file, &rope}) {
+  for (const JsonObject* place : {&file, &rope}) {
     if (place->number("partial_rotary_factor", 0, 1, 1) != 1) {
       place->reject("partial_rotary_factor", "Use a model whose RoPE turns the whole head.");
     }
@@ -84,28 +82,41 @@ std::vector<double> read_rope(const Settings& file, const ModelConfig& config) {
   const char* key = rope.find("rope_type") != nullptr ? "rope_type" : "type";
   const std::string type = rope.text(key, "default");
   if (type == "llama3") {
-    stretch_as_llama3(frequencies, rope, config.positions);
+    // As in transformers, the length at the top of the file wins over the one in the object.
+    const char* length = "original_max_position_embeddings";
+    const int64_t inner = rope.integer(length, 1, max_positions, config.positions);
+    stretch_as_llama3(frequencies, rope, double(file.integer(length, 1, max_positions, inner)));
   } else if (type != "default") {
     rope.reject(key, "The supported RoPE types are \"default\" and \"llama3\".");
   }
   return frequencies;
 }
 
-void require_full_attention(const Settings& file, const ModelConfig& config) {
+void require_full_attention(const JsonObject& file, const ModelConfig& config) {
   constexpr std::string_view reason = "Sliding windows are not supported: use full attention.";
   const std::vector<std::string> types = file.texts("layer_types");
   for (const std::string& type : types) {
     if (type != "full_attention") file.reject("layer_types", reason);
   }
-  // The window starts at layer `max_window_layers`, which is often past the last.
-  if (types.empty() && file.flag("use_sliding_window", false) &&
-      file.integer("max_window_layers", 0, max_positions, 28) < config.layers) {
-    file.reject("use_sliding_window", reason);
+  if (!types.empty()) return;
+  if (config.family == Family::qwen2 || config.family == Family::qwen3) {
+    // The window starts at layer `max_window_layers`, which is often past the last.
+    if (file.flag("use_sliding_window", false) && !file.is_null("sliding_window") &&
+        file.integer("max_window_layers", 0, max_positions, 28) < config.layers) {
+      file.reject("use_sliding_window", reason);
+    }
+    return;
+  }
+  // These families have no window, yet transformers would cut their key-value cache to one.
+  for (const char* key : {"sliding_window", "attention_chunk_size"}) {
+    if (file.integer(key, 0, max_positions, config.positions) < config.positions) {
+      file.reject(key, reason);
+    }
   }
 }
 
 // Llama and the Qwens. What may be left out has the default that transformers gives it.
-void read_llama(const Settings& file, ModelConfig& config) {
+void read_llama(const JsonObject& file, ModelConfig& config) {
   const Family family = config.family;
   const bool llama = family == Family::llama;
   config.width = file.integer("hidden_size", 1, max_width);
@@ -139,7 +150,6 @@ void read_llama(const Settings& file, ModelConfig& config) {
   if (activation != "silu" && activation != "swish") {
     file.reject("hidden_act", "The supported activation of this family is \"silu\".");
   }
-  if (!llama) require_full_attention(file, config);
 
   const int64_t padding =
       file.integer("pad_token_id", -config.vocabulary, max_positions, config.vocabulary);
@@ -149,7 +159,7 @@ void read_llama(const Settings& file, ModelConfig& config) {
   }
 }
 
-void read_gpt2(const Settings& file, ModelConfig& config) {
+void read_gpt2(const JsonObject& file, ModelConfig& config) {
   const auto key = [&](const char* own, const char* common) {
     return file.find(common) != nullptr ? common : own;
   };
@@ -181,8 +191,9 @@ void read_gpt2(const Settings& file, ModelConfig& config) {
   }
 }
 
-// Shrunken configs often keep ids from a larger vocabulary, which can never come up.
-std::vector<int32_t> read_ids(const Settings& file, const char* key, int64_t vocabulary) {
+}  // namespace
+
+std::vector<int32_t> detail::read_ids(const JsonObject& file, const char* key, int64_t vocabulary) {
   std::vector<int32_t> ids;
   for (const int64_t id : file.integers(key)) {
     if (id >= 0 && id < vocabulary) ids.push_back(int32_t(id));
@@ -190,11 +201,9 @@ std::vector<int32_t> read_ids(const Settings& file, const char* key, int64_t voc
   return ids;
 }
 
-}  // namespace
-
 ModelConfig parse_config(std::string_view json, std::string_view where) {
   const Json parsed = parse_json(json, where);
-  const Settings file(parsed, std::string(where));
+  const JsonObject file(parsed, std::string(where));
   ModelConfig config{.family = read_family(file), .json = std::string(json)};
   if (file.is_set("quantization_config")) {
     refuse(
@@ -210,10 +219,25 @@ ModelConfig parse_config(std::string_view json, std::string_view where) {
   } else {
     read_llama(file, config);
   }
+  require_full_attention(file, config);
+  if (!file.flag("is_causal", true)) {
+    file.reject("is_causal", "Use a model in which a token sees only those before it.");
+  }
+  if (file.integer("num_kv_shared_layers", 0, max_layers, 0) > 0) {
+    file.reject("num_kv_shared_layers", "Use a model in which each layer has its own keys.");
+  }
+  if (file.is_set("per_layer_config")) {
+    file.reject("per_layer_config", "Use a model whose layers are all alike.");
+  }
+  if (const std::string weights = file.text("transformers_weights", "model.safetensors");
+      weights != "model.safetensors") {
+    file.reject("transformers_weights",
+                "The weights are read from model.safetensors: rename them, and remove this key.");
+  }
 
-  const std::vector<int32_t> bos = read_ids(file, "bos_token_id", config.vocabulary);
+  const std::vector<int32_t> bos = detail::read_ids(file, "bos_token_id", config.vocabulary);
   if (!bos.empty()) config.bos = bos.front();
-  config.eos = read_ids(file, "eos_token_id", config.vocabulary);
+  config.eos = detail::read_ids(file, "eos_token_id", config.vocabulary);
   const std::string dtype = file.text("dtype", file.text("torch_dtype", ""));
   for (const auto& [name, format] : torch_dtypes) {
     if (name == dtype) config.declared_format = format;
@@ -227,6 +251,10 @@ std::string config_json(const ModelConfig& config, const Format& format) {
     if (known.family == config.family) file["architectures"] = Json::array({known.with_head});
   }
   file["tie_word_embeddings"] = config.tied;
+  file["vocab_size"] = config.vocabulary;
+  if (!config.eos.empty()) {
+    file["eos_token_id"] = config.eos.size() == 1 ? Json(config.eos.front()) : Json(config.eos);
+  }
   // transformers 5 reads the first, and earlier versions the second.
   for (const auto& [name, known] : torch_dtypes) {
     if (known.storage == format.storage) file["dtype"] = file["torch_dtype"] = name;

@@ -49,4 +49,13 @@ ModelConfig parse_config(std::string_view json, std::string_view where);
 /// The `config.json` of an export whose tensors `format` holds.
 std::string config_json(const ModelConfig& config, const Format& format);
 
+namespace detail {
+
+class JsonObject;
+
+/// The token ids under a key, without those outside the vocabulary: shrunken configs often keep the
+/// ids of a larger one, which can never come up.
+std::vector<int32_t> read_ids(const JsonObject& file, const char* key, int64_t vocabulary);
+
+}  // namespace detail
 }  // namespace guardbit

@@ -10,9 +10,16 @@
 namespace guardbit {
 
 struct Sampling {
-  int64_t max_tokens = 64;
+  int64_t max_tokens = 128;
   /// 0 takes the likeliest token, and the lowest id of equals.
   double temperature = 0;
+  /// A draw is among the `top_k` likeliest tokens, or all if that is not positive, and then among
+  /// the fewest of those that have the share `top_p` of their probability.
+  int64_t top_k = 0;
+  double top_p = 1;
+  /// Divides the positive logit of a token that the text already has, and multiplies a negative
+  /// one.
+  double repetition_penalty = 1;
   Seed seed;
   /// Tokens that end the text.
   std::vector<int32_t> stop;
@@ -25,7 +32,7 @@ struct Generation {
 
   /// The new tokens, with the stop token if one came.
   std::vector<int32_t> ids;
-  /// Each one's log-probability under the model itself, whatever the temperature.
+  /// Each one's log-probability under the model itself, however it was chosen.
   std::vector<double> logprobs;
   End end = End::max_tokens;
 };

@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <charconv>
 #include <exception>
 #include <memory>
+#include <optional>
+#include <thread>
 
 #include "engine/error.h"
 
@@ -63,7 +66,8 @@ class Transfer {
   HttpResponse run() {
     const CURLcode code = curl_easy_perform(curl_.get());
     if (thrown_) std::rethrow_exception(thrown_);
-    HttpResponse response{.status = status()};
+    const bool dropped = code == CURLE_GOT_NOTHING || code == CURLE_RECV_ERROR;
+    HttpResponse response{.was_dropped = dropped && received_ == 0, .status = status()};
     if (code != CURLE_OK) response.error = error_[0] ? error_.data() : curl_easy_strerror(code);
     for (curl_header* header = nullptr;
          (header = curl_easy_nextheader(curl_.get(), CURLH_HEADER, -1, header)) != nullptr;) {
@@ -127,19 +131,59 @@ HttpResponse follow(const HttpClient& client, std::string url, uint64_t from,
   return {.error = "too many redirects"};
 }
 
+// The seconds that the server asks for: as `Retry-After: 7`, or in `RateLimit: "api";r=0;t=7`.
+std::optional<long> wait_asked(const HttpResponse& response) {
+  constexpr std::string_view spent = "r=0;t=";
+  std::string text = response.header("ratelimit");
+  std::erase(text, ' ');
+  const size_t at = text.find(spent);
+  text = at != text.npos ? text.substr(at + spent.size()) : response.header("retry-after");
+  long seconds = 0;
+  const bool is_number =
+      std::from_chars(text.data(), text.data() + text.size(), seconds).ec == std::errc();
+  return is_number ? std::optional(seconds) : std::nullopt;
+}
+
+// The statuses and the waits are huggingface_hub's.
+HttpResponse persist(const HttpClient& client, const std::string& url, uint64_t from,
+                     const HttpClient::Receiver* receive) {
+  constexpr std::array passing{408L, 429L, 500L, 502L, 503L, 504L};
+  constexpr long longest_wait = 600;
+  for (int retry = 0;; ++retry) {
+    HttpResponse response = follow(client, url, from, receive);
+    const bool may_pass =
+        response.was_dropped || std::count(passing.begin(), passing.end(), response.status) > 0;
+    const long seconds = wait_asked(response).value_or(std::min(1L << retry, 8L));
+    if (!may_pass || retry == client.retries || seconds > longest_wait) return response;
+    std::fputs(fmt::format("{} {}. Trying again in {} s.\n", client.public_site(),
+                           response.was_dropped ? "dropped the connection"
+                                                : fmt::format("answered HTTP {}", response.status),
+                           seconds)
+                   .c_str(),
+               stderr);
+    std::this_thread::sleep_for(std::chrono::seconds(seconds));
+  }
+}
+
 }  // namespace
+
+std::string HttpClient::public_site() const {
+  const size_t scheme = site.find("://"), start = scheme == site.npos ? 0 : scheme + 3;
+  const size_t at = site.rfind('@');
+  return at == site.npos || at < start ? site : site.substr(0, start) + site.substr(at + 1);
+}
 
 std::string HttpResponse::header(std::string_view name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? "" : found->second;
 }
 
-HttpResponse HttpClient::head(std::string url) const {
-  return follow(*this, std::move(url), 0, nullptr);
+HttpResponse HttpClient::head(const std::string& url) const {
+  return persist(*this, url, 0, nullptr);
 }
 
-HttpResponse HttpClient::get(std::string url, uint64_t from, const Receiver& receive) const {
-  return follow(*this, std::move(url), from, &receive);
+HttpResponse HttpClient::get(const std::string& url, uint64_t from, const Receiver& receive) const {
+  return persist(*this, url, from, &receive);
 }
 
 }  // namespace guardbit::detail

@@ -1,6 +1,8 @@
 #include "models/hub.h"
 
+#include <fmt/ranges.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
@@ -9,6 +11,7 @@
 #include <set>
 
 #include "engine/error.h"
+#include "engine/text.h"
 #include "models/download.h"
 #include "models/json.h"
 #include "models/unicode.h"
@@ -83,6 +86,12 @@ bool is_plain_name(std::string_view name) {
                      [&](char c) { return is_word(c) || c == '-' || c == '.'; });
 }
 
+// A branch may have slashes in its name, as refs/pr/1 has.
+bool is_revision(std::string_view text) {
+  const std::vector<std::string_view> parts = split(text, '/');
+  return text.find(' ') == text.npos && std::all_of(parts.begin(), parts.end(), is_plain_name);
+}
+
 fs::path with_folder(const fs::path& file) {
   std::error_code error;
   fs::create_directories(file.parent_path(), error);
@@ -93,22 +102,23 @@ fs::path with_folder(const fs::path& file) {
   return file;
 }
 
-// One model in the cache. All its files come from one commit: the one cached, else today's main.
+// One model in the cache. All its files come from one commit: the one that the revision names in
+// the cache, or else on the hub.
 class Repository {
  public:
-  explicit Repository(std::string id)
-      : id_(std::move(id)),
+  explicit Repository(const std::string& id)
+      : id_(id.substr(0, id.find('@'))),
+        revision_(id == id_ ? "main" : id.substr(id_.size() + 1)),
         cache_(path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hub_home() / "hub")),
         name_("models--" + id_),
         is_offline_(is_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"})) {
     if (const size_t slash = name_.find('/'); slash != name_.npos) name_.replace(slash, 1, "--");
-    if (const fs::path ref = folder() / "refs/main"; fs::exists(ref)) {
-      commit_ = read_file(ref, 1 << 16).substr(0, 40);
-      if (!is_hex(commit_, 40)) commit_.clear();
-    }
+    commit_ = fs::is_regular_file(ref()) ? read_file(ref(), 1 << 16).substr(0, 40) : revision_;
+    if (!is_hex(commit_, 40)) commit_.clear();
   }
 
   const std::string& id() const { return id_; }
+  bool is_offline() const { return is_offline_; }
   fs::path snapshot() const { return folder() / "snapshots" / commit_; }
 
   bool has(const std::string& file) const {
@@ -130,53 +140,78 @@ class Repository {
           file, id_, cache_.string());
     }
     const detail::HttpClient client = make_client();
-    const HttpResponse response = client.head(url(client, file));
-    if (!is_offered(response, client, file)) {
-      if (!commit_.empty()) write_file(with_folder(absence_mark(file)), "");
-      return false;
-    }
-    store(response, client, file);
-    return true;
+    return take(client.head(url(client, file)), client, file);
   }
 
-  void fetch_unless_offline(const std::string& file) {
-    if (!is_offline_) fetch(file);
+  // For a file that a model may lack, beside others that are cached already. Those must serve when
+  // the hub is out of reach, as they do in transformers.
+  void fetch_if_reachable(const std::string& file) {
+    if (is_offline_ || is_unreachable_ || knows(file)) return;
+    detail::HttpClient client = make_client();
+    client.retries = 0;
+    client.timeout_seconds = std::min(client.timeout_seconds, 10L);
+    const HttpResponse response = client.head(url(client, file));
+    is_unreachable_ = !response.error.empty() || (response.status >= 400 && response.status != 404);
+    if (!is_unreachable_) take(response, make_client(), file);
   }
 
  private:
   fs::path folder() const { return cache_ / name_; }
+  fs::path ref() const { return folder() / "refs" / revision_; }
   fs::path absence_mark(const std::string& file) const {
     return folder() / ".no_exist" / commit_ / file;
   }
 
   std::string url(const detail::HttpClient& client, const std::string& file) const {
-    return fmt::format("{}/{}/resolve/{}/{}", client.site, id_, commit_.empty() ? "main" : commit_,
-                       file);
+    const std::string& revision = commit_.empty() ? revision_ : commit_;
+    return fmt::format("{}/{}/resolve/{}/{}", client.site, id_,
+                       fmt::join(split(revision, '/'), "%2F"), file);
   }
 
-  bool is_offered(const HttpResponse& response, const detail::HttpClient& client,
-                  const std::string& file) const {
+  // Acts on the hub's answer about a file, and returns whether there is one.
+  bool take(const HttpResponse& response, const detail::HttpClient& client,
+            const std::string& file) {
+    require_answer(response, client, file);
+    if (response.status != 404) {
+      store(response, client, file);
+      return true;
+    }
+    // A proxy can answer 404 too. huggingface_hub believes the mark for good, so only the hub's own
+    // word may leave one.
+    if (response.header("x-error-code") == "EntryNotFound" && !commit_.empty() &&
+        response.header("x-repo-commit") == commit_) {
+      write_file(with_folder(absence_mark(file)), "");
+    }
+    return false;
+  }
+
+  void require_answer(const HttpResponse& response, const detail::HttpClient& client,
+                      const std::string& file) const {
     if (!response.error.empty()) {
       fail("cannot reach {} for {} of {}: {}. Check the network, or name a model folder.",
-           client.site, file, id_, response.error);
+           client.public_site(), file, id_, response.error);
     }
     const std::string code = response.header("x-error-code");
     if (response.status == 401 || response.status == 403 || code == "RepoNotFound") {
+      std::string reason = response.header("x-error-message").substr(0, 1000);
+      std::erase_if(reason, [](uint8_t byte) { return byte < ' ' || byte > '~'; });
       refuse(
-          "{} is not a folder here, and {} does not give out a model of that name (HTTP {}). "
+          "{} is not a folder here, and {} does not give out a model of that name (HTTP {}{}). "
           "Check the spelling. For a gated or private model, accept its terms on the hub and "
           "set HF_TOKEN.",
-          id_, client.site, response.status);
+          id_, client.public_site(), response.status, reason.empty() ? "" : ": " + reason);
     }
-    if (code == "RevisionNotFound" && !commit_.empty()) {
+    if (code == "RevisionNotFound" && !commit_.empty() && commit_ != revision_) {
       refuse("the hub no longer has the cached commit {} of {}. Delete {} to start again.", commit_,
-             id_, folder().string());
+             id_, ref().string());
+    }
+    if (code == "RevisionNotFound") {
+      refuse("{} has no revision \"{}\". Name a branch, a tag or a whole commit.", id_, revision_);
     }
     if (response.status >= 400 && response.status != 404) {
-      fail("{} answered HTTP {} for {} of {}. Try again later.", client.site, response.status, file,
-           id_);
+      fail("{} answered HTTP {} for {} of {}. Try again later.", client.public_site(),
+           response.status, file, id_);
     }
-    return response.status != 404;
   }
 
   void store(const HttpResponse& response, const detail::HttpClient& client,
@@ -193,9 +228,9 @@ class Repository {
       fail(
           "{} gave no usable commit, size and checksum for {} of {}. Check HF_ENDPOINT and any "
           "proxy.",
-          client.site, file, id_);
+          client.public_site(), file, id_);
     }
-    if (commit_.empty()) write_file(with_folder(folder() / "refs/main"), commit);
+    if (commit_.empty()) write_file(with_folder(ref()), commit);
     commit_ = commit;
 
     detail::download(client, {.url = url(client, file),
@@ -205,33 +240,44 @@ class Repository {
                               .destination = with_folder(folder() / "blobs" / checksum),
                               .lock = with_folder(cache_ / ".locks" / name_ / (checksum + ".lock")),
                               .show_progress = !is_on({"HF_HUB_DISABLE_PROGRESS_BARS"})});
-    if (has(file)) return;  // another process was faster, or the link outlived its blob
     const fs::path link = with_folder(snapshot() / file);
+    // Other processes may be reading the link or making it, so it is never absent once made.
+    const fs::path draft = fmt::format("{}.{}.partial", link.string(), gettid());
     std::error_code error;
-    fs::remove(link, error);
-    fs::create_symlink(fs::path("../../blobs") / checksum, link, error);
+    fs::create_symlink(fs::path("../../blobs") / checksum, draft, error);
+    if (!error) fs::rename(draft, link, error);
     if (!has(file)) {
       fail("cannot make the link {}: {}. Set HF_HOME to a folder that can hold symbolic links.",
            link.string(), error.message());
     }
   }
 
-  std::string id_;
+  std::string id_, revision_;
   fs::path cache_;
   std::string name_;
-  bool is_offline_;
+  bool is_offline_, is_unreachable_ = false;
   std::string commit_;
 };
 
-// Other tools fetch only the files that they want. Asking about the minor ones each time would cost
-// a warm start its round trips, so they are fetched only with, and before, the main ones.
 void fetch_tokenizer(Repository& model) {
-  if (model.knows("tokenizer.json") && model.knows("tokenizer_config.json")) return;
-  for (const char* file :
-       {"special_tokens_map.json", "chat_template.jinja", "tokenizer_config.json"}) {
-    model.fetch_unless_offline(file);
+  if (!model.knows("tokenizer.json")) {
+    if (model.is_offline()) return;
+    for (const char* file : {"tokenizer_config.json", "special_tokens_map.json",
+                             "added_tokens.json", "chat_template.jinja", "tokenizer.json"}) {
+      model.fetch(file);
+    }
+    return;
   }
-  model.fetch("tokenizer.json");
+  // Another tool may have fetched only some of the files. To spare a warm start its round trips,
+  // the hub is asked only for what the cached settings leave open.
+  model.fetch_if_reachable("tokenizer_config.json");
+  const Json settings = model.has("tokenizer_config.json")
+                            ? read_json(model.snapshot() / "tokenizer_config.json")
+                            : Json();
+  if (!settings.contains("chat_template")) model.fetch_if_reachable("chat_template.jinja");
+  if (settings.contains("added_tokens_decoder")) return;
+  model.fetch_if_reachable("special_tokens_map.json");
+  model.fetch_if_reachable("added_tokens.json");
 }
 
 std::set<std::string> shard_names(const fs::path& index_path) {
@@ -253,9 +299,10 @@ std::set<std::string> shard_names(const fs::path& index_path) {
 
 void fetch_weights(Repository& model) {
   const std::string whole = "model.safetensors", index = "model.safetensors.index.json";
+  if (model.has(whole) || model.has(index)) model.fetch_if_reachable("generation_config.json");
   if (model.has(whole)) return;
   if (!model.has(index)) {
-    model.fetch_unless_offline("generation_config.json");
+    if (!model.is_offline()) model.fetch("generation_config.json");
     if (model.fetch(whole)) return;
     if (!model.fetch(index)) {
       refuse(
@@ -272,6 +319,9 @@ void fetch_weights(Repository& model) {
 }  // namespace
 
 bool is_hub_id(std::string_view text) {
+  if (const size_t at = text.find('@'); at != text.npos) {
+    return is_hub_id(text.substr(0, at)) && is_revision(text.substr(at + 1));
+  }
   const size_t slash = text.find('/');
   return is_plain_name(text.substr(0, slash)) &&
          (slash == text.npos || is_plain_name(text.substr(slash + 1)));

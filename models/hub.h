@@ -14,11 +14,12 @@ enum class Fetch {
   all,        ///< the safetensors, one file or sharded, and generation_config.json
 };
 
-/// Whether the text is spelled like `name` or `owner/name` on the Hugging Face hub.
+/// Whether the text is spelled like `name` or `owner/name` on the Hugging Face hub, with or without
+/// `@REVISION`: a branch, a tag or a commit.
 bool is_hub_id(std::string_view text);
 
-/// The model's snapshot folder in the standard Hugging Face cache. Files that are missing from it
-/// are downloaded and verified; if none is, the network is not touched.
+/// The model's snapshot folder in the standard Hugging Face cache, which is named for its commit.
+/// Files that are missing from it are downloaded and verified.
 ///
 /// An unknown, private or gated model is an InputError. A failed download is a runtime_error, and
 /// the next call carries on where it stopped.

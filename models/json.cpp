@@ -33,9 +33,13 @@ class Builder {
 
   bool null() { return add(nullptr); }
   bool boolean(bool value) { return add(value); }
-  bool number_integer(int64_t value) { return number(value, std::to_string(value)); }
-  bool number_unsigned(uint64_t value) { return number(value, std::to_string(value)); }
-  bool number_float(double value, const std::string& text) { return number(value, text); }
+  bool number_integer(int64_t value) { return add(value); }
+  bool number_unsigned(uint64_t value) { return add(value); }
+  bool number_float(double value, const std::string& text) {
+    // A row, its messages, and one of those. Deeper numbers, such as a tool's arguments, are data.
+    constexpr size_t message_depth = 3;
+    return keep_spelling_ && open_.size() <= message_depth ? add(text) : add(value);
+  }
   bool string(std::string& value) { return add(value); }
   bool binary(Json::binary_t& /*value*/) { return false; }
   bool start_object(size_t /*size*/) { return open(true); }
@@ -100,10 +104,6 @@ class Builder {
     return true;
   }
 
-  bool number(Json value, const std::string& text) {
-    return add(keep_spelling_ ? Json(text) : std::move(value));
-  }
-
   bool add(Json value) {
     if (open_.empty()) {
       root_ = std::move(value);
@@ -137,6 +137,41 @@ class Reader {
     if (!more() || *at_ != mark) return false;
     ++at_;
     return true;
+  }
+
+  bool sees(char mark) { return more() && *at_ == mark; }
+
+  // Passes over one value, without checking it.
+  void skip() {
+    bool in_string = false;
+    for (int64_t depth = 0; at_ != end(); ++at_) {
+      const char c = *at_;
+      in_string ^= c == '"';
+      if (in_string) {
+        at_ += c == '\\' && at_ + 1 != end();
+      } else if (c == '[' || c == '{') {
+        ++depth;
+      } else if (depth == 0 && (c == ',' || c == ':' || c == ']' || c == '}')) {
+        return;
+      } else if ((c == ']' || c == '}') && --depth == 0) {
+        ++at_;
+        return;
+      }
+    }
+  }
+
+  // A key or a value inside an object. The parser alone would read past the end of a number.
+  Json inner_value(size_t limit) {
+    const char* const start = at_;
+    Json found = value(Builder::Numbers::as_text, limit, false);
+    const char* const parsed = at_;
+    at_ = start;
+    skip();
+    if (at_ > parsed && std::string_view(parsed, at_).find_first_not_of(" \t\r\n") != text_.npos) {
+      at_ = parsed;
+      reject("expected ',' or '}' after a value");
+    }
+    return found;
   }
 
   int64_t line() {
@@ -242,6 +277,71 @@ class Reader {
   int64_t line_ = 1;
 };
 
+using RowVisitor = std::function<void(const Json&, int64_t)>;
+
+// Reads one row, or a list of them.
+void read_rows(Reader& reader, size_t row_limit, const RowVisitor& visit) {
+  const auto read_row = [&] {
+    reader.more();
+    const int64_t line = reader.line();
+    visit(reader.value(Builder::Numbers::as_text, row_limit, false), line);
+  };
+  if (!reader.take('[')) return read_row();
+  if (reader.take(']')) return;
+  do {
+    read_row();
+  } while (reader.take(','));
+  if (!reader.take(']')) reader.reject("expected ',' or ']' after a row");
+}
+
+struct Member {
+  std::string key;
+  Reader value;
+};
+
+// The members of the object that is all of the text, or none if the text is something else. An
+// object that is cut short counts, so that its rows can be read up to the cut.
+std::vector<Member> members_of_lone_object(Reader& reader, size_t row_limit) {
+  constexpr size_t member_limit = 16384;
+  std::vector<Member> members;
+  if (!reader.take('{')) return {};
+  do {
+    if (!reader.sees('"') || members.size() == member_limit) return {};
+    const std::string key = reader.inner_value(row_limit);
+    if (!reader.take(':')) return {};
+    members.push_back({key, reader});
+    reader.skip();
+  } while (reader.take(','));
+  Reader after = reader;
+  after.take('}');
+  return after.more() ? std::vector<Member>() : members;
+}
+
+// Each column is an object from a row's label to its cell. They are read side by side.
+void read_columns(std::vector<Member>& columns, size_t row_limit, const RowVisitor& visit) {
+  for (Member& column : columns) column.value.take('{');
+  for (bool more = !columns[0].value.sees('}'); more;) {
+    Json::object_t row;
+    row.reserve(columns.size());
+    Json label;
+    for (auto& [name, reader] : columns) {
+      const bool is_first = row.empty();
+      const Json own = reader.sees('"') ? reader.inner_value(row_limit) : Json();
+      if (is_first) label = own;
+      if (own.is_null() || own != label || !reader.take(':')) {
+        reader.reject("its columns do not have the same rows in the same order");
+      }
+      row.emplace_back(name, reader.inner_value(row_limit));
+      const bool goes_on = reader.take(',');
+      if (is_first) more = goes_on;
+    }
+    visit(Json(std::move(row)), columns[0].value.line());
+  }
+  for (Member& column : columns) {
+    if (!column.value.take('}')) column.value.reject("expected '}' where the first column ends");
+  }
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view where) {
@@ -262,23 +362,49 @@ void write_json(const fs::path& path, const Json& value) {
 }
 
 void detail::for_each_json_row(std::string_view text, std::string_view where, size_t row_limit,
-                               const std::function<void(const Json&, int64_t)>& visit) {
-  Reader reader(text, where);
-  const auto read_row = [&] {
-    reader.more();
-    const int64_t line = reader.line();
-    visit(reader.value(Builder::Numbers::as_text, row_limit, false), line);
-  };
-  while (reader.more()) {
-    if (!reader.take('[')) {
-      read_row();
-    } else if (!reader.take(']')) {
-      do {
-        read_row();
-      } while (reader.take(','));
-      if (!reader.take(']')) reader.reject("expected ',' or ']' after a row");
-    }
+                               const std::function<bool(const std::string&)>& is_field,
+                               const RowVisitor& visit) {
+  Reader past_members(text, where);
+  std::vector<Member> members = members_of_lone_object(past_members, row_limit);
+  std::vector<Member> lists;
+  bool has_field = false, are_columns = !members.empty();
+  for (const Member& member : members) {
+    Reader value = member.value;
+    has_field |= is_field(member.key);
+    are_columns &= value.sees('{');
+    if (value.take('[') && value.sees('{')) lists.push_back(member);
   }
+  if (are_columns) {
+    read_columns(members, row_limit, visit);
+  } else if (!has_field && lists.size() > 1) {
+    refuse("{} has lists of rows under both {:?} and {:?}. Save each in a file of its own.", where,
+           lists[0].key, lists[1].key);
+  } else if (!has_field && lists.size() == 1) {
+    read_rows(lists[0].value, row_limit, visit);
+  } else {
+    for (Reader reader(text, where); reader.more();) read_rows(reader, row_limit, visit);
+    return;
+  }
+  if (!past_members.take('}')) past_members.reject("expected '}' at the end");
+}
+
+void detail::replace_nan(std::string& text) {
+  std::vector<size_t> places;
+  bool in_string = false;
+  for (size_t i = text.find("NaN") == text.npos ? text.size() : 0; i < text.size(); ++i) {
+    in_string ^= text[i] == '"';
+    i += in_string && text[i] == '\\';
+    if (!in_string && text[i] == 'N' && text.compare(i, 3, "NaN") == 0) places.push_back(i);
+  }
+  if (places.empty()) return;
+  std::string result;
+  result.reserve(text.size() + places.size());
+  size_t from = 0;
+  for (const size_t place : places) {
+    result.append(text, from, place - from).append("null");
+    from = place + 3;
+  }
+  text = std::move(result.append(text, from));
 }
 
 }  // namespace guardbit

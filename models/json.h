@@ -26,11 +26,18 @@ void write_json(const fs::path& path, const Json& value);
 
 namespace detail {
 
-/// Visits each value of a top-level list, or of a run of values as in JSONL, with its first line.
-/// Only one value is in memory at a time, and one over `row_limit` bytes is refused. Numbers arrive
-/// as strings, spelled as in the text.
+/// Visits each row with its first line. Rows are the values of a top-level list, or a run of values
+/// as in JSONL. A lone object may hold them too: as a list under one key that `is_field` does not
+/// know, or as columns, the way pandas writes them.
+///
+/// Only one row is in memory at a time, and one over `row_limit` bytes is refused. A fraction in a
+/// field of the row or of its messages arrives as a string, spelled as in the text.
 void for_each_json_row(std::string_view text, std::string_view where, size_t row_limit,
+                       const std::function<bool(const std::string&)>& is_field,
                        const std::function<void(const Json& row, int64_t line)>& visit);
+
+/// Turns each bare NaN, which Python writes for a value that is missing, into null.
+void replace_nan(std::string& text);
 
 }  // namespace detail
 }  // namespace guardbit

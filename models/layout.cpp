@@ -1,10 +1,24 @@
 #include "models/layout.h"
 
+#include <fmt/ranges.h>
+
 #include <cstring>
 
 #include "engine/error.h"
+#include "engine/quantise.h"
+#include "engine/text.h"
 
 namespace guardbit::detail {
+
+Safetensors open_unwrapped(const fs::path& path) {
+  Safetensors file(path);
+  file.rename([](const std::string& name) {
+    std::vector<std::string_view> parts = split(name, '.');
+    std::erase_if(parts, [](auto part) { return part == "_orig_mod" || part == "module"; });
+    return fmt::to_string(fmt::join(parts, "."));
+  });
+  return file;
+}
 
 Source stored_source(const Transformer& model, const Parameter& parameter, const Safetensors& file,
                      const std::string& name) {
@@ -19,8 +33,21 @@ TensorEntry stored_entry(const Transformer& model, const Parameter& parameter, s
           .shape = transposed ? Shape{parameter.shape[1], parameter.shape[0]} : parameter.shape,
           .tensor = [&parameter, transposed, whole = std::move(whole)] {
             const Tensor tensor = whole(parameter);
+            require_finite(tensor, parameter.name);
             return transposed ? tensor.reshaped(parameter.shape).transposed() : tensor;
           }};
+}
+
+void require_finite(const Tensor& tensor, const std::string& name) {
+  const int64_t count = tensor.count();
+  const auto largest =
+      block_maxima(tensor.reshaped({1, count}).contiguous(), 1, count).item<double>();
+  if (math::is_finite(largest)) return;
+  refuse(
+      "the tensor \"{}\" has a NaN or an infinity in {}, and no model is written with one. Check "
+      "the file that it comes from{}.",
+      name, tensor.format().name,
+      tensor.format() == fp16 ? ", or give it more range with --dtype fp32" : "");
 }
 
 bool same_values(const Tensor& original, const Tensor& copy) {

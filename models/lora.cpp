@@ -155,14 +155,16 @@ void add_lora(Module& model, const LoraOptions& options, Seed seed) {
     if (parameter->trainable) parameter->reach = Reach::none;
   }
 
-  const auto rank = double(options.rank);
   for (Linear* layer : targets) {
+    const std::string& path = layer->path();
+    const int64_t rank = options.ranks.contains(path) ? options.ranks.at(path) : options.rank;
+    const double alpha = options.alphas.contains(path) ? options.alphas.at(path) : options.alpha;
     const int64_t out = layer->weight->shape[0], in = layer->weight->shape[1];
-    const Seed own = seed.with("lora").with(layer->path());
-    layer->lora_a = layer->add_parameter("lora_A.weight", {options.rank, in},
+    const Seed own = seed.with("lora").with(path);
+    layer->lora_a = layer->add_parameter("lora_A.weight", {rank, in},
                                          uniform_source(1 / std::sqrt(double(in)), own));
-    layer->lora_b = layer->add_parameter("lora_B.weight", {out, options.rank}, constant_source(0));
-    layer->lora_scale = options.alpha / (options.rank_stabilised ? std::sqrt(rank) : rank);
+    layer->lora_b = layer->add_parameter("lora_B.weight", {out, rank}, constant_source(0));
+    layer->lora_scale = alpha / (options.rank_stabilised ? std::sqrt(double(rank)) : double(rank));
     layer->lora_dropout = options.dropout;
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +21,11 @@ struct LoraOptions {
   std::vector<std::string> modules_to_save;
   /// Scale by alpha / sqrt(rank) instead.
   bool rank_stabilised = false;
+  /// By path, the layers that have a rank or an alpha of their own.
+  std::map<std::string, int64_t> ranks;
+  std::map<std::string, double> alphas;
+  /// By their names in an adapter's file, the frozen tables that it brings in place of the base's.
+  std::map<std::string, const Parameter*> tables;
 };
 
 /// Before `fill`: freezes the model, and gives each target the trainable factors `lora_A.weight`,

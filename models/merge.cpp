@@ -4,7 +4,7 @@
 
 #include "engine/context.h"
 #include "engine/error.h"
-#include "models/adapter.h"
+#include "models/layout.h"
 #include "ops/ops.h"
 
 namespace guardbit {
@@ -12,7 +12,9 @@ namespace {
 
 // The parameter as its source has it.
 Tensor read_whole(const Parameter& parameter) {
-  return parameter.source(0, parameter.count()).reshaped(parameter.shape);
+  Tensor whole = parameter.source(0, parameter.count()).reshaped(parameter.shape);
+  detail::require_finite(whole, parameter.name);
+  return whole;
 }
 
 std::span<const double> elements(const Tensor& wide) {
@@ -47,8 +49,8 @@ Tensor fold(const Linear& layer, const Tensor& frozen, const Format& format, Tal
 
 }  // namespace
 
-MergeReport merge(const ModelSpec& spec, const Tokenizer& tokenizer, const fs::path& adapter,
-                  const Recipe& recipe, const Format& format, const fs::path& out, Seed seed) {
+MergeReport merge(Transformer& model, const ModelSpec& spec, const Tokenizer& tokenizer,
+                  const Recipe& recipe, const Format& format, const fs::path& out) {
   if (!is_floating(format)) {
     refuse(
         "a merged model cannot be written as {}: quantising again would round the update away. "
@@ -59,25 +61,23 @@ MergeReport merge(const ModelSpec& spec, const Tokenizer& tokenizer, const fs::p
     refuse("{} is the base model, which merging would overwrite. Choose another folder.",
            out.string());
   }
-  const std::unique_ptr<Transformer> model = describe(spec, seed);
-  load_adapter(*model, adapter);
-  resolve(*model, recipe);
-  if (Linear& head = model->head(); head.lora_a != nullptr && head.is_tied()) {
+  resolve(model, recipe);
+  if (Linear& head = model.head(); head.lora_a != nullptr && head.is_tied()) {
     head.untie();
-    head.weight->formats = model->embedding().weight->formats;
+    head.weight->formats = model.embedding().weight->formats;
   }
 
   std::map<const Parameter*, const Linear*> adapted;
-  for (const Module* module : model->modules()) {
+  for (const Module* module : model.modules()) {
     const auto* layer = dynamic_cast<const Linear*>(module);
     if (layer != nullptr && layer->lora_a != nullptr) adapted[layer->weight] = layer;
   }
 
   const detail::Bare bare;
   MergeReport report{.merged = int64_t(adapted.size()),
-                     .untied = spec.config.tied && !model->head().is_tied()};
+                     .untied = spec.config.tied && !model.head().is_tied()};
   Tally tally;
-  save_model(*model, spec, tokenizer, out, [&](const Parameter& parameter) {
+  save_model(model, spec, tokenizer, out, [&](const Parameter& parameter) {
     if (parameter.trainable) {
       ++report.replaced;
       return read_whole(parameter).to(format);

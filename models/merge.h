@@ -18,11 +18,11 @@ struct MergeReport {
   double vanished = 0;
 };
 
-/// Writes the model with its adapter folded in to the folder `out`, a tensor at a time.
+/// Writes a described model, with its adapter folded in, to the folder `out`, a tensor at a time.
 ///
 /// Each is the base as `recipe` freezes it, plus s B A, summed in fp64 and rounded once to the
-/// floating `format`. `seed` is the one that drew the base, if it has no checkpoint.
-MergeReport merge(const ModelSpec& spec, const Tokenizer& tokenizer, const fs::path& adapter,
-                  const Recipe& recipe, const Format& format, const fs::path& out, Seed seed = {});
+/// floating `format`.
+MergeReport merge(Transformer& model, const ModelSpec& spec, const Tokenizer& tokenizer,
+                  const Recipe& recipe, const Format& format, const fs::path& out);
 
 }  // namespace guardbit

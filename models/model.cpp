@@ -5,8 +5,8 @@
 #include <set>
 
 #include "engine/error.h"
+#include "models/json.h"
 #include "models/layout.h"
-#include "models/settings.h"
 
 namespace guardbit {
 namespace {
@@ -82,7 +82,7 @@ void require_config(const fs::path& folder) {
 
 Safetensors open_weights(const fs::path& folder) {
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (is_file(folder / name)) return Safetensors(folder / name);
+    if (is_file(folder / name)) return detail::open_unwrapped(folder / name);
   }
   if (is_file(folder / "pytorch_model.bin") || is_file(folder / "pytorch_model.bin.index.json")) {
     refuse(
@@ -96,18 +96,23 @@ Safetensors open_weights(const fs::path& folder) {
       folder.string(), (folder / "config.json").string());
 }
 
-// The checkpoint's tensor for a parameter. A model saved without its head has no "model." or
-// "transformer." in its names, and of two tied tensors either may be the one that was kept.
-const StoredTensor* find_stored(const ModelSpec& spec, const std::string& name) {
-  const Safetensors& file = *spec.weights;
+// The name that the checkpoint has a parameter under, or else the parameter's own. A model saved
+// without its head has no "model." or "transformer." in its names, and of two tied tensors either
+// may be the one that was kept.
+std::string stored_name(const ModelSpec& spec, const std::string& name) {
   const std::string embedding =
       spec.config.family == Family::gpt2 ? "transformer.wte.weight" : "model.embed_tokens.weight";
   const bool shared = spec.config.tied && (name == embedding || name == head_name);
   const std::string& own = shared ? embedding : name;
-  if (const StoredTensor* tensor = file.find(own)) return tensor;
-  if (own == head_name) return nullptr;
-  if (const StoredTensor* tensor = file.find(own.substr(own.find('.') + 1))) return tensor;
-  return shared ? file.find(head_name) : nullptr;
+  const std::string headless = own == head_name ? own : own.substr(own.find('.') + 1);
+  for (const std::string& spelling : {own, headless, shared ? head_name : own}) {
+    if (spec.weights->find(spelling) != nullptr) return spelling;
+  }
+  return name;
+}
+
+const StoredTensor* find_stored(const ModelSpec& spec, const std::string& name) {
+  return spec.weights->find(stored_name(spec, name));
 }
 
 // As in transformers, a stored head that differs from the embedding overrules the config.
@@ -124,15 +129,6 @@ bool has_own_head(const ModelSpec& spec) {
   return false;
 }
 
-void add_end_tokens(ModelConfig& config, const fs::path& path) {
-  if (!is_file(path)) return;
-  const Json file = read_json(path);
-  for (const int64_t id : detail::Settings(file, path.string()).integers("eos_token_id")) {
-    const bool known = std::find(config.eos.begin(), config.eos.end(), id) != config.eos.end();
-    if (!known && id >= 0 && id < config.vocabulary) config.eos.push_back(int32_t(id));
-  }
-}
-
 // Older checkpoints hold masks and RoPE tables, and some hold heads for other tasks.
 bool may_go_unused(std::string_view name) {
   for (const char* end : {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"}) {
@@ -144,17 +140,27 @@ bool may_go_unused(std::string_view name) {
 void attach_weights(Transformer& model, const ModelSpec& spec) {
   std::set<std::string> used;
   for (Parameter* parameter : model.parameters()) {
-    const StoredTensor* found = find_stored(spec, parameter->name);
-    const std::string& name = found != nullptr ? found->name : parameter->name;
-    parameter->source = detail::stored_source(model, *parameter, *spec.weights, name);
+    const std::string name = stored_name(spec, parameter->name);
     used.insert(name);
+    const bool is_table = parameter == model.embedding().weight || parameter == model.head().weight;
+    if (!spec.is_resized || !is_table) {
+      parameter->source = detail::stored_source(model, *parameter, *spec.weights, name);
+      continue;
+    }
+    // `load_adapter` replaces this source, if the adapter is whole.
+    parameter->source = [name](int64_t /*begin*/, int64_t /*end*/) -> Tensor {
+      refuse(
+          "the adapter has another vocabulary than its base, but no \"{}\" to match. Save it in "
+          "PEFT with save_embedding_layers=True.",
+          name);
+    };
   }
   for (const auto& [name, tensor] : spec.weights->tensors()) {
     if (used.contains(name) || may_go_unused(name)) continue;
     refuse(
         "{} has a tensor \"{}\", for which the model of config.json has no place. Check that "
         "the two files are of the same model.",
-        tensor.file->path().string(), name);
+        tensor.file->path().string(), tensor.name);
   }
 }
 
@@ -163,6 +169,13 @@ bool is_factor(const Parameter& parameter) {
 }
 
 }  // namespace
+
+void ModelSpec::add_end_token(int32_t id) {
+  for (std::vector<int32_t>* ids : {&config.eos, &generation.eos}) {
+    // First, since some tools read only one.
+    if (std::count(ids->begin(), ids->end(), id) == 0) ids->insert(ids->begin(), id);
+  }
+}
 
 ModelSpec find_model(const std::string& name, Fetch what) {
   ModelSpec spec{.name = name};
@@ -176,6 +189,7 @@ ModelSpec find_model(const std::string& name, Fetch what) {
       refuse("{} is not a whole model. Name a folder with config.json and safetensors.", name);
     }
     spec.config = read_config(name);
+    spec.generation.eos = spec.config.eos;
     spec.files = {name};
     return spec;
   }
@@ -187,8 +201,11 @@ ModelSpec find_model(const std::string& name, Fetch what) {
   spec.files = {spec.folder / "config.json"};
   spec.config = read_config(spec.files.front());
   // Only now, so that an architecture is refused before its weights are downloaded.
-  if (!is_folder(name) && what != Fetch::config) spec.folder = fetch_model(name, what);
-  add_end_tokens(spec.config, spec.folder / "generation_config.json");
+  if (!is_folder(name)) {
+    spec.commit = spec.folder.filename();
+    fetch_model(name.substr(0, name.find('@')) + "@" + spec.commit, what);
+  }
+  spec.generation = GenerationConfig::read(spec.folder, spec.config);
   try {
     spec.weights = open_weights(spec.folder);
   } catch (const InputError&) {
@@ -201,38 +218,41 @@ ModelSpec find_model(const std::string& name, Fetch what) {
   return spec;
 }
 
-Tokenizer find_tokenizer(ModelSpec& spec, const std::string& choice) {
-  fs::path place;
-  if (choice.empty()) {
-    if (!spec.folder.empty() && is_file(spec.folder / "tokenizer.json")) place = spec.folder;
-    // Bytes would feed a trained model ids that mean something else to it.
-    for (const char* other : {"tokenizer.model", "vocab.json"}) {
-      if (spec.folder.empty() || !place.empty() || !is_file(spec.folder / other)) continue;
-      refuse(
-          "{} has {} but no tokenizer.json. Save its tokenizer again with transformers, or name "
-          "one with --tokenizer.",
-          spec.folder.string(), other);
-    }
-  } else if (choice != "bytes") {
+Tokenizer find_tokenizer(ModelSpec& spec, const std::string& choice, Tokenizer::Declared declared) {
+  fs::path place = choice.empty() ? spec.folder : "";
+  if (!choice.empty() && choice != "bytes") {
     place = is_file(choice) || is_folder(choice)
                 ? fs::path(choice)
                 : fetch_named(choice, Fetch::tokenizer, "tokenizer",
                               "bytes, a folder, a tokenizer.json");
+  } else if (!place.empty() && !is_file(place / "tokenizer.json")) {
+    // Bytes would feed a trained model ids that mean something else to it.
+    return Tokenizer::missing(fmt::format(
+        "{} has trained weights and no tokenizer.json. Name the tokenizer that it was trained "
+        "with, as --tokenizer FOLDER, a hub id or bytes. If it has tokenizer.model or vocab.json, "
+        "transformers' save_pretrained writes one from them.",
+        spec.name));
   }
 
   ModelConfig& config = spec.config;
   const bool tiny = spec.name == "tiny";
-  std::optional<int32_t> bos, eos;
-  if (!tiny) bos = config.bos;
-  if (!tiny && !config.eos.empty()) eos = config.eos.front();
-  Tokenizer tokenizer = place.empty() ? Tokenizer::bytes() : Tokenizer::load(place, bos, eos);
+  Tokenizer::Options options{.declared = declared};
+  if (!tiny) options.bos = config.bos;
+  if (!tiny && !config.eos.empty()) options.eos = config.eos.front();
+  Tokenizer tokenizer = place.empty() ? Tokenizer::bytes() : Tokenizer::load(place, options);
   if (tiny) {
     config = tiny_config(tokenizer);
-  } else if (tokenizer.size() > config.vocabulary) {
+  } else if (tokenizer.ordinary_size() > config.vocabulary) {
+    // An added token past the last row, such as a padding token, does no harm until a text has it.
     refuse(
         "the tokenizer ({}) has {} ids, but the model {} has only {}. Name the model's own with "
         "--tokenizer.",
         place.empty() ? "bytes" : place.string(), tokenizer.size(), spec.name, config.vocabulary);
+  }
+  // The model's own files cannot know of another tokenizer's end token.
+  const bool is_own = !spec.folder.empty() && place == spec.folder;
+  if (const auto eos = tokenizer.eos(); eos && *eos < config.vocabulary && !is_own) {
+    spec.add_end_token(*eos);
   }
   return tokenizer;
 }
@@ -282,12 +302,9 @@ void save_model(Transformer& model, const ModelSpec& spec, const Tokenizer& toke
   detail::make_folder(folder);
   write_safetensors(folder / "model.safetensors", entries);
   tokenizer.save(folder);
-  if (const fs::path from = spec.folder / "generation_config.json";
-      !spec.folder.empty() && is_file(from)) {
-    write_file(folder / from.filename(), read_file(from, config_size_limit));
-  }
+  if (!spec.generation.json.empty()) spec.generation.save(folder);
   // Last, so that a new folder is not taken for a model until it is whole.
-  ModelConfig config = model.config();
+  ModelConfig config = spec.config;
   config.tied = model.head().is_tied();
   write_file(folder / "config.json", config_json(config, *common));
 }

@@ -22,12 +22,14 @@ struct Dtype {
 };
 
 // Those without a format are known only by size, so that a file's unused buffers do no harm.
-constexpr std::array<Dtype, 20> dtypes{{
-    {"F64", 64, fp64}, {"F32", 32, fp32}, {"F16", 16, fp16}, {"BF16", 16, bf16}, {"F8_E4M3", 8},
-    {"F8_E5M2", 8},    {"F8_E8M0", 8},    {"F6_E2M3", 6},    {"F6_E3M2", 6},     {"F4", 4},
-    {"I64", 64},       {"I32", 32},       {"I16", 16},       {"I8", 8},          {"U64", 64},
-    {"U32", 32},       {"U16", 16},       {"U8", 8},         {"BOOL", 8},        {"C64", 64},
-}};
+// clang-format off
+constexpr auto dtypes = std::to_array<Dtype>({
+    {"F64", 64, fp64}, {"F32", 32, fp32}, {"F16", 16, fp16}, {"BF16", 16, bf16},
+    {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F8_E8M0", 8},
+    {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"F4", 4}, {"BOOL", 8}, {"C64", 64},
+    {"I64", 64}, {"I32", 32}, {"I16", 16}, {"I8", 8}, {"U64", 64}, {"U32", 32}, {"U16", 16}, {"U8", 8},
+});
+// clang-format on
 
 constexpr uint64_t length_bytes = 8;
 
@@ -281,6 +283,17 @@ void Safetensors::open_index(const fs::path& path) {
       tensors_.emplace(name, *shard.find(name));
     }
   }
+}
+
+void Safetensors::rename(const std::function<std::string(const std::string&)>& new_name) {
+  std::map<std::string, StoredTensor> renamed;
+  for (const auto& [name, tensor] : tensors_) {
+    const auto [place, is_new] = renamed.emplace(new_name(name), tensor);
+    if (is_new) continue;
+    refuse("{} has both \"{}\" and \"{}\", which are one tensor. Save it again from one model.",
+           path().string(), place->second.name, name);
+  }
+  tensors_ = std::move(renamed);
 }
 
 const StoredTensor* Safetensors::find(const std::string& name) const {

@@ -48,6 +48,9 @@ class Safetensors {
   const Metadata& metadata() const { return metadata_; }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
 
+  /// Changes the names that tensors are found by. Each keeps the file's own, for messages.
+  void rename(const std::function<std::string(const std::string&)>& new_name);
+
   /// Null if there is none.
   const StoredTensor* find(const std::string& name) const;
   /// Refuses a tensor that is missing, has another shape, or cannot be read.

@@ -1,19 +1,17 @@
-// Reads and writes tokenizer.json and the settings files beside it.
+// Reads tokenizer.json.
 
+#include <bitset>
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
 #include "models/json.h"
 #include "models/tokenizer_state.h"
 
-namespace guardbit {
+namespace guardbit::detail {
 namespace {
 
-using detail::excerpt;
-using detail::TokenizerState;
-
 constexpr int64_t id_limit = 1 << 22;
-constexpr size_t split_limit = 32;
+constexpr size_t step_limit = 32, token_limit = 1 << 16;
 // Each length of added token costs a look-up at each place in the text.
 constexpr size_t added_token_limit = 1024;
 
@@ -57,17 +55,6 @@ std::optional<std::string> unspell(std::string_view spelling) {
   return bytes;
 }
 
-// Null where there is no such member.
-const Json& member(const Json& object, const char* key) {
-  static const Json absent;
-  const auto found = object.find(key);
-  return found == object.end() ? absent : *found;
-}
-
-std::string_view text_of(const Json& value) {
-  return value.is_string() ? value.get_ref<const std::string&>() : std::string_view();
-}
-
 std::string_view type_of(const Json& step) { return text_of(member(step, "type")); }
 
 // A step may be missing, single, or a Sequence that lists others under `key`.
@@ -79,21 +66,15 @@ void flatten(const Json& step, const char* key, std::vector<const Json*>& steps)
   }
 }
 
-std::vector<const Json*> steps_of(const Json& step, const char* key) {
-  std::vector<const Json*> steps;
-  flatten(step, key, steps);
-  return steps;
-}
-
 class TokenizerReader {
  public:
-  TokenizerReader(TokenizerState& state, std::string where)
-      : state_(state), where_(std::move(where)) {}
+  TokenizerReader(TokenizerSteps& steps, std::string where)
+      : steps_(steps), where_(std::move(where)) {}
 
-  void read() {
-    const Json root = parse_json(state_.tokenizer_json, where_);
+  void read(const Json& root) {
     const Json& model = member(root, "model");
     check_model(model);
+    on_characters_ = member(model, "byte_fallback") == true;
     read_normalizer(member(root, "normalizer"));
     read_pre_tokenizer(member(root, "pre_tokenizer"));
     read_vocabulary(model);
@@ -103,10 +84,19 @@ class TokenizerReader {
   }
 
  private:
+  std::vector<const Json*> steps_of(const Json& step, const char* key) const {
+    std::vector<const Json*> steps;
+    flatten(step, key, steps);
+    if (steps.size() > step_limit) {
+      damaged(fmt::format("it has more than the limit of {} {}", step_limit, key));
+    }
+    return steps;
+  }
+
   [[noreturn]] void unsupported(std::string_view what, std::string_view name) const {
     refuse(
         "{}: the {} \"{}\" is not supported. Use a byte-level BPE tokenizer, as GPT-2, SmolLM2, "
-        "Llama 3, Qwen2 and Qwen3 have.",
+        "Llama 3 and Qwen have, or one that falls back to bytes, as Llama 2 has.",
         where_, what, excerpt(name));
   }
 
@@ -120,8 +110,7 @@ class TokenizerReader {
     if (!member(model, "vocab").is_object() || member(model, "vocab").empty()) {
       damaged("it has no model.vocab");
     }
-    for (const char* option :
-         {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+    for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
       const Json& value = member(model, option);
       const bool is_off = value.is_null() || value == false || value == 0 ||
                           (value.is_string() && text_of(value).empty());
@@ -130,26 +119,67 @@ class TokenizerReader {
     if (!member(model, "merges").is_array()) unsupported("model", "without merges");
   }
 
+  // SentencePiece's tokenizers write a space as one other character, U+2581.
+  const std::string& note_space(std::string_view mark) {
+    static const Pattern one_character(R"(\A[^ \\]\z)", "a space");
+    if (!one_character.find(mark) || (!space_.empty() && mark != space_)) {
+      unsupported("spelling of a space", mark);
+    }
+    return space_ = mark;
+  }
+
   void read_normalizer(const Json& normalizer) {
     for (const Json* step : steps_of(normalizer, "normalizers")) {
-      if (type_of(*step) != "NFC") unsupported("normalizer", type_of(*step));
-      state_.nfc = true;
+      const std::string_view type = type_of(*step);
+      std::vector<Normaliser>& all = steps_.normalisers;
+      if (type == "NFC") {
+        all.push_back({.nfc = true});
+      } else if (type == "Prepend" && on_characters_) {
+        all.push_back({.prefix = note_space(text_of(member(*step, "prepend")))});
+        steps_.adds_space_in_front = true;
+      } else if (type == "Replace" && on_characters_ &&
+                 member(member(*step, "pattern"), "String") == " ") {
+        // One pass does both this and a Prepend before it, and so spares a copy of the text.
+        if (all.empty() || all.back().nfc) all.emplace_back();
+        all.back().from = " ";
+        all.back().to = note_space(text_of(member(*step, "content")));
+      } else {
+        unsupported("normalizer", type);
+      }
     }
   }
 
   void read_pre_tokenizer(const Json& pre_tokenizer) {
     const std::vector<const Json*> steps = steps_of(pre_tokenizer, "pretokenizers");
-    if (steps.empty()) unsupported("pre-tokenizer", "null");
-    if (steps.size() > split_limit) {
-      damaged(fmt::format("it has more than the limit of {} pre-tokenizers", split_limit));
+    if (!on_characters_ && steps.empty()) unsupported("pre-tokenizer", "null");
+    if (!on_characters_ && type_of(*steps.back()) != "ByteLevel") {
+      unsupported("last pre-tokenizer", type_of(*steps.back()));
     }
-    const Json& last = *steps.back();
-    if (type_of(last) != "ByteLevel") unsupported("last pre-tokenizer", type_of(last));
-    state_.add_prefix_space = member(last, "add_prefix_space") == true;
-    if (member(last, "use_regex") != false) state_.last_split.emplace(gpt2_words, where_);
-    for (size_t i = 0; i + 1 < steps.size(); ++i) {
-      state_.splits.emplace_back(pattern_of(*steps[i]), where_);
+    for (const Json* step : steps) {
+      Splitter& splitter = steps_.splitters.emplace_back();
+      if (!on_characters_ && step == steps.back()) {
+        if (member(*step, "add_prefix_space") == true) splitter.prefix = Splitter::Prefix::always;
+        if (member(*step, "use_regex") != false) splitter.pattern.emplace(gpt2_words, where_);
+      } else if (on_characters_ && type_of(*step) == "Metaspace") {
+        read_metaspace(*step, splitter);
+      } else if (on_characters_ && type_of(*step) == "ByteLevel") {
+        unsupported("BPE option", "byte_fallback, with ByteLevel");
+      } else {
+        splitter.pattern.emplace(pattern_of(*step), where_);
+      }
     }
+  }
+
+  void read_metaspace(const Json& step, Splitter& splitter) {
+    splitter.space = note_space(text_of(member(step, "replacement")));
+    const Json& scheme = member(step, "prepend_scheme");
+    if (scheme != "never" && member(step, "add_prefix_space") != false) {
+      splitter.prefix =
+          scheme == "first" ? Splitter::Prefix::first_piece : Splitter::Prefix::always;
+      steps_.adds_space_in_front = true;
+    }
+    if (member(step, "split") == false) return;
+    splitter.pattern.emplace(fmt::format(R"(\Q{0}\E[^\Q{0}\E]*+)", space_), where_);
   }
 
   std::string_view pattern_of(const Json& step) const {
@@ -173,26 +203,47 @@ class TokenizerReader {
                       excerpt(id.dump()), id_limit));
     }
     const auto number = id.get<int32_t>();
-    if (number >= std::ssize(state_.texts)) state_.texts.resize(number + 1);
-    if (!state_.texts[number].empty()) damaged(fmt::format("two tokens have the id {}", number));
-    state_.texts[number] = text;
+    if (number >= std::ssize(steps_.texts)) steps_.texts.resize(number + 1);
+    if (!steps_.texts[number].empty()) damaged(fmt::format("two tokens have the id {}", number));
+    steps_.texts[number] = text;
     return number;
+  }
+
+  // The form in which Bpe holds a token: its bytes, or its characters as the file spells them.
+  std::optional<std::string> symbols_of(std::string_view spelling) const {
+    return on_characters_ ? std::optional(std::string(spelling)) : unspell(spelling);
+  }
+
+  std::string decoded(const std::string& spelling) const {
+    if (!on_characters_) return unspell(spelling).value_or(spelling);
+    if (const auto byte = Bpe::fallback_byte(spelling)) return {*byte};
+    std::string text = spelling;
+    for (size_t at = 0; !space_.empty() && (at = text.find(space_, at)) != text.npos;) {
+      text.replace(at, space_.size(), " ");
+    }
+    return text;
   }
 
   void read_vocabulary(const Json& model) {
     const auto& entries = member(model, "vocab").get_ref<const Json::object_t&>();
-    detail::TextMap<int32_t> vocabulary(entries.size());
-    int single_bytes = 0;
+    TextMap<int32_t> vocabulary(entries.size());
+    std::bitset<256> bytes;
     for (const auto& [spelling, id] : entries) {
-      const auto bytes = unspell(spelling);
-      const int32_t number = define(id, bytes.value_or(spelling));
-      if (bytes) vocabulary.emplace(*bytes, number);
-      single_bytes += bytes && bytes->size() == 1;
+      if (spelling.size() > token_limit) {
+        damaged(fmt::format("a token is longer than the limit of {} bytes", token_limit));
+      }
+      const std::string text = decoded(spelling);
+      const int32_t number = define(id, text);
+      if (const auto symbols = symbols_of(spelling)) vocabulary.emplace(*symbols, number);
+      if (text.size() == 1) bytes.set(static_cast<uint8_t>(text[0]));
     }
-    if (single_bytes < 256 && !member(model, "unk_token").is_null()) {
+    if (!bytes.all() && !member(model, "unk_token").is_null()) {
       unsupported("BPE option", "unk_token");
     }
-    state_.bpe = detail::Bpe(std::move(vocabulary), member(model, "ignore_merges") == true);
+    steps_.ordinary_size = static_cast<int32_t>(steps_.texts.size());
+    steps_.bpe =
+        Bpe(std::move(vocabulary), on_characters_ ? Bpe::Symbols::characters : Bpe::Symbols::bytes,
+            member(model, "ignore_merges") == true);
   }
 
   // A merge is "a b" or, since version 0.20 of the library, ["a", "b"].
@@ -200,15 +251,15 @@ class TokenizerReader {
     for (const Json& merge : merges) {
       std::optional<std::string> left, right;
       if (merge.is_array() && merge.size() == 2) {
-        left = unspell(text_of(merge[0]));
-        right = unspell(text_of(merge[1]));
+        left = symbols_of(text_of(merge[0]));
+        right = symbols_of(text_of(merge[1]));
       } else if (const std::string_view pair = text_of(merge); pair.starts_with("#version")) {
         continue;
       } else if (const size_t space = pair.find(' '); space != pair.npos) {
-        left = unspell(pair.substr(0, space));
-        right = unspell(pair.substr(space + 1));
+        left = symbols_of(pair.substr(0, space));
+        right = symbols_of(pair.substr(space + 1));
       }
-      if (!left || !right || !state_.bpe.add_merge(*left, *right)) {
+      if (!left || !right || !steps_.bpe.add_merge(*left, *right)) {
         damaged(fmt::format("the merge {} does not join two tokens of the vocabulary into a third",
                             excerpt(merge.dump())));
       }
@@ -225,17 +276,19 @@ class TokenizerReader {
     if (member(token, "single_word") == true) unsupported("added-token option", "single_word");
     // It may be in the vocabulary too, where its text was taken for spelled bytes.
     const Json& id = member(token, "id");
-    if (id.is_number_unsigned() && id.get<uint64_t>() < state_.texts.size()) {
-      std::string& known = state_.texts[id.get<size_t>()];
-      if (known == text || known == unspell(text)) known.clear();
+    if (id.is_number_unsigned() && id.get<uint64_t>() < steps_.texts.size()) {
+      std::string& known = steps_.texts[id.get<size_t>()];
+      if (known == text || known == decoded(text)) known.clear();
     }
-    const detail::AddedTokens::Token added{.id = define(id, text),
-                                           .takes_space_before = member(token, "lstrip") == true,
-                                           .takes_space_after = member(token, "rstrip") == true};
+    const AddedTokens::Token added{.id = define(id, text),
+                                   .takes_space_before = member(token, "lstrip") == true,
+                                   .takes_space_after = member(token, "rstrip") == true};
+    steps_.added[text] = added.id;
+    if (member(token, "special") == true) steps_.special.insert(added.id);
     if (member(token, "normalized") == true) {
-      state_.added_after_normalising.add(state_.nfc ? detail::to_nfc(text) : text, added);
+      steps_.added_after_normalising.add(steps_.normalised(text), added);
     } else {
-      state_.added_before_normalising.add(text, added);
+      steps_.added_before_normalising.add(text, added);
     }
   }
 
@@ -243,68 +296,35 @@ class TokenizerReader {
     for (const Json* step : steps_of(post_processor, "processors")) {
       const Json& pieces = member(*step, "single");
       if (!pieces.is_array() || pieces.empty()) continue;
-      state_.bos = state_.find(text_of(member(member(pieces[0], "SpecialToken"), "id")));
-      state_.starts_with_bos = state_.bos.has_value();
+      steps_.opening = steps_.find(text_of(member(member(pieces[0], "SpecialToken"), "id")));
     }
   }
 
-  TokenizerState& state_;
+  TokenizerSteps& steps_;
   std::string where_;
+  bool on_characters_ = false;
+  std::string space_;
 };
-
-Json read_settings(const fs::path& path) {
-  if (!fs::exists(path)) return Json::object();
-  Json settings = read_json(path);
-  if (!settings.is_object()) {
-    refuse("{} must hold a JSON object. Fetch or save the tokenizer again.", path.string());
-  }
-  return settings;
-}
-
-// `role` is "bos" or "eos".
-std::optional<int32_t> special_id(const TokenizerState& state, const std::string& role,
-                                  const Json& settings, const fs::path& folder) {
-  const Json& token = member(settings, (role + "_token").c_str());
-  const std::string_view name = text_of(token.is_object() ? member(token, "content") : token);
-  if (const auto id = state.find(name)) return id;
-
-  const Json config = read_settings(folder / "config.json");
-  // Iterating visits the items of a list, or else the one value.
-  for (const Json& id : member(config, (role + "_token_id").c_str())) {
-    if (id.is_number_unsigned() && id.get<uint64_t>() < state.texts.size())
-      return id.get<int32_t>();
-  }
-  return std::nullopt;
-}
-
-std::string read_chat_template(const Json& settings, const fs::path& folder) {
-  if (const fs::path file = folder / "chat_template.jinja"; fs::exists(file)) {
-    return read_file(file, json_size_limit);
-  }
-  const Json& stated = member(settings, "chat_template");
-  for (const Json& named : stated) {
-    if (member(named, "name") == "default") return std::string(text_of(member(named, "template")));
-  }
-  return std::string(text_of(stated));
-}
-
-// One file then says all that was gathered from several.
-std::string settings_to_save(const TokenizerState& state, Json settings) {
-  for (const auto& [key, id] : {std::pair{"bos_token", state.bos}, {"eos_token", state.eos}}) {
-    // transformers would turn an ordinary token that is named here into an added one.
-    if (id && state.find_added(state.texts[*id])) settings[key] = state.texts[*id];
-  }
-  if (!state.chat_template.empty() && !member(settings, "chat_template").is_array()) {
-    settings["chat_template"] = state.chat_template;
-  }
-  if (!settings.contains("tokenizer_class"))
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast";
-  return settings.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
-}
 
 }  // namespace
 
-Tokenizer Tokenizer::bytes() {
+const Json& member(const Json& object, const char* key) {
+  static const Json absent;
+  const auto found = object.find(key);
+  return found == object.end() ? absent : *found;
+}
+
+std::string_view text_of(const Json& value) {
+  return value.is_string() ? value.get_ref<const std::string&>() : std::string_view();
+}
+
+TokenizerSteps TokenizerSteps::read(std::string json, const Json& file, const std::string& where) {
+  TokenizerSteps steps{.json = std::move(json)};
+  TokenizerReader(steps, where).read(file);
+  return steps;
+}
+
+Json byte_tokenizer_file() {
   Json file = parse_json(R"({
     "version": "1.0",
     "added_tokens": [{"id": 256, "content": "<|endoftext|>", "single_word": false, "lstrip": false,
@@ -315,50 +335,8 @@ Tokenizer Tokenizer::bytes() {
   })",
                          "the byte tokenizer");
   file["decoder"] = member(file, "pre_tokenizer");
-  for (int byte = 0; byte < 256; ++byte) file["model"]["vocab"][spell(byte)] = byte;
-
-  auto state = std::make_shared<State>();
-  state->tokenizer_json = file.dump(2) + "\n";
-  TokenizerReader(*state, "the byte tokenizer").read();
-  state->eos = 256;
-  state->tokenizer_config_json = settings_to_save(*state, Json::object());
-  return Tokenizer(std::move(state));
+  for (int byte = 0; byte < 256; ++byte) file["model"]["vocab"][spell(byte)] = unsigned(byte);
+  return file;
 }
 
-Tokenizer Tokenizer::load(const fs::path& folder_or_file, std::optional<int32_t> bos,
-                          std::optional<int32_t> eos) {
-  const bool is_folder = fs::is_directory(folder_or_file);
-  const fs::path file = is_folder ? folder_or_file / "tokenizer.json" : folder_or_file;
-  const fs::path folder = file.parent_path();
-  if (is_folder && !fs::exists(file)) {
-    refuse(
-        "{} has no tokenizer.json, and vocab.json or a SentencePiece model cannot stand in. "
-        "Write one with transformers' save_pretrained, or name another with --tokenizer.",
-        folder.string());
-  }
-  auto state = std::make_shared<State>();
-  state->tokenizer_json = read_file(file, json_size_limit);
-  TokenizerReader(*state, file.string()).read();
-
-  Json settings = read_settings(folder / "tokenizer_config.json");
-  const Json older = read_settings(folder / "special_tokens_map.json");
-  for (const char* key : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
-    const Json& token = member(older, key);
-    if (token.is_null() || !member(settings, key).is_null()) continue;
-    settings[key] = token.is_object() ? member(token, "content") : token;
-  }
-  if (!state->bos) state->bos = special_id(*state, "bos", settings, folder);
-  state->eos = special_id(*state, "eos", settings, folder);
-  if (!state->bos && bos && size_t(*bos) < state->texts.size()) state->bos = bos;
-  if (!state->eos && eos && size_t(*eos) < state->texts.size()) state->eos = eos;
-  state->chat_template = read_chat_template(settings, folder);
-  state->tokenizer_config_json = settings_to_save(*state, std::move(settings));
-  return Tokenizer(std::move(state));
-}
-
-void Tokenizer::save(const fs::path& folder) const {
-  write_file(folder / "tokenizer.json", state_->tokenizer_json);
-  write_file(folder / "tokenizer_config.json", state_->tokenizer_config_json);
-}
-
-}  // namespace guardbit
+}  // namespace guardbit::detail

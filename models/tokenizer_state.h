@@ -3,10 +3,12 @@
 #include <array>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "models/bpe.h"
+#include "models/json.h"
 #include "models/tokenizer.h"
 #include "models/unicode.h"
 
@@ -22,7 +24,6 @@ class AddedTokens {
   };
 
   void add(const std::string& text, Token token);
-  std::optional<int32_t> find(std::string_view text) const;
 
   /// Visits the tokens, leftmost and longest first, and the stretches between them, in order.
   void split(std::string_view text, const std::function<void(std::string_view)>& on_text,
@@ -33,27 +34,62 @@ class AddedTokens {
   std::array<std::vector<size_t>, 256> lengths_;  // by first byte, longest first
 };
 
-/// The steps of encoding, in their order, and what else the tokenizer's files say.
-struct TokenizerState {
-  AddedTokens added_before_normalising;
+/// One normaliser. It composes accents, or else replaces each `from` and puts `prefix` in front.
+struct Normaliser {
   bool nfc = false;
+  std::string prefix, from, to;
+};
+
+/// One pre-tokenizer: it writes each space as `space`, sees that a piece of text starts with that,
+/// and then cuts it at the matches of `pattern`.
+struct Splitter {
+  enum class Prefix { never, first_piece, always };
+
+  std::optional<Pattern> pattern;
+  Prefix prefix = Prefix::never;
+  std::string space = " ";
+};
+
+/// What tokenizer.json says: the steps of encoding, in their order.
+struct TokenizerSteps {
+  AddedTokens added_before_normalising;
+  std::vector<Normaliser> normalisers;
   AddedTokens added_after_normalising;
-  std::vector<Pattern> splits;
-  bool add_prefix_space = false;
-  std::optional<Pattern> last_split;
+  std::vector<Splitter> splitters;
   Bpe bpe;
 
   std::vector<std::string> texts;  // by id
-  std::optional<int32_t> bos;
-  std::optional<int32_t> eos;
-  bool starts_with_bos = false;
-  std::string chat_template;
+  int32_t ordinary_size = 0;
+  TextMap<int32_t> added;
+  std::set<int32_t> special;
+  /// The token that the post-processor puts before a text.
+  std::optional<int32_t> opening;
+  bool adds_space_in_front = false;
+  std::string json;
 
-  std::string tokenizer_json;
-  std::string tokenizer_config_json;
-
-  std::optional<int32_t> find_added(std::string_view text) const;
+  /// `file` is what `json` parses to. Messages start with `where`.
+  static TokenizerSteps read(std::string json, const Json& file, const std::string& where);
+  std::string normalised(std::string_view text) const;
   std::optional<int32_t> find(std::string_view text) const;
 };
+
+struct TokenizerState {
+  std::shared_ptr<const TokenizerSteps> steps = std::make_shared<TokenizerSteps>();
+  std::optional<int32_t> bos, eos;
+  std::string chat_template;
+  /// A tokenizer_config.json with all that was gathered from the files beside tokenizer.json.
+  std::string settings;
+  fs::path folder;
+  /// Why there is no tokenizer, if there is none.
+  std::string absence;
+};
+
+/// Null where there is no such member.
+const Json& member(const Json& object, const char* key);
+/// Empty for a value that is no string.
+std::string_view text_of(const Json& value);
+
+/// The tokenizer.json of `Tokenizer::bytes`.
+Json byte_tokenizer_file();
 
 }  // namespace guardbit::detail

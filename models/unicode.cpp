@@ -114,6 +114,20 @@ std::string_view trim_back(std::string_view text) {
   return text;
 }
 
+std::string printable(std::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    int32_t code = 0;
+    const auto length = utf8proc_iterate(bytes_of(bytes), std::ssize(bytes), &code);
+    const bool is_safe = length > 0 && (code == '\n' || code == '\t' ||
+                                        utf8proc_category(code) != UTF8PROC_CATEGORY_CC);
+    text += is_safe ? std::string(bytes.substr(0, length))
+                    : fmt::format("\\x{:02x}", static_cast<uint8_t>(bytes[0]));
+    bytes.remove_prefix(is_safe ? length : 1);
+  }
+  return text;
+}
+
 std::string excerpt(std::string_view text) {
   const std::string_view start = text.substr(0, 60);
   size_t length = std::min(start.size(), start.find_first_of("\r\n"));

@@ -20,6 +20,10 @@ std::string_view trim_front(std::string_view text);
 std::string_view trim_back(std::string_view text);
 inline std::string_view trim(std::string_view text) { return trim_back(trim_front(text)); }
 
+/// Any bytes, safe to print: control characters but line ends and tabs, and bytes that are not
+/// UTF-8, are written like `\x1b`.
+std::string printable(std::string_view bytes);
+
 /// The start of a text, short enough to quote in a message.
 std::string excerpt(std::string_view text);
 

@@ -196,6 +196,9 @@ void define(nb::module_& m) {
   m.def("holds", [](std::string_view wide, std::string_view narrow) {
     return holds(dtype_named(wide), dtype_named(narrow));
   });
+  m.def("is_double", [](std::string_view name) {
+    return parse_format(name).fraction_bits == fp64.fraction_bits;
+  });
   m.def("total", total, released);
   m.def("set_thread_count", set_thread_count);
 }

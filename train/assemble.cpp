@@ -1,34 +1,17 @@
 #include "train/assemble.h"
 
-#include <nlohmann/json.hpp>
+#include <fmt/ranges.h>
 
 #include "engine/error.h"
+#include "engine/text.h"
 #include "models/adapter.h"
 
 namespace guardbit {
 namespace {
 
-constexpr std::string_view provenance_file = "guardbit.json";
-
 bool is_there(const fs::path& path) {
   std::error_code unreadable;
   return fs::exists(path, unreadable);
-}
-
-template <class T>
-std::optional<T> entry(const Json& json, const char* key) {
-  const auto found = json.find(key);
-  const bool fits = found != json.end() &&
-                    (std::is_integral_v<T> ? found->is_number_integer() : found->is_string());
-  return fits ? std::optional(found->get<T>()) : std::nullopt;
-}
-
-Provenance read_provenance(const fs::path& folder) {
-  if (folder.empty() || !is_there(folder / provenance_file)) return {};
-  const Json json = read_json(folder / provenance_file);
-  return {entry<std::string>(json, "template").value_or(""),
-          entry<std::string>(json, "precision").value_or(""),
-          entry<std::string>(json, "tokenizer").value_or(""), entry<int64_t>(json, "base_seed")};
 }
 
 // People name the run's folder when they mean the export inside it, and an adapter knows its base.
@@ -41,9 +24,10 @@ void find_exports(Settings& s) {
     refuse("--model {0} is a LoRA run. Pass it as --adapter {0}.", s.model);
   }
   if (is_run(s.model)) s.model = fs::path(s.model) / "model";
-  if (s.model.empty() && !s.adapter.empty()) {
-    const Json config = read_json(fs::path(s.adapter) / "adapter_config.json");
-    s.model = entry<std::string>(config, "base_model_name_or_path").value_or("");
+  if (!s.adapter.empty()) {
+    // Naming the base again does not undo the adapter's choice of its revision.
+    const std::string base = base_of_adapter(s.adapter);
+    if (s.model.empty() || base.starts_with(s.model + "@")) s.model = base;
   }
   if (s.model.empty()) refuse("--model is needed: tiny, a folder, a config.json or a hub id.");
 }
@@ -81,78 +65,148 @@ std::optional<LoraOptions> attach_adapter(Transformer& model, Settings& s) {
   return options;
 }
 
+bool has_tokenizer(const fs::path& folder) {
+  return is_there(folder / "tokenizer.json") || is_there(folder / "tokenizer_config.json");
+}
+
+Tokenizer choose_tokenizer(ModelSpec& spec, Settings& s, const std::optional<Provenance>& trained) {
+  const bool is_old = s.layout_version == 1 || (trained && trained->layout_version == 1);
+  if (s.tokenizer.empty() && trained) s.tokenizer = trained->tokenizer;
+  // A run of format version 1 passed over the tokenizer of an adapter that it started from.
+  if (s.tokenizer.empty() && !s.adapter.empty() && s.layout_version > 1 &&
+      has_tokenizer(s.adapter)) {
+    s.tokenizer = s.adapter;
+  }
+  using enum Tokenizer::Declared;
+  Tokenizer found = find_tokenizer(spec, s.tokenizer, is_old ? in_tokenizer_json : anywhere);
+  return found.is_missing() && is_old ? find_tokenizer(spec, "bytes") : found;
+}
+
+// What the settings leave open is done as the model or its adapter was trained.
+void recall(Settings& s, const Provenance& trained, Purpose purpose) {
+  if (s.template_name.empty()) s.template_name = trained.template_name;
+  if (s.template_name == trained.template_name && s.template_date.empty()) {
+    s.template_date = trained.template_date;
+  }
+  // An adapter fits its base only as that was rounded. A whole model may go on under any recipe.
+  if (s.precision.empty() && (purpose == Purpose::inference || !s.adapter.empty())) {
+    s.precision = trained.precision;
+  }
+  if (purpose == Purpose::inference && !s.seq_len && trained.seq_len) {
+    s.seq_len = trained.seq_len;
+    s.fits_rows = trained.fits_rows;
+  }
+}
+
+void choose_length(Settings& s, const ModelConfig& config) {
+  if (!s.seq_len) {
+    s.seq_len = std::min<int64_t>(s.model == "tiny" ? 128 : 512, config.positions);
+    s.fits_rows = true;
+  }
+  if (*s.seq_len > config.position_limit().value_or(*s.seq_len)) {
+    refuse("--seq-len is {}, but {} has only {} positions. Use --seq-len {}.", *s.seq_len, s.model,
+           config.positions, config.positions);
+  }
+}
+
+std::string how_to_prepare(const Settings& s, const std::vector<fs::path>& files) {
+  std::string command = "python -m guardbit.prepare --model " + shell_word(s.model);
+  const auto add = [&](std::string_view flag, const std::string& value) {
+    if (!value.empty()) command += fmt::format(" --{} {}", flag, shell_word(value));
+  };
+  add("adapter", s.adapter);
+  add("tokenizer", s.tokenizer == s.adapter ? "" : s.tokenizer);
+  for (const fs::path& file : files) add("data", file);
+  add("data", files.empty() ? "FILE" : "");
+  add("columns", fmt::to_string(fmt::join(s.columns, ",")));
+  add("encoding", s.encoding == Settings().encoding ? "" : s.encoding);
+  return fmt::format("Lay the rows out with `{} --out rows.jsonl`, and give that file instead.",
+                     command);
+}
+
+DataOptions reading_for(const Settings& s, const ModelConfig& config,
+                        const std::optional<Provenance>& trained, Purpose purpose) {
+  const bool recalls = trained && purpose == Purpose::inference;
+  const bool keeps_old_prompts =
+      recalls && trained->layout_version == 1 && s.template_name == trained->template_name;
+  return {.encoding = s.encoding,
+          .columns = s.columns.empty() && recalls ? trained->columns : s.columns,
+          .columns_must_match = !s.columns.empty(),
+          .layout = {s.template_name, s.template_date, s.layout_version == 1 || keeps_old_prompts,
+                     how_to_prepare(s, s.data)},
+          .seq_len = *s.seq_len,
+          .row_limit = s.fits_rows ? std::min<int64_t>(config.positions, 1 << 24) : 0,
+          .vocabulary = config.vocabulary,
+          .as_version_1 = s.layout_version == 1};
+}
+
 }  // namespace
 
-Assembly assemble(Settings& s, Fetch what, std::optional<int64_t> base_seed) {
+Assembly assemble(Settings& s, Fetch what, Purpose purpose, std::optional<int64_t> base_seed) {
   find_exports(s);
   ModelSpec spec = find_model(s.model, what);
-  const Provenance provenance =
-      read_provenance(s.adapter.empty() ? spec.folder : fs::path(s.adapter));
-  if (s.tokenizer.empty()) s.tokenizer = provenance.tokenizer;
+  std::optional<Provenance> trained = Provenance::read(s.adapter);
+  if (!base_seed) base_seed = trained && trained->base_seed ? *trained->base_seed : s.seed;
+  if (!trained && (s.adapter.empty() || !has_tokenizer(s.adapter))) {
+    trained = Provenance::read(spec.folder);
+  }
+  if (!s.adapter.empty()) {
+    fit_vocabulary(spec, s.adapter);
+    const GenerationConfig own = GenerationConfig::read(s.adapter, spec.config);
+    if (!own.json.empty()) spec.generation = own;
+  }
   // A plan needs a tokenizer only when that sets the model's size.
-  const bool needs_tokenizer = what != Fetch::config || s.model == "tiny";
-  Tokenizer tokenizer = needs_tokenizer ? find_tokenizer(spec, s.tokenizer) : Tokenizer::bytes();
-  if (!base_seed) base_seed = provenance.base_seed.value_or(s.seed);
+  Tokenizer tokenizer = what != Fetch::config || s.model == "tiny"
+                            ? choose_tokenizer(spec, s, trained)
+                            : Tokenizer::missing("no tokenizer was asked for.");
 
   std::unique_ptr<Transformer> model = describe(spec, Seed{uint64_t(*base_seed)});
   std::optional<LoraOptions> lora = attach_adapter(*model, s);
   for (Module* block : model->blocks()) block->recompute = s.recompute;
 
-  const ModelConfig& config = spec.config;
-  if (!s.seq_len) s.seq_len = std::min<int64_t>(s.model == "tiny" ? 128 : 512, config.positions);
-  if (*s.seq_len > config.position_limit().value_or(*s.seq_len)) {
-    refuse("--seq-len is {}, but {} has only {} positions. Use --seq-len {}.", *s.seq_len, s.model,
-           config.positions, config.positions);
-  }
-  if (s.template_name.empty() && provenance.template_name != "none") {
-    s.template_name = provenance.template_name;
-  }
-  return {std::move(spec), std::move(tokenizer), std::move(model),
-          std::move(lora), provenance,           *base_seed};
+  if (trained) recall(s, *trained, purpose);
+  if (s.precision.empty()) s.precision = Recipe().text();
+  choose_length(s, spec.config);
+  DataOptions reading = reading_for(s, spec.config, trained, purpose);
+  return {std::move(spec),    std::move(tokenizer), std::move(model),  std::move(lora),
+          std::move(trained), *base_seed,           std::move(reading)};
 }
 
 void freeze(Module& model) {
   for (Parameter* parameter : model.parameters()) parameter->trainable = false;
 }
 
-Dataset load_data(const std::string& path, const Assembly& assembly, const Settings& s) {
-  Dataset data = Dataset::load(path, assembly.tokenizer, {s.encoding, s.template_name, *s.seq_len});
-  if (data.largest_id() >= assembly.spec.config.vocabulary) {
-    refuse(
-        "{} has the token id {}, but the model knows only {} tokens. Give the --tokenizer or "
-        "--model that the file was made for.",
-        path, data.largest_id(), assembly.spec.config.vocabulary);
+Data load_data(const Assembly& a, Settings& s) {
+  const auto tally = [](Data& data, const DataFacts& facts) {
+    data.notes.insert(data.notes.end(), facts.notes.begin(), facts.notes.end());
+    data.cut_rows += facts.cut_rows;
+    data.dropped_rows += facts.dropped_rows;
+  };
+  Data data{Dataset::load(s.data, a.tokenizer, a.reading)};
+  const DataFacts& facts = data.train.facts();
+  tally(data, facts);
+  DataOptions for_held_out = a.reading;
+  if (facts.has_chats && !facts.layout.name.empty()) {
+    s.template_name = for_held_out.layout.name = facts.layout.name;
+    s.template_date = for_held_out.layout.date = facts.layout.date;
+  }
+  if (s.eval_split > 0) {
+    if (!s.split_seed) s.split_seed = s.seed;
+    std::tie(data.train, data.held_out) =
+        data.train.split(s.eval_split, Seed{uint64_t(*s.split_seed)}.with("split"));
+  } else if (!s.eval_data.empty()) {
+    for_held_out.columns_must_match = false;
+    for_held_out.layout.how_to_prepare = how_to_prepare(s, s.eval_data);
+    data.held_out = Dataset::load(s.eval_data, a.tokenizer, for_held_out);
+    tally(data, data.held_out->facts());
+  }
+  // With documents, the length is also that of their windows, which a long answer must not move.
+  if (s.fits_rows && !facts.has_documents &&
+      !(data.held_out && data.held_out->facts().has_documents)) {
+    s.seq_len = std::max(
+        {*s.seq_len, data.train.longest() + 1, data.held_out ? data.held_out->longest() + 1 : 0});
   }
   return data;
-}
-
-void write_provenance(const fs::path& folder, const Provenance& p) {
-  Json json{{"template", p.template_name}, {"precision", p.precision}};
-  if (!p.tokenizer.empty()) json["tokenizer"] = p.tokenizer;
-  if (p.base_seed) json["base_seed"] = *p.base_seed;
-  write_json(folder / provenance_file, json);
-}
-
-fs::path export_trained(const Assembly& a, const Shards& shards, const Settings& s,
-                        bool trained_on_text, const fs::path& run) {
-  const Whole master = [&](const Parameter& p) { return shards.whole(p, p.master); };
-  Provenance provenance{trained_on_text ? "none" : s.template_name, s.precision};
-  fs::path folder = run / (a.lora ? "adapter" : "model");
-  if (!shards.mesh().leads()) {
-    for (const Parameter* p : a.model->parameters()) {
-      if (p->trainable) master(*p);
-    }
-    return folder;
-  }
-  if (a.lora) {
-    save_adapter(*a.model, *a.lora, s.model, folder, master);
-    provenance.tokenizer = s.tokenizer;
-    if (!a.spec.has_weights()) provenance.base_seed = a.base_seed;
-  } else {
-    save_model(*a.model, a.spec, a.tokenizer, folder, master);
-  }
-  write_provenance(folder, provenance);
-  return folder;
 }
 
 }  // namespace guardbit

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "engine/random.h"
-#include "train/data.h"
+#include "train/data/dataset.h"
 
 namespace guardbit {
 

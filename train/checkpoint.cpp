@@ -3,7 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
-#include "models/settings.h"
+#include "engine/text.h"
+#include "models/json_object.h"
 
 namespace guardbit {
 namespace {
@@ -29,11 +30,11 @@ void require_as_saved(const fs::path& file) {
       file.string(), checksum_file);
 }
 
-int64_t read_count(const detail::Settings& file, const char* key) {
+int64_t read_count(const detail::JsonObject& file, const char* key) {
   return file.integer(key, 0, int64_t{1} << 62);
 }
 
-std::optional<double> read_loss(const detail::Settings& file, const char* key) {
+std::optional<double> read_loss(const detail::JsonObject& file, const char* key) {
   if (file.find(key) == nullptr) return {};
   return file.number(key, -INFINITY, INFINITY);
 }
@@ -43,7 +44,7 @@ template <class Read>
 void read_versioned(const fs::path& file, const Read& read) {
   require_as_saved(file);
   const Json json = read_json(file);
-  const detail::Settings fields(json, file.string());
+  const detail::JsonObject fields(json, file.string());
   if (const int64_t version = read_count(fields, "format_version"); version > format_version) {
     refuse("{} has format version {}, and this release reads up to {}. Use a newer Guardbit.",
            file.string(), version, format_version);
@@ -64,21 +65,44 @@ void write_run_info(const fs::path& file, const RunInfo& info) {
                     {"settings", settings_to_json(info.settings)},
                     {"recipe", Recipe(info.settings.precision).spelled_out()},
                     {"inputs", info.inputs},
-                    {"base_seed", info.base_seed}});
+                    {"base_seed", info.base_seed},
+                    {"has_chats", info.has_chats},
+                    {"end_tokens", info.end_tokens},
+                    {"pass_tokens", info.pass_tokens}});
+}
+
+std::string recipe_of_version_1(const std::string& recipe) {
+  // e8m0 then had a sign, a zero and infinities.
+  std::string result;
+  for (const std::string_view entry : split(recipe, ',')) {
+    const size_t value = entry.rfind('=') + 1, end = std::min(entry.find('/', value), entry.size());
+    const bool is_e8m0 = lower_case(trim(entry.substr(value, end - value))) == "e8m0";
+    result +=
+        fmt::format(",{}{}{}", entry.substr(0, end), is_e8m0 ? "/ieee" : "", entry.substr(end));
+  }
+  return lower_case(recipe).find("e8m0") == recipe.npos ? recipe : result.substr(1);
 }
 
 RunInfo read_run_info(const fs::path& file) {
   RunInfo info;
-  read_versioned(file, [&](const Json& json, const detail::Settings& fields) {
+  read_versioned(file, [&](const Json& json, const detail::JsonObject& fields) {
     info.settings = settings_from_json(json.at("settings"));
     json.at("inputs").get_to(info.inputs);
     info.base_seed = fields.integer("base_seed", INT64_MIN, INT64_MAX);
+    if (json.at("format_version") == 1) {
+      info.settings.layout_version = 1;
+      info.settings.precision = recipe_of_version_1(info.settings.precision);
+      return;
+    }
+    info.has_chats = fields.flag("has_chats", false);
+    json.at("end_tokens").get_to(info.end_tokens);
+    info.pass_tokens = read_count(fields, "pass_tokens");
   });
   return info;
 }
 
 Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::move(folder)) {
-  read_versioned(folder_ / "state.json", [&](const Json& json, const detail::Settings& state) {
+  read_versioned(folder_ / "state.json", [&](const Json& json, const detail::JsonObject& state) {
     progress_ = {read_count(state, "step"),    read_count(state, "position"),
                  read_count(state, "skipped"), read_loss(state, "first_loss"),
                  read_loss(state, "loss"),     read_loss(state, "first_eval_loss"),

@@ -10,8 +10,8 @@
 
 namespace guardbit {
 
-/// Of run.json and of checkpoints.
-inline constexpr int format_version = 1;
+/// Of run.json, guardbit.json and checkpoints.
+inline constexpr int format_version = 2;
 
 /// What a run is: its resolved settings, and what they named when it began.
 struct RunInfo {
@@ -20,6 +20,12 @@ struct RunInfo {
   std::map<std::string, std::string> inputs;
   /// The seed that draws a model with no weights. A branch with a new seed keeps it.
   int64_t base_seed = 0;
+  /// Whether the model is trained on questions and answers, and not on text alone.
+  bool has_chats = false;
+  /// The tokens that it is trained to end with, the answers' first.
+  std::vector<int32_t> end_tokens;
+  /// The most tokens that one pass over held-out rows takes.
+  int64_t pass_tokens = 0;
 };
 
 /// How far a run has come.
@@ -32,7 +38,10 @@ struct Progress {
 };
 
 void write_run_info(const fs::path& file, const RunInfo& info);
+/// Any format version, brought up to today's.
 RunInfo read_run_info(const fs::path& file);
+/// A recipe as format version 1 stored it, with the meaning that it had then.
+std::string recipe_of_version_1(const std::string& recipe);
 
 /// A folder with everything that a run needs to go on: run.json, state.json and each rank's
 /// shards. Any mesh can go on from it.

@@ -6,7 +6,7 @@
 
 #include "dist/shards.h"
 #include "models/transformer.h"
-#include "train/data.h"
+#include "train/data/dataset.h"
 
 namespace guardbit {
 

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "dist/shards.h"
 #include "train/assemble.h"
 
 namespace guardbit {
@@ -29,8 +30,6 @@ struct ParameterGroup {
   std::string description;
   int64_t tensors = 0, count = 0;
 };
-
-enum class Purpose { training, inference };
 
 struct Plan {
   std::vector<ParameterGroup> groups;

@@ -1,9 +1,11 @@
 #include "train/prepare.h"
 
+#include <fmt/ranges.h>
+
 #include "engine/error.h"
 #include "engine/hash.h"
 #include "engine/parallel.h"
-#include "train/chat_template.h"
+#include "train/end_token.h"
 
 namespace guardbit {
 namespace detail {
@@ -18,8 +20,8 @@ std::string hash_files(const std::vector<fs::path>& files) {
 
 std::map<std::string, std::string> hash_inputs(const Settings& s, const ModelSpec& spec) {
   std::map<std::string, std::string> hashes{{"model", hash_files(spec.files)},
-                                            {"data", hash_file(s.data)}};
-  if (!s.eval_data.empty()) hashes["eval_data"] = hash_file(s.eval_data);
+                                            {"data", hash_files(s.data)}};
+  if (!s.eval_data.empty()) hashes["eval_data"] = hash_files(s.eval_data);
   if (!s.adapter.empty())
     hashes["adapter"] = hash_file(fs::path(s.adapter) / "adapter_config.json");
   return hashes;
@@ -70,6 +72,33 @@ double default_rate(const Assembly& a) {
   return a.lora ? 3e-4 : 2e-5;
 }
 
+bool has_same_examples(const Settings& a, const Settings& b) {
+  return (a.seq_len == b.seq_len || (a.fits_rows && b.fits_rows)) && a.eval_split == b.eval_split &&
+         a.columns == b.columns;
+}
+
+// A branch on other data is new training, which owes nothing to how the old rows were read.
+void forget_old_data(Settings& s, const std::vector<std::string>& given) {
+  const auto is_given = [&](const char* flag) {
+    return std::count(given.begin(), given.end(), flag) > 0;
+  };
+  if (s.layout_version == 1 && !is_given("seq-len")) s.fits_rows = true;
+  s.layout_version = Settings().layout_version;
+  s.split_seed.reset();
+}
+
+RunInfo describe_run(const Settings& s, const Assembly& assembly, const Dataset& data) {
+  const DataFacts& facts = data.facts();
+  RunInfo info{s, hash_inputs(s, assembly.spec), assembly.base_seed, facts.has_chats};
+  info.end_tokens.assign(facts.answer_ends.begin(), facts.answer_ends.end());
+  for (const int32_t id : facts.text_ends) {
+    if (!facts.answer_ends.contains(id)) info.end_tokens.push_back(id);
+  }
+  // No more than a step's micro-batch, which is what the plan has made room for.
+  info.pass_tokens = std::min(s.batch, *s.micro_batch) * data.longest();
+  return info;
+}
+
 // Checks that the inputs are still what the origin trained on, and finds the place to go on from.
 void continue_from(Prepared& p, const RunInfo& origin, bool resume) {
   const Settings& s = p.info.settings;
@@ -82,7 +111,8 @@ void continue_from(Prepared& p, const RunInfo& origin, bool resume) {
            changed("model") ? s.model : s.adapter);
   }
   if (resume && changed("data")) {
-    refuse("{} has changed since the run began. Put it back, or branch with --from.", s.data);
+    refuse("{} has changed since the run began. Put it back, or branch with --from.",
+           fmt::join(std::vector<std::string>(s.data.begin(), s.data.end()), " or "));
   }
   if (!p.checkpoint) {
     p.notes.emplace_back("The run has no checkpoint, so it starts again.");
@@ -90,7 +120,8 @@ void continue_from(Prepared& p, const RunInfo& origin, bool resume) {
   }
   p.progress = p.checkpoint->progress();
   p.checkpoint->supply_weights(*p.assembly.model);
-  if (changed("data") || s.seq_len != origin.settings.seq_len) p.progress.position = 0;
+  if (changed("data") || (!resume && !has_same_examples(s, origin.settings)))
+    p.progress.position = 0;
   if (changed("eval_data") || !resume) p.progress.first_eval_loss = p.progress.eval_loss = {};
   if (resume && s.tp != origin.settings.tp) {
     p.notes.emplace_back("A new --tp splits the products differently, which changes low bits.");
@@ -124,31 +155,40 @@ Prepared prepare(const TrainRequest& request, const Member& member) {
   Settings s = settings_after(origin, request);
   std::optional<Checkpoint> checkpoint;
   if (saved) checkpoint.emplace(*saved, member.mesh.world);
-  Recipe recipe(s.precision);
   if (s.threads) set_thread_count(int(*s.threads));
   Device& device = *member.device;
-  const InputFile readable(s.data);  // A mistyped path should not wait for a download.
+  // A mistyped path should not wait for a download.
+  for (const auto* files : {&s.data, &s.eval_data}) {
+    for (const fs::path& file : *files) const InputFile readable(file);
+  }
+  const bool has_new_data = origin && !request.resume && s.data != origin->settings.data;
+  if (has_new_data) forget_old_data(s, request.given);
 
-  Assembly assembly =
-      assemble(s, Fetch::all, origin ? std::optional(origin->base_seed) : std::nullopt);
-  s.template_name = choose_template(assembly.tokenizer, s.template_name);
-  const Dataset data = load_data(s.data, assembly, s);
-  std::optional<Dataset> eval_data;
-  if (!s.eval_data.empty()) eval_data = load_data(s.eval_data, assembly, s);
-  if (!s.micro_batch) s.micro_batch = default_micro_batch(device.name(), data.longest());
+  Assembly assembly = assemble(s, Fetch::all, Purpose::training,
+                               origin ? std::optional(origin->base_seed) : std::nullopt);
+  Recipe recipe(s.precision);
+  Data data = load_data(assembly, s);
+  const int64_t longest = data.train.longest();
+  if (!s.micro_batch) s.micro_batch = default_micro_batch(device.name(), longest);
   if (!s.lr) s.lr = default_rate(assembly);
   check(s);
-  Plan plan = make_plan(assembly, recipe, s, data.longest());
+  Plan plan = make_plan(assembly, recipe, s, longest);
   require_fit(plan, s, device, member.local_ranks);
-
-  RunInfo info{s, hash_inputs(s, assembly.spec), assembly.base_seed};
-  Prepared prepared{std::move(info), std::move(recipe), std::move(assembly),  data,
-                    eval_data,       std::move(plan),   std::move(checkpoint)};
-  prepared.notes = data.notes();
-  if (eval_data) {
-    prepared.notes.insert(prepared.notes.end(), eval_data->notes().begin(),
-                          eval_data->notes().end());
+  if (!origin || has_new_data || s.template_name != origin->settings.template_name) {
+    for (const int32_t id : data.train.facts().answer_ends) require_learnable_end(assembly, id);
   }
+
+  RunInfo info = describe_run(s, assembly, data.train);
+  Prepared prepared{.info = std::move(info),
+                    .recipe = std::move(recipe),
+                    .assembly = std::move(assembly),
+                    .data = data.train,
+                    .eval_data = data.held_out,
+                    .plan = std::move(plan),
+                    .checkpoint = std::move(checkpoint),
+                    .notes = std::move(data.notes),
+                    .cut_rows = data.cut_rows,
+                    .dropped_rows = data.dropped_rows};
   if (origin) continue_from(prepared, *origin, request.resume);
   choose_length(prepared, request.resume);
   return prepared;

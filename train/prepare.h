@@ -18,6 +18,7 @@ struct Prepared {
   /// Where `epochs` ends in the order of examples.
   int64_t end_position = INT64_MAX;
   std::vector<std::string> notes;
+  int64_t cut_rows = 0, dropped_rows = 0;
 };
 
 Prepared prepare(const TrainRequest& request, const Member& member);

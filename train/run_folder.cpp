@@ -16,8 +16,9 @@ namespace guardbit {
 namespace {
 
 constexpr std::array own_names{
-    "run.json",    "metrics.jsonl",   "summary.json",         "adapter",  "model",
-    "checkpoints", "telemetry.jsonl", "first_nonfinite.json", "diverged", "report.html"};
+    "run.json", "metrics.jsonl", "summary.json",    "adapter",
+    "model",    "checkpoints",   "telemetry.jsonl", "first_nonfinite.json",
+    "diverged", "report.html",   held_out_file};
 
 // A run whose checkpoints cannot be listed must not be taken for one that has none.
 std::vector<fs::path> checkpoint_entries(const fs::path& run) {
@@ -73,8 +74,18 @@ std::string Summary::json() const {
                   {"eval_loss", progress.eval_loss.value_or(NAN)},
                   {"tokens_per_second", tokens_per_second},
                   {"peak_memory_bytes", peak_memory_bytes},
-                  {"fingerprint", fingerprint}};
+                  {"fingerprint", fingerprint},
+                  {"cut_rows", cut_rows},
+                  {"dropped_rows", dropped_rows},
+                  {"held_out", held_out.empty() ? Json() : Json(held_out.filename())}};
   return json.dump(2) + "\n";
+}
+
+std::vector<fs::path> inputs_of(const Settings& s, const fs::path& from) {
+  std::vector<fs::path> inputs{s.model, s.tokenizer, s.adapter, from};
+  inputs.insert(inputs.end(), s.data.begin(), s.data.end());
+  inputs.insert(inputs.end(), s.eval_data.begin(), s.eval_data.end());
+  return inputs;
 }
 
 fs::path checkpoint_path(const fs::path& run, int64_t step) {
@@ -120,12 +131,13 @@ RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
 
 RunFolder::~RunFolder() { close(lock_); }
 
-void RunFolder::clear(const std::vector<std::string>& inputs) const {
+void RunFolder::clear(const std::vector<fs::path>& inputs) const {
   if (!fs::exists(path_ / "run.json")) return require_unused(path_);
   for (const char* name : own_names) {
-    for (const std::string& input : inputs) {
+    for (const fs::path& input : inputs) {
       if (!input.empty() && lies_in(input, path_ / name)) {
-        refuse("--overwrite would remove {}, which this run reads. Choose another --out.", input);
+        refuse("--overwrite would remove {}, which this run reads. Choose another --out.",
+               input.string());
       }
     }
   }

@@ -19,10 +19,19 @@ struct Summary {
   int64_t peak_memory_bytes = 0;
   /// A hash of all trainable tensors.
   std::string fingerprint;
+  /// Of all the data, held-out rows included.
+  int64_t cut_rows = 0, dropped_rows = 0;
+  /// The file with the rows that `--eval-split` held out, if it did.
+  fs::path held_out;
 
   /// The text of summary.json.
   std::string json() const;
 };
+
+inline constexpr const char* held_out_file = "held_out.jsonl";
+
+/// The files and folders that a run with these settings reads.
+std::vector<fs::path> inputs_of(const Settings& settings, const fs::path& from);
 
 fs::path checkpoint_path(const fs::path& run, int64_t step);
 
@@ -43,7 +52,7 @@ class RunFolder {
   const fs::path& path() const { return path_; }
 
   /// Removes what an earlier run wrote, and nothing else. Refuses if one of `inputs` is among it.
-  void clear(const std::vector<std::string>& inputs) const;
+  void clear(const std::vector<fs::path>& inputs) const;
   /// Writes run.json, cuts the metrics back to `step`, and removes half-written checkpoints.
   void begin(const RunInfo& info, int64_t step) const;
   void append(const StepRecord& record) const;

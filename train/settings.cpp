@@ -6,8 +6,11 @@
 
 #include "dist/job.h"
 #include "engine/error.h"
+#include "engine/recipe.h"
 #include "engine/text.h"
-#include "models/settings.h"
+#include "models/json_object.h"
+#include "train/data/chat_template.h"
+#include "train/data/columns.h"
 #include "train/schedule.h"
 
 namespace guardbit {
@@ -21,9 +24,12 @@ const std::vector<SettingField> fields{
     {"adapter", &Settings::adapter, never},
     {"data", &Settings::data, in_a_branch},
     {"eval-data", &Settings::eval_data, freely},
+    {"eval-split", &Settings::eval_split, in_a_branch},
     {"eval-every", &Settings::eval_every, freely},
     {"encoding", &Settings::encoding, in_a_branch},
+    {"columns", &Settings::columns, in_a_branch},
     {"template", &Settings::template_name, in_a_branch},
+    {"template-date", &Settings::template_date, in_a_branch},
     {"seq-len", &Settings::seq_len, in_a_branch},
     {"no-shuffle", &Settings::no_shuffle, in_a_branch},
     {"batch", &Settings::batch, in_a_branch},
@@ -54,6 +60,10 @@ const std::vector<SettingField> fields{
     {"observe", &Settings::observe, freely},
     {"save-every", &Settings::save_every, freely},
     {"keep", &Settings::keep, freely},
+    {"dtype", &Settings::dtype, freely},
+    {"fits-rows", &Settings::fits_rows, never},
+    {"split-seed", &Settings::split_seed, never},
+    {"layout-version", &Settings::layout_version, never},
 };
 
 std::string key_of(const SettingField& field) {
@@ -70,6 +80,10 @@ template <class T>
 Json encode(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
+// One file, the usual case, is written as its path alone.
+Json encode(const std::vector<fs::path>& files) {
+  return files.size() > 1 ? Json(files) : Json(files.empty() ? "" : files[0]);
+}
 
 template <class T>
 void decode(const Json& json, T& value) {
@@ -81,6 +95,13 @@ void decode(const Json& json, T& value) {
 template <class T>
 void decode(const Json& json, std::optional<T>& value) {
   json.is_null() ? value.reset() : decode(json, value.emplace());
+}
+void decode(const Json& json, std::vector<fs::path>& files) {
+  files.clear();
+  // Iterating visits the items of a list, or else the one value.
+  for (const Json& path : json) {
+    if (path != "") files.emplace_back(path.get<std::string>());
+  }
 }
 
 Json value_of(const Settings& settings, const SettingField& field) {
@@ -134,21 +155,38 @@ void check(const Settings& s) {
   if (std::find(shapes.begin(), shapes.end(), s.schedule) == shapes.end()) {
     refuse("--schedule: \"{}\" is unknown. {}", s.schedule, choices(s.schedule, shapes));
   }
-  if (s.eval_every > 0 && s.eval_data.empty()) {
-    refuse("--eval-every needs --eval-data: no rows are held out unasked.");
+  fraction("eval-split", s.eval_split);
+  if (s.eval_split > 0 && !s.eval_data.empty())
+    refuse("give --eval-data or --eval-split, not both.");
+  if (s.eval_every > 0 && !s.holds_out()) {
+    refuse("--eval-every needs --eval-data or --eval-split: no rows are held out unasked.");
   }
+  check_template_name(s.template_name);
+  const detail::Columns columns(s.columns);
+  if (!s.precision.empty()) const Recipe recipe(s.precision);
+  if (!s.dtype.empty()) export_format(s.dtype);
+}
+
+Format export_format(std::string_view dtype) {
+  const std::string name(own_format_name(lower_case(dtype)));
+  for (const Format& format : {fp32, bf16, fp16, fp64}) {
+    if (format.name == name) return format;
+  }
+  refuse("--dtype is \"{}\". Choose from fp32, bf16, fp16, fp64.", dtype);
 }
 
 Settings anchored(Settings s) {
-  for (std::string* name : {&s.model, &s.tokenizer, &s.adapter, &s.data, &s.eval_data}) {
-    const bool built_in =
-        (name == &s.model && *name == "tiny") || (name == &s.tokenizer && *name == "bytes");
+  const auto anchor = [](auto& name) {
     std::error_code unreadable;
-    if (built_in || !fs::exists(*name, unreadable)) continue;
+    if (!fs::exists(name, unreadable)) return;
     // Not canonical: a model's files are found beside the link, not beside its target.
-    const fs::path path = fs::absolute(*name).lexically_normal();
-    *name = path.has_filename() ? path : path.parent_path();
-  }
+    const fs::path path = fs::absolute(name).lexically_normal();
+    name = path.has_filename() ? path : path.parent_path();
+  };
+  if (s.model != "tiny") anchor(s.model);
+  if (s.tokenizer != "bytes") anchor(s.tokenizer);
+  anchor(s.adapter);
+  for (auto* files : {&s.data, &s.eval_data}) std::for_each(files->begin(), files->end(), anchor);
   return s;
 }
 
@@ -160,6 +198,13 @@ Settings overlay(Settings stored, const Settings& given, std::span<const std::st
   // These two are one choice, so giving one drops what was stored for the other.
   if (is_given("steps")) stored.epochs.reset();
   if (is_given("epochs")) stored.steps.reset();
+  if (allowed == in_a_branch) {
+    if (is_given("eval-data") && !given.eval_data.empty()) stored.eval_split = 0;
+    if (is_given("eval-split") && given.eval_split > 0) stored.eval_data.clear();
+    if (is_given("template") && given.template_name != stored.template_name)
+      stored.template_date = {};
+    if (is_given("seq-len")) stored.fits_rows = false;
+  }
   for (const SettingField& field : fields) {
     if (!is_given(field.name) || value_of(stored, field) == value_of(given, field)) continue;
     if (field.changes < allowed) {

@@ -16,10 +16,12 @@ namespace guardbit {
 struct Settings {
   std::string model, tokenizer, adapter;
 
-  std::string data, eval_data;
+  std::vector<fs::path> data, eval_data;
+  double eval_split = 0;
   int64_t eval_every = 0;
   std::string encoding = "utf-8";
-  std::string template_name;
+  std::vector<std::string> columns;
+  std::string template_name, template_date;
   std::optional<int64_t> seq_len;
   bool no_shuffle = false;
 
@@ -41,7 +43,7 @@ struct Settings {
   double lora_dropout = 0;
   std::vector<std::string> modules_to_save;
 
-  std::string precision = "bf16-mixed";
+  std::string precision;
   std::string device = "cpu";
   std::optional<int64_t> threads;
   int64_t fsdp = 1, tp = 1;
@@ -52,7 +54,19 @@ struct Settings {
   int64_t observe = 0;
 
   int64_t save_every = 500, keep = 2;
+  /// Of the export. Empty keeps each tensor's own format.
+  std::string dtype;
 
+  // These have no flag. A run records them, so that it goes on as it began.
+
+  /// Whether `seq_len` was left to Guardbit, which then cuts no answer.
+  bool fits_rows = false;
+  /// The seed that chose the rows of `eval_split`. A branch with a new seed keeps it.
+  std::optional<int64_t> split_seed;
+  /// The format version whose rules turn rows into tokens.
+  int64_t layout_version = 2;
+
+  bool holds_out() const { return !eval_data.empty() || eval_split > 0; }
   MeshShape mesh() const { return {int(fsdp), int(tp)}; }
 };
 
@@ -67,7 +81,8 @@ struct SettingField {
   std::string_view name;
   std::variant<Member<std::string>, Member<int64_t>, Member<double>, Member<bool>,
                Member<std::optional<int64_t>>, Member<std::optional<double>>,
-               Member<std::vector<std::string>>, Member<std::vector<double>>>
+               Member<std::vector<std::string>>, Member<std::vector<double>>,
+               Member<std::vector<fs::path>>>
       member;
   Changes changes;
 };
@@ -76,6 +91,9 @@ std::span<const SettingField> setting_fields();
 
 /// Refuses a value that is out of range, by its flag.
 void check(const Settings& settings);
+
+/// The format that `--dtype` names. Any that a safetensors file cannot hold is refused.
+Format export_format(std::string_view dtype);
 
 /// With local paths made absolute, so that the run can be resumed from any folder.
 Settings anchored(Settings settings);

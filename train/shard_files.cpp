@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
+#include "models/json_object.h"
 #include "models/safetensors.h"
-#include "models/settings.h"
 
 namespace guardbit::detail {
 namespace {
@@ -81,14 +81,14 @@ struct ShardFiles::State {
 
 ShardFiles::ShardFiles(const fs::path& folder, const Json& index) {
   const std::string where = (folder / "state.json").string();
-  const Settings mesh(index, where);
+  const JsonObject mesh(index, where);
   state_ = std::make_shared<State>(State{folder, mesh.integer("fsdp", 1, INT_MAX),
                                          mesh.integer("tp", 1, INT_MAX), mesh.texts("checksums")});
   if (std::ssize(state_->checksums) != state_->fsdp * state_->tp) {
     mesh.reject("checksums", "It must have one for each rank.");
   }
   for (const auto& [name, entry] : index.at("tensors").items()) {
-    const Settings t(entry, fmt::format("{}, tensor \"{}\"", where, name));
+    const JsonObject t(entry, fmt::format("{}, tensor \"{}\"", where, name));
     const Cut cut{t.integers("shape"), int(t.integer("axis", 0, 1)),
                   int(t.integer("parts", 1, INT_MAX)), int(t.integer("fused", 1, INT_MAX))};
     state_->tensors[name] = {cut, t.integer("offset", 0, INT64_MAX / 2),

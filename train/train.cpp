@@ -6,6 +6,7 @@
 #include "engine/hash.h"
 #include "models/sharding.h"
 #include "train/evaluate.h"
+#include "train/export.h"
 #include "train/prepare.h"
 
 namespace guardbit {
@@ -90,10 +91,13 @@ class Loop {
     Summary summary{.folder = out_,
                     .progress = at_,
                     .tokens_per_second = timed_seconds_ > 0 ? timed_tokens_ / timed_seconds_ : 0,
-                    .fingerprint = fingerprint(shards_, optimizer_)};
+                    .fingerprint = fingerprint(shards_, optimizer_),
+                    .cut_rows = run_.cut_rows,
+                    .dropped_rows = run_.dropped_rows};
+    if (s_.eval_split > 0) summary.held_out = out_ / held_out_file;
     const bool finished = at_.step == *s_.steps;
     if (finished) {
-      summary.exported = export_trained(run_.assembly, shards_, s_, run_.data.is_text(), out_);
+      summary.exported = export_trained(run_.assembly, shards_, run_.info, out_);
     }
     summary.peak_memory_bytes = int64_t(largest(world_, double(shards_.device().peak_memory())));
     if (finished && folder_) folder_->finish(summary);
@@ -110,9 +114,7 @@ class Loop {
   }
 
   double held_out_loss() const {
-    // No larger than a step's micro-batch, which is what the plan has made room for.
-    const int64_t tokens = std::min(s_.batch, *s_.micro_batch) * run_.data.longest();
-    const int64_t rows = std::max<int64_t>(1, tokens / run_.eval_data->longest());
+    const int64_t rows = std::max<int64_t>(1, run_.info.pass_tokens / run_.eval_data->longest());
     return evaluate({*run_.assembly.model, run_.recipe, &shards_}, *run_.eval_data, {rows}).loss;
   }
 
@@ -235,11 +237,10 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
 
   if (mesh.leads() && !folder) {
     folder.emplace(request.out);
-    request.overwrite
-        ? folder->clear({s.model, s.tokenizer, s.adapter, s.data, s.eval_data, request.from})
-        : require_unused(request.out);
+    request.overwrite ? folder->clear(inputs_of(s, request.from)) : require_unused(request.out);
   }
   if (folder) folder->begin(run.info, run.progress.step);
+  if (folder && s.eval_split > 0) run.eval_data->save(request.out / held_out_file);
   return Loop(run, shards, optimizer, request.out, folder, callbacks).run();
 }
 

@@ -16,7 +16,7 @@ const settingsTable = (settings) => folded("All settings", html("pre", {}, Objec
 const modelName = (name) =>
   (name.startsWith("/") ? name.split("/").slice(name.endsWith("/model") ? -2 : -1).join("/") : name);
 const runFacts = (s) => [["model", modelName(s.model)],
-  ["data", fileName(s.data)], ["trained", s.lora_rank > 0 ? `LoRA, rank ${s.lora_rank}`
+  ["data", [s.data].flat().map(fileName).join(", ")], ["trained", s.lora_rank > 0 ? `LoRA, rank ${s.lora_rank}`
     : s.adapter ? "an adapter" : "every weight"],
   ["batch", count(s.batch, "row")], ["learning rate", number(s.lr)],
   ["device", s.fsdp * s.tp > 1 ? `${s.device}, fsdp ${s.fsdp} × tp ${s.tp}` : s.device]];

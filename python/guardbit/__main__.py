@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from ._commands import PROGRAM
+from ._program import PROGRAM
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._engine import InputError, Values, holds
+from ._engine import InputError, Values, holds, is_double
 
 _FORMATS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
@@ -29,14 +29,28 @@ def as_numpy(data: Any) -> Any:
     return np.asarray(data)
 
 
-def load(data: Any) -> Values:
-    """A copy. Integers become fp64, and the floats below 16 bits fp32."""
+def _rounded_to_odd(exact: Any) -> Any:
+    """As float64, with an odd last bit wherever digits were lost.
+
+    The nearest float64 may be a tie of a narrower format, and would then be rounded twice.
+    """
+    with np.errstate(over="ignore"):
+        wide = exact.astype(np.float64)
+    moves = (wide != exact) & (wide.view(np.int64) % 2 == 0)
+    return np.where(moves, np.nextafter(wide, np.where(exact > wide, np.inf, -np.inf)), wide)
+
+
+def load(data: Any, target: str = "fp64") -> Values:
+    """A copy, to be rounded to `target`. Integers become fp64, and floats below 16 bits fp32."""
     array = as_numpy(data)
-    if not np.can_cast(array.dtype, np.float64):
+    if not np.can_cast(array.dtype, np.longdouble):
         raise InputError(f"an array of {array.dtype} cannot be used. Give real numbers, as floats.")
-    whole = array.dtype.kind in "biu"
+    whole, long = array.dtype.kind in "biu", array.dtype == np.longdouble
     format = _FORMATS.get(_dtype_name(data if _is_torch(data) else array))
-    format = format or ("fp64" if whole else "fp32")
+    format = format or ("fp64" if whole or long else "fp32")
+    has_integers = whole or isinstance(data, list | tuple)
+    if (long or has_integers and (abs(array) >= 2.0**53).any()) and not is_double(target):
+        array = _rounded_to_odd(np.asarray(data if isinstance(data, list | tuple) else array, "g"))
     wide = np.asarray(array, np.float64 if format == "fp64" else np.float32, order="C")
     return Values(wide).to(format)
 

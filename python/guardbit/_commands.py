@@ -8,17 +8,14 @@ import html
 import itertools
 import json
 import os
-import signal
-import subprocess
-import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from ._engine import Diverged, InputError
+from . import _program, _rows
+from ._engine import InputError
 
-PROGRAM = Path(__file__).resolve().parent / "bin" / "guardbit"
+_DATA = ("data", "eval_data")
 
 
 class Result(dict[str, Any]):
@@ -39,15 +36,6 @@ class Result(dict[str, Any]):
         return f'<iframe {frame} srcdoc="{page}"></iframe>'
 
 
-def _flag(name: str, value: object) -> list[str]:
-    flag = "--" + name.rstrip("_").replace("_", "-")
-    if isinstance(value, list | tuple):
-        value = ",".join(map(str, value))
-    if value is None or value is False or value == "":
-        return []
-    return [flag if value is True else f"{flag}={value}"]
-
-
 def _new_folder() -> Path:
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
@@ -57,60 +45,58 @@ def _new_folder() -> Path:
     return folder
 
 
-def _relay(progress: IO[str]) -> str:
-    """Shows progress until the program ends, and returns its complaint, if any."""
-    for line in progress:
-        if line.startswith("guardbit: "):
-            return (line.removeprefix("guardbit: ") + progress.read()).strip()
-        print(line, end="", file=sys.stderr, flush=True)
-    return ""
-
-
-def _run(words: list[str]) -> Any:
-    with (
-        tempfile.TemporaryFile() as result,
-        # In a group of its own, since it would take the terminal's Ctrl-C and ours for two.
-        subprocess.Popen(
-            [PROGRAM, *words, "--json"],
-            stdin=subprocess.DEVNULL,
-            stdout=result,
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            process_group=0,
-        ) as process,
-    ):
-        assert process.stderr is not None
+def _with_own_template(flags: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The flags, with rows that the model's Jinja template has laid out."""
+    origin = folder if flags.get("resume") else flags.get("from_")
+    stored = json.loads(Path(origin, "run.json").read_bytes())["settings"] if origin else {}
+    reading = {name: flags.get(name) or stored.get(name) for name in _rows.READING_FLAGS}
+    changed = {**flags, "columns": None}
+    for name in _DATA:
         try:
-            try:
-                complaint = _relay(process.stderr)
-            except KeyboardInterrupt as interrupt:
-                process.send_signal(signal.SIGINT)
-                if complaint := _relay(process.stderr):
-                    interrupt.add_note(complaint)
+            if flags.get(name):
+                rows = _rows.laid_out(flags[name], {**reading, "config": flags.get("config")})
+                changed[name] = [_rows.keep(rows, folder, "prepared")]
+        except InputError as error:
+            if "is one long text" not in str(error):
                 raise
-            status = process.wait()
-        finally:
-            process.kill()
-        if status != 0:
-            ending = signal.strsignal(-status) if status < 0 else f"status {status}"
-            error = {2: InputError, 3: Diverged}.get(status, RuntimeError)
-            raise error(complaint or f"{words[0]} ended early: {ending}.")
-        result.seek(0)
-        return json.load(result)
+    return changed
 
 
-def _command(words: list[str], flags: dict[str, object]) -> Result:
+def _run_on_rows(words: list[str], flags: dict[str, Any], folder: Path) -> Any:
+    """Rows that only Python can read become files in the folder, from which a run resumes."""
+    before = _rows.kept_in(folder)
+    in_use: set[Path] = set()
+    try:
+        for name in _DATA:
+            if flags.get(name) is not None:
+                flags[name] = _rows.as_files(flags[name], folder)
+        for is_last_try in (False, True):
+            in_use = {Path(file).absolute() for name in _DATA for file in flags.get(name) or []}
+            try:
+                return _program.run(words + _program.words_for({**flags, "out": folder}))
+            except InputError as error:
+                in_use = set()
+                # The second is a resumed run's complaint that it was given other files then.
+                asks = "-m guardbit.prepare" in str(error) or "/prepared-" in str(error)
+                if is_last_try or not asks or not any(flags.get(name) for name in _DATA):
+                    raise
+            flags = _with_own_template(flags, folder)
+    finally:
+        was_replaced = flags.get("overwrite") and in_use
+        for file in _rows.kept_in(folder) - in_use - (set() if was_replaced else before):
+            file.unlink()
+
+
+def _command(words: list[str], flags: dict[str, Any]) -> Result:
     out = flags.pop("out", None)
     if not out and flags.get("resume"):
         raise InputError("resume needs the out of the run to carry on.")
-    folder = Path(str(out)) if out else _new_folder()
-    for name, value in {**flags, "out": folder}.items():
-        words += _flag(name, value)
+    is_new = not out or not os.path.lexists(out)
+    folder = Path(out) if out else _new_folder()
     try:
-        result = Result(_run(words))
+        result = Result(_run_on_rows(words, flags, folder))
     finally:
-        if not out:
+        if is_new:
             with suppress(OSError):
                 os.rmdir(folder)  # Only if it is still empty.
     result.out = folder.resolve()
@@ -120,6 +106,7 @@ def _command(words: list[str], flags: dict[str, object]) -> Result:
 def train(**flags: object) -> Result:
     """Runs `guardbit train`, with keywords for flags: `lora_rank=8` is `--lora-rank 8`.
 
+    `data` and `eval_data` take a path, a list of paths, or any iterable of rows.
     Ctrl-C saves a checkpoint before it raises KeyboardInterrupt.
     """
     return _command(["train"], flags)

@@ -15,8 +15,8 @@ from ._tensor import Tensor, apply, as_tensor, indices
 Array = TypeVar("Array")
 
 
-def _exactly(data: Any) -> Tensor:
-    return data if isinstance(data, Tensor) else Tensor._of(_arrays.load(data))
+def _exactly(data: Any, target: str = "fp64") -> Tensor:
+    return data if isinstance(data, Tensor) else Tensor._of(_arrays.load(data, target))
 
 
 def _as_given(model: Array, result: Tensor) -> Array:
@@ -35,7 +35,7 @@ def round(array: Array, value: str, *, seed: int | None = None) -> Array:
     Without a `seed`, each call draws new random numbers. A Tensor's gradient passes unchanged.
     """
     with _seeded(seed):
-        return _as_given(array, apply("round", _exactly(array), format=value))
+        return _as_given(array, apply("round", _exactly(array, value), format=value))
 
 
 def _linear(x: Tensor, weight: Tensor, start: Tensor | None, trained: bool) -> Tensor:

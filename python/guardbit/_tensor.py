@@ -374,11 +374,11 @@ def tensor(data: Any, dtype: str | None = None, requires_grad: bool = False) -> 
 
     By default a floating array keeps its format, and anything else becomes fp32.
     """
-    values = data._values if isinstance(data, Tensor) else _arrays.load(data)
     if dtype is None and not isinstance(data, Tensor):
         array = _arrays.as_numpy(data)
         if type(data) in (float, list, tuple) or array.dtype.kind in "biu":
             dtype = "fp32"
+    values = data._values if isinstance(data, Tensor) else _arrays.load(data, dtype or "fp64")
     result = Tensor._of(values)
     if dtype is not None:
         with using(observers=()):

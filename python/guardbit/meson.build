@@ -22,7 +22,11 @@ foreach name : [
   '_commands.py',
   '_engine.pyi',
   '_functions.py',
+  '_jinja.py',
+  '_program.py',
+  '_rows.py',
   '_tensor.py',
+  'prepare.py',
   'py.typed',
 ]
   copies += import('fs').copyfile(

@@ -1,4 +1,4 @@
-names = ['commands', 'compare', 'formats', 'microscope', 'mishaps', 'profile', 'releases', 'training']
+names = ['commands', 'compare', 'formats', 'microscope', 'mishaps', 'profile', 'releases', 'rows', 'training']
 # A lesson takes no input, and trains for too long to run under a sanitizer.
 names += get_option('b_sanitize') == 'none' ? ['lessons'] : []
 foreach name : names

@@ -154,7 +154,8 @@ class Reports(ReportTest):
     def test_a_user_s_text_stays_text(self):
         name = "<!--<script>{{title}}&.txt"
         self.write(name, (self.folder / "text.txt").read_text())
-        self.train(f"{HELD_OUT} --data {name} --precision fp32,[!<b>&]*:compute=fp32")
+        flags = HELD_OUT.replace("--data text.txt", f"--data {name}")
+        self.train(f"{flags} --precision fp32,[!<b>&]*:compute=fp32")
         headline, data = self.page("run")
         self.assertIn("[!&lt;b&gt;&amp;]", headline)
         self.assertTrue(data["settings"]["data"].endswith(name))

@@ -1,5 +1,6 @@
 """What a release saved, and the flags that it had, must work in every later one."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -57,3 +58,33 @@ class Releases(ProgramTest):
         self.assertEqual(self.tensors("run/adapter/adapter_model.safetensors"), adapter)
         self.result("train --resume --out run --steps 4")
         self.assertEqual(self.metrics()[:-1], steps)
+
+    def test_runs_on_chats_go_on_with_the_prompts_that_they_were_trained_on(self):
+        """Their rows have what version 1 read otherwise: weights, thinking, a context, spaces
+        to trim, markers, a long document and a token declared outside tokenizer.json. Their
+        tokenizer's template is not a known one, and the run `bytes` had no tokenizer at all.
+        """
+        shutil.copytree(Path(__file__).parent / "format-1-chats", self.folder, dirs_exist_ok=True)
+        for run, kind in [("chatml", "adapter"), ("llama3", "model"), ("bytes", "adapter")]:
+            saved, steps = self.read(f"{run}/summary.json"), self.metrics(run)
+            answer = self.read("generated.json")[run]
+            for written_by in ("that release", "this one"):
+                with self.subTest(run=run, export=written_by):
+                    loss = self.result(f"eval --{kind} {run} --data held.jsonl")["loss"]
+                    self.assertAlmostEqual(loss, saved["eval_loss"], delta=1e-5)
+                    ask = f"generate --{kind} {run} --prompt Hi --max-tokens 4 --precision fp32"
+                    self.assertEqual(self.result(ask)["ids"], answer["ids"])
+
+                    self.result(f"train --resume --out {run}")
+                    for now, then in zip(self.metrics(run), steps, strict=True):
+                        self.assertEqual(now["tokens"], then["tokens"])
+                        self.assertAlmostEqual(now["loss"], then["loss"], delta=1e-5)
+
+    def test_a_recipe_keeps_the_meaning_that_e8m0_had(self):
+        shutil.copytree(Path(__file__).parent / "format-1", self.folder, dirs_exist_ok=True)
+        info = self.read("run/run.json")
+        info["settings"]["precision"] += ",reduce=E8M0/zero,matmul=e4m3/block32/e8m0"
+        self.write("run/run.json", json.dumps(info))
+        self.result("train --resume --out run --fsdp 1 --tp 1")
+        recipe = self.read("run/run.json")["settings"]["precision"]
+        self.assertTrue(recipe.endswith(",reduce=E8M0/ieee/zero,matmul=e4m3/block32/e8m0"), recipe)

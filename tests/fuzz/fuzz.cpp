@@ -9,10 +9,15 @@
 #include <random>
 
 #include "engine/recipe.h"
+#include "engine/text.h"
+#include "models/adapter.h"
 #include "models/safetensors.h"
 #include "models/tokenizer.h"
 #include "models/unicode.h"
 #include "tests/support/scratch.h"
+#include "train/data/questions.h"
+#include "train/data/read_text.h"
+#include "train/provenance.h"
 #include "train/run_folder.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);
@@ -73,8 +78,8 @@ void fuzz_tokenizer(std::string_view input) {
   const Scratch folder;
   take_file(input, folder, "tokenizer.json");
   const std::string_view text = take(input);
-  for (const char* name :
-       {"tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja"}) {
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "config.json",
+                           "chat_template.jinja", "added_tokens.json"}) {
     take_file(input, folder, name);
   }
   const Tokenizer tokenizer = Tokenizer::load(folder.path());
@@ -84,6 +89,60 @@ void fuzz_tokenizer(std::string_view input) {
   }
   for (const int32_t id : ids) require(id >= 0 && id < tokenizer.size(), "an id is in range");
   tokenizer.decode(ids);
+}
+
+// A file's name, its content, a template's name, and `--columns`. The content may be compressed.
+void fuzz_rows(std::string_view input) {
+  static const Tokenizer tokenizer = Tokenizer::bytes();
+  const Scratch folder;
+  const std::string_view name = take(input);
+  const std::array extensions{"a.json", "a.csv", "a.tsv", "a.txt"};
+  const std::array file{folder.write(extensions[name.size() % extensions.size()], take(input))};
+  DataOptions options{.layout = {detail::printable(take(input))},
+                      .seq_len = 16,
+                      .row_limit = 4096,
+                      .vocabulary = 257};
+  const std::string columns = detail::printable(input);
+  for (const std::string_view entry : split(columns, ',')) {
+    if (!entry.empty()) options.columns.emplace_back(entry);
+  }
+  std::vector<std::string> notes;
+  read_questions(file, tokenizer, options, {}, notes);
+  for_each_plain_row(file, tokenizer, options, notes, [](const Json& /*row*/) {});
+
+  const Dataset data = Dataset::load(file, tokenizer, options);
+  for (int64_t i = 0; i < data.size(); ++i) {
+    const Example example = data[i];
+    require(example.targets.back() >= 0 && std::ssize(example.inputs) <= data.longest(),
+            "an example ends in a target that counts");
+    require(!detail::find_bad_utf8(shown(example, tokenizer)), "--show prints UTF-8");
+  }
+  data.split(0.5, Seed{}).second.save(folder / "held_out.jsonl");
+}
+
+// The same reader, from seeds that are gzip and zstd.
+void fuzz_compressed(std::string_view input) {
+  read_text(Scratch().write("a.txt.gz", input), "utf-8");
+}
+
+// config.json, generation_config.json, guardbit.json and adapter_config.json.
+void fuzz_settings(std::string_view input) {
+  const Scratch folder;
+  for (const char* name :
+       {"config.json", "generation_config.json", "guardbit.json", "adapter_config.json"}) {
+    take_file(input, folder, name);
+  }
+  const ModelConfig config = parse_config(read_file(folder / "config.json"), "config.json");
+  const GenerationConfig generation = GenerationConfig::read(folder.path(), config);
+  generation.sampling(config, 1, 5);
+  generation.suggested_temperature();
+  generation.save(folder.path());
+  Provenance::read(folder.path());
+  base_of_adapter(folder.path());
+  take_tensors(input, folder, "adapter_model.safetensors");
+  ModelSpec spec{.config = config};
+  fit_vocabulary(spec, folder.path());
+  if (config.layers <= 4) load_adapter(*describe(spec), folder.path());
 }
 
 void fuzz_recipe(std::string_view input) {
@@ -164,10 +223,13 @@ Parser chosen_parser() {
   for (const auto& [known, parser] : {std::pair<std::string_view, Parser>{"recipe", fuzz_recipe},
                                       {"safetensors", fuzz_safetensors},
                                       {"tokenizer", fuzz_tokenizer},
+                                      {"rows", fuzz_rows},
+                                      {"compressed", fuzz_compressed},
+                                      {"settings", fuzz_settings},
                                       {"checkpoint", fuzz_checkpoint}}) {
     if (name != nullptr && known == name) return parser;
   }
-  fail("set GUARDBIT_FUZZ to safetensors, tokenizer, recipe or checkpoint.");
+  fail("set GUARDBIT_FUZZ to the name of a folder in tests/fuzz/seeds.");
 }
 
 }  // namespace
@@ -184,7 +246,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 }
 
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t most, unsigned seed) {
-  if (seed % 2 == 0 || size == 0 || data[0] != '{') return LLVMFuzzerMutate(data, size, most);
+  if (seed % 2 == 0 || std::count(data, data + size, '{') == 0)
+    return LLVMFuzzerMutate(data, size, most);
   const std::string text = with_another_value({data, data + size}, seed / 2);
   return text.copy(reinterpret_cast<char*>(data), most);
 }

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/../.."
 
 seconds=${1:-600}
 parsers=("${@:2}")
-[ ${#parsers[@]} -gt 0 ] || parsers=(safetensors tokenizer recipe checkpoint)
+[ ${#parsers[@]} -gt 0 ] || parsers=($(ls tests/fuzz/seeds))
 for parser in "${parsers[@]}"; do
   corpus=build/fuzz/$parser
   mkdir -p "$corpus"

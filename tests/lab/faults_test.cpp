@@ -64,7 +64,7 @@ bool has_good_gradients(const Patient&, const TrainRequest& run, double toleranc
 bool stays_finite(const Patient& patient, const TrainRequest& run, double tolerance, Truth& truth) {
   if (!has_good_gradients(patient, run, tolerance, truth)) return false;
   TrainRequest longer = run;
-  longer.settings.data = patient.scratch.write("more.txt", patient.letters(200));
+  longer.settings.data = {patient.scratch.write("more.txt", patient.letters(200))};
   try {
     return train(longer).progress.skipped < *longer.settings.steps;
   } catch (const Diverged&) {

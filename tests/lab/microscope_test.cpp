@@ -301,8 +301,12 @@ TEST_CASE("scores that only eager PyTorch would overflow on are reported") {
 
 TEST_CASE("a NaN in the model's file is blamed on no format") {
   Patient patient(Family::llama, Seed{18});
-  patient.scale(patient.mlp(1) + ".up_proj.weight", NAN);
-  const Diagnosis found = diagnose({patient.run("bf16-mixed")});
+  const TrainRequest run = patient.run("bf16-mixed");
+  // `save_model` refuses a NaN, so it goes straight into the file.
+  const fs::path file = patient.scratch / "model/model.safetensors";
+  const uint64_t place = Safetensors(file).find(patient.mlp(1) + ".up_proj.weight")->offset;
+  write_file(file, read_file(file).replace(place, sizeof(float), sizeof(float), '\xff'));
+  const Diagnosis found = diagnose({run});
   CHECK_THAT(found.finding, Contains("up_proj.weight holds a NaN"));
   CHECK_FALSE(found.fix);
   CHECK_FALSE(found.healthy);

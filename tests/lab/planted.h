@@ -53,7 +53,7 @@ class Patient {
       scratch.write("batch.txt", letters(33));
     }
     return {.settings = {.model = scratch / "model",
-                         .data = scratch / "batch.txt",
+                         .data = {scratch / "batch.txt"},
                          .seq_len = 16,
                          .no_shuffle = true,
                          .batch = 2,

@@ -29,7 +29,7 @@ struct Adapted : Scratch {
         model(describe(spec)) {
     add_lora(*model, options, Seed{3});
     disturb(*model, Seed{4});
-    save_adapter(*model, options, spec.name, *this / "adapter", source_of);
+    save_adapter(*model, options, spec, *this / "adapter", source_of);
   }
 
   std::unique_ptr<Transformer> load() const {
@@ -62,10 +62,12 @@ struct Merged : Scratch {
     add_lora(*model, options, Seed{});
     set_values(*model, layer + ".lora_A.weight", a);
     set_values(*model, layer + ".lora_B.weight", b);
-    save_adapter(*model, options, "base", *this / "adapter", source_of);
+    save_adapter(*model, options, fresh, *this / "adapter", source_of);
 
-    report = merge(find_model(*this / "base"), Tokenizer::bytes(), *this / "adapter",
-                   Recipe(recipe), format, *this / "out");
+    const ModelSpec base = find_model(*this / "base");
+    const auto adapted = describe(base);
+    load_adapter(*adapted, *this / "adapter");
+    report = merge(*adapted, base, Tokenizer::bytes(), Recipe(recipe), format, *this / "out");
     const Safetensors file(*this / "out/model.safetensors");
     CHECK(*file.find(layer + ".weight")->format == format);
     stored = file.at(layer + ".weight", {2, 2}).read().to_vector<double>();
@@ -184,11 +186,11 @@ TEST_CASE("an adapter gives the same model when loaded, saved again or merged") 
   const auto loaded = describe(adapted.spec);
   const LoraOptions options = load_adapter(*loaded, adapted / "adapter");
   CHECK(logits_of(*loaded) == expected);
-  save_adapter(*loaded, options, adapted.spec.name, adapted / "again", source_of);
+  save_adapter(*loaded, options, adapted.spec, adapted / "again", source_of);
   CHECK(read_file(adapted / "again/adapter_config.json") == read_file(adapted.config()));
   CHECK(hash_file(adapted / "again/adapter_model.safetensors") == hash_file(adapted.tensors()));
 
-  const MergeReport report = merge(adapted.spec, Tokenizer::bytes(), adapted / "adapter",
+  const MergeReport report = merge(*adapted.load(), adapted.spec, Tokenizer::bytes(),
                                    Recipe("fp64"), fp64, adapted / "merged");
   CHECK(largest_difference(logits_at(adapted / "merged"), expected) <= reordering);
   CHECK(report.error == 0);
@@ -213,8 +215,8 @@ TEST_CASE("a PEFT option that would change the result is refused by name") {
   const std::string original = read_file(adapted.config());
   for (const std::string_view setting :
        {R"("peft_type": "IA3")", R"("task_type": "SEQ_CLS")", R"("use_dora": true)",
-        R"("bias": "all")", R"("lora_bias": true)", R"("rank_pattern": {"q_proj": 4})",
-        R"("alpha_pattern": {"q_proj": 4})", R"("init_lora_weights": "pissa")",
+        R"("bias": "all")", R"("lora_bias": true)", R"("rank_pattern": {"(": 4})",
+        R"("a_future_config": {"on": 1})", R"("init_lora_weights": "pissa")",
         R"("layer_replication": [[0, 2], [1, 2]])", R"("trainable_token_indices": [1])",
         R"("ensure_weight_tying": true, "modules_to_save": ["embed_tokens"])", R"("r": 0)",
         R"("target_modules": "[")", R"("target_modules": ["embed_tokens"])",
@@ -246,16 +248,42 @@ TEST_CASE("an adapter whose tensors do not all land is an error") {
     edit_json(adapted.config(), R"("r": 4)");
     CHECK_THAT(loading(), Contains("[8, 32]") && Contains("[4, 32]"));
   }
-  SECTION("PEFT's copy of the head, which must be the base's") {
+  SECTION("but for PEFT's copy of the head, which replaces the base's") {
     const auto add_copy = [&](const Tensor& copy) {
       edit_tensors(adapted.tensors(),
                    [&](TensorMap& t) { t["base_model.model.lm_head.base_layer.weight"] = copy; });
     };
-    add_copy(source_of(*adapted.model->head().weight).to(bf16));
+    add_copy(source_of(*adapted.model->head().weight));
     CHECK(logits_of(*adapted.load()) == logits_of(*adapted.model));
     add_copy(Tensor::zeros({260, 32}, fp32));
-    CHECK_THAT(loading(), Contains("differs from the base"));
+    CHECK(source_of(*adapted.load()->head().weight).to_vector<double>() == Values(260 * 32, 0));
   }
+}
+
+TEST_CASE("what torch.compile and DistributedDataParallel add to names is passed over") {
+  const Adapted adapted(Family::llama, {});
+  const std::string prefix = GENERATE("_orig_mod.", "module.", "module._orig_mod.");
+  const Values expected = logits_of(*adapted.model);
+  for (const fs::path& file : {adapted.tensors(), adapted / "base/model.safetensors"}) {
+    edit_tensors(file, [&](TensorMap& tensors) {
+      TensorMap renamed;
+      for (const auto& [name, tensor] : tensors) renamed[prefix + name] = tensor;
+      tensors = renamed;
+    });
+  }
+  const auto model = describe(find_model(adapted / "base"));
+  load_adapter(*model, adapted / "adapter");
+  CHECK(logits_of(*model) == expected);
+}
+
+TEST_CASE("no weight that is not finite is written, whatever made it") {
+  const auto merging = [](const Values& w, const Values& b, const Format& format) {
+    return refusal([&] { Merged(Family::llama, w, {1, 0}, b, "fp32", format); });
+  };
+  CHECK_THAT(merging({1, 1, 1, 1}, {NAN, 0}, fp32), Contains("o_proj.lora_B.weight"));
+  CHECK_THAT(merging({1, INFINITY, 1, 1}, {0, 0}, fp32), Contains("o_proj.weight"));
+  CHECK_THAT(merging({6e4, 1, 1, 1}, {6e3, 0}, fp16),
+             Contains("o_proj.weight") && Contains("--dtype fp32"));
 }
 
 TEST_CASE("merging rounds once, and reports an update that rounding swallows") {
@@ -296,7 +324,7 @@ TEST_CASE("an update to GPT-2's square Conv1D is stored transposed") {
 TEST_CASE("merging never overwrites the base") {
   const Adapted adapted(Family::llama, {});
   CHECK_THAT(refusal([&] {
-               merge(adapted.spec, Tokenizer::bytes(), adapted / "adapter", Recipe("fp32"), fp32,
+               merge(*adapted.load(), adapted.spec, Tokenizer::bytes(), Recipe("fp32"), fp32,
                      adapted / "adapter/../base");
              }),
              Contains("overwrite"));

@@ -9,6 +9,7 @@
 #include <atomic>
 #include <catch2/catch.hpp>
 #include <functional>
+#include <future>
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -110,11 +111,18 @@ class Hub {
   fs::path snapshot() const { return cached("snapshots") / commit; }
   fs::path weights_blob() const { return cached("blobs") / digest(EVP_sha256(), weights); }
 
+  void fail_with(int status, int times, const std::string& headers = "") {
+    fault_headers = headers;
+    site_status = status;
+    faults_left = times;
+  }
+
   testing::Scratch home;
   std::string weights;
   std::map<std::string, std::string> files{{"config.json", "hello\n"}, {"tokenizer.json", "{}"}};
   std::string announced_commit{commit};
-  std::atomic<int> site_status = 0;
+  std::atomic<int> site_status = 0, faults_left = 0;
+  std::string fault_headers;
   std::atomic<size_t> storage_ends_at = SIZE_MAX;
   std::atomic<bool> storage_has_ranges = true;
   std::atomic<bool> storage_flips_a_bit = false;
@@ -129,11 +137,14 @@ class Hub {
   }
 
   std::string answer_site(const std::string& request) {
-    if (site_status != 0) return respond(site_status, "");
-    const std::string name = path_of(request).filename();
-    if (!files.contains(name)) return respond(404, "X-Error-Code: EntryNotFound\r\n");
-    const std::string& bytes = files.at(name);
+    if (faults_left-- > 0) return respond(site_status, fault_headers);
     const std::string origin = "X-Repo-Commit: " + announced_commit + "\r\n";
+    if (request.find("no-such-branch") != request.npos) {
+      return respond(404, "X-Error-Code: RevisionNotFound\r\n");
+    }
+    const std::string name = path_of(request).filename();
+    if (!files.contains(name)) return respond(404, origin + "X-Error-Code: EntryNotFound\r\n");
+    const std::string& bytes = files.at(name);
     if (name.ends_with(".safetensors")) {
       return respond(302, origin + fmt::format("Location: {}/{}\r\nX-Linked-Size: {}\r\n"
                                                "X-Linked-Etag: \"{}\"\r\n",
@@ -276,16 +287,78 @@ TEST_CASE("shards come from the index, and only from the model's own folder") {
 
 TEST_CASE("a refusal or a fault of the hub is explained, and leaves nothing in the cache") {
   Hub hub;
-  hub.site_status = 401;
-  CHECK_THAT(refusal([] { fetch(); }), Contains("owner/name") && Contains("HF_TOKEN"));
-  hub.site_status = 404;
+  hub.fail_with(401, 1, "X-Error-Code: GatedRepo\r\nX-Error-Message: Your request is pending.\r\n");
+  CHECK_THAT(refusal([] { fetch(); }),
+             Contains("owner/name") && Contains("HF_TOKEN") && Contains("request is pending"));
+  hub.fail_with(404, 1);
   CHECK_THAT(refusal([] { fetch(); }), Contains("owner/name") && Contains("spelling"));
-  hub.site_status = 503;
+  hub.fail_with(503, 6, "Retry-After: 0\r\n");
   CHECK_THROWS_WITH(fetch(), Contains("HTTP 503"));
-  hub.site_status = 0;
   hub.announced_commit = "../elsewhere";
   CHECK_THROWS_WITH(fetch(), Contains("no usable commit"));
   CHECK(fs::is_empty(hub.home.path()));
+}
+
+TEST_CASE("a busy hub is asked again, when it says") {
+  Hub hub;
+  const int status = GENERATE(408, 429, 500, 502, 503, 504);
+  hub.fail_with(status, 5, status == 429 ? "RateLimit: \"api\";r=0;t=0\r\n" : "Retry-After: 0\r\n");
+  CHECK(read_file(fetch() / "model.safetensors") == hub.weights);
+}
+
+TEST_CASE("only the hub's own word marks a file as missing") {
+  Hub hub;
+  hub.files["tokenizer_config.json"] = "{}";
+  fetch(Fetch::config);
+  hub.fail_with(404, 1, GENERATE("", "X-Error-Code: EntryNotFound\r\n"));
+  CHECK(!fs::exists(fetch(Fetch::tokenizer) / "tokenizer_config.json"));
+  CHECK(!fs::exists(hub.cached(".no_exist") / commit / "tokenizer_config.json"));
+  CHECK(fs::exists(fetch(Fetch::tokenizer) / "tokenizer_config.json"));
+}
+
+TEST_CASE("what another tool left out of the cache is fetched, if the hub answers") {
+  Hub hub;
+  hub.files["chat_template.jinja"] = hub.files["generation_config.json"] = "{}";
+  fetch();
+  fs::remove(hub.snapshot() / "chat_template.jinja");
+  fs::remove(hub.snapshot() / "generation_config.json");
+  hub.fail_with(503, 1);
+  CHECK(!fs::exists(fetch() / "chat_template.jinja"));
+  CHECK(fs::exists(fetch() / "chat_template.jinja"));
+  CHECK(fs::exists(hub.snapshot() / "generation_config.json"));
+}
+
+TEST_CASE("a revision is a branch, a tag or a commit") {
+  Hub hub;
+  CHECK(fetch_model("owner/name@refs/pr/1", Fetch::config) == hub.snapshot());
+  CHECK_THAT(hub.site.take_requests(), Contains("/resolve/refs%2Fpr%2F1/config.json"));
+  CHECK(read_file(hub.cached("refs/refs/pr/1")) == commit);
+  CHECK(fetch_model("owner/name@" + std::string(commit), Fetch::config) == hub.snapshot());
+  CHECK(hub.site.take_requests().empty());
+  CHECK(!fs::exists(hub.cached("refs/main")));
+  CHECK_THAT(refusal([] { fetch_model("owner/name@no-such-branch", Fetch::config); }),
+             Contains("no revision \"no-such-branch\""));
+  for (const char* id : {"a/b@", "a/b@../c", "a/b@c@d", "a/b@/c", "a/b@c /d"})
+    CHECK(!is_hub_id(id));
+}
+
+TEST_CASE("several at once can fill a cold cache") {
+  const Hub hub;
+  for (int trial = 0; trial < 10; ++trial) {
+    fs::remove_all(hub.cached(""));
+    std::vector<std::future<std::string>> readers(4);
+    for (auto& reader : readers) {
+      reader = std::async([] { return read_file(fetch() / "model.safetensors"); });
+    }
+    for (auto& reader : readers) CHECK(reader.get() == hub.weights);
+  }
+}
+
+TEST_CASE("a password in the endpoint is in no message") {
+  Hub hub;
+  setenv("HF_ENDPOINT", ("http://me:secret@" + hub.site.url().substr(7)).c_str(), 1);
+  hub.fail_with(GENERATE(401, 400), 1);
+  CHECK_THROWS_WITH(fetch(), Contains(hub.site.url()) && !Contains("secret"));
 }
 
 }  // namespace

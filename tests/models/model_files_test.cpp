@@ -335,7 +335,7 @@ TEST_CASE("a name that is not a model says what to name") {
   CHECK_THAT(finding(scratch / "old"), Contains("save_pretrained"));
 }
 
-TEST_CASE("the tokenizer is the chosen one, else the model's, else bytes") {
+TEST_CASE("the tokenizer is the chosen one, else the model's, and bytes only for drawn weights") {
   const Scratch scratch;
   const fs::path words = scratch.write("m/tokenizer.json", R"({"model": {"type": "BPE",
       "vocab": {"a": 0, "b": 1, "ab": 2, "c": 3}, "merges": ["a b"]},
@@ -355,8 +355,12 @@ TEST_CASE("the tokenizer is the chosen one, else the model's, else bytes") {
   CHECK(own.encode("abc") == Ids{2, 3});
   CHECK(own.bos() == 1);
   CHECK(own.eos() == 3);
-  CHECK(spec.config.eos == Ids{3, 2, 0});
+  CHECK(spec.generation.eos == Ids{2, 0});
   CHECK(find_tokenizer(spec, scratch.write("alone/words.json", read_file(words))).eos() == 3);
   CHECK_THAT(refusal([&] { find_tokenizer(spec, "bytes"); }),
              Contains("257") && Contains("only 6"));
+
+  fs::remove(words);
+  const Tokenizer none = find_tokenizer(spec);
+  CHECK_THAT(refusal([&] { none.encode("a"); }), Contains("--tokenizer"));
 }

@@ -208,6 +208,26 @@ TEST_CASE("the tokenizer's own files name BOS and EOS before config.json does") 
   CHECK(saved.chat_template() == "new");
 }
 
+TEST_CASE(
+    "a character with no token falls back to its bytes, and a text of any length is cut safely") {
+  std::string vocabulary = R"("▁": 256, "a": 257, "b": 258, "▁a": 259, "▁ab": 260, "▁▁": 261)";
+  for (int byte = 0; byte < 256; ++byte) vocabulary += fmt::format(R"(, "<0x{0:02X}>": {0})", byte);
+  const Tokenizer tokenizer = make({.vocab = vocabulary,
+                                    .merges = R"("▁ a", "▁a b", "▁ ▁")",
+                                    .model_options = R"("byte_fallback": true)",
+                                    .normalizer = R"({"type": "Sequence", "normalizers": [
+                                        {"type": "Prepend", "prepend": "▁"},
+                                        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]})",
+                                    .pre_tokenizer = "null"});
+  const Ids ids = tokenizer.encode("ab   aé\n");
+  CHECK(ids == Ids{260, 261, 259, 0xC3, 0xA9, '\n'});
+  CHECK(tokenizer.decode(ids) == " ab   aé\n");
+  // With no pre-tokenizer this is one word, and past the limit for one.
+  std::string text = "ab";
+  for (int i = 1; i < 900'000; ++i) text += " ab";
+  CHECK((tokenizer.encode(text) == Ids(900'000, 260)));
+}
+
 TEST_CASE("another kind of tokenizer, or a damaged one, is refused by name") {
   const std::vector<std::pair<TokenizerParts, std::string>> faults{
       {{.model_options = R"("type": "WordPiece")"}, "WordPiece"},

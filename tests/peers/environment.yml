@@ -12,8 +12,10 @@ dependencies:
   - nbclient
   - ipykernel
   - pandas
+  - pyarrow
   - pytest
   - ruff
   - mypy
   - pip
-  - pip: [gfloat==0.5.2, torchao==0.18.0, bitsandbytes==0.50.2]
+  # TRL is here for its copies of published chat templates, and for `datasets`.
+  - pip: [gfloat==0.5.2, torchao==0.18.0, bitsandbytes==0.50.2, trl==1.20.0]

@@ -11,7 +11,9 @@ import torch
 from conftest import Guardbit
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 torch.set_num_threads(1)
 
@@ -49,7 +51,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 
 @dataclass
 class Base:
-    """A checkpoint that transformers wrote. Without a tokenizer, its ids are bytes."""
+    """A checkpoint that transformers wrote. Its tokenizer gives each byte its value."""
 
     family: str
     folder: Path
@@ -87,6 +89,15 @@ def disturb(model: Any) -> None:
                 parameter += 0.05 * torch.randn_like(parameter)
 
 
+def byte_tokenizer() -> Any:
+    backend = Tokenizer(
+        models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, [])
+    )
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+
+
 def make_base(folder: Path, family: str, **settings: Any) -> Base:
     torch.manual_seed(1)
     ids = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256}
@@ -94,6 +105,7 @@ def make_base(folder: Path, family: str, **settings: Any) -> Base:
     model = AutoModelForCausalLM.from_config(config)
     disturb(model)
     model.save_pretrained(folder, max_shard_size="1GB" if config.tie_word_embeddings else "50KB")
+    byte_tokenizer().save_pretrained(folder)
     return Base(family, folder)
 
 

@@ -64,6 +64,52 @@ def test_the_command_shows_ml_dtypes_bits(guardbit, name):
     assert [int(bits.replace(" ", ""), 2) for bits in shown] == codes[numbers].tolist()
 
 
+@pytest.mark.parametrize("name", [n for n in dir(ml_dtypes) if n.startswith(("float", "bfloat"))])
+def test_each_name_of_ml_dtypes_means_what_it_means_there(guardbit, name):
+    dtype = getattr(ml_dtypes, name)
+    steps = np.unique(np.abs(every_code(dtype)[1]))
+    steps = steps[np.isfinite(steps)]
+    x = np.append(around(steps, np.append(steps[1:], 2 * steps[-1] - steps[-2]), np.float32), 0)
+    # ml_dtypes rounds up all that lies between e8m0's two least values, not just the nearer half.
+    x = x[(x <= 2.0**-127) | (x >= 1.5 * 2.0**-127)].astype(np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = x.astype(dtype).astype(np.float32)
+    for spelling in (name, f"torch.{name}".upper()):
+        assert_same(gb.round(x, spelling), expected)
+        assert_same(gb.round(x.astype(np.float64), spelling), expected)
+    assert guardbit("formats", name)["formats"][0]["bits"] == ml_dtypes.finfo(dtype).bits
+
+
+def test_e8m0_has_no_sign_zero_or_infinity(guardbit):
+    given = [0, -2, 2.0**-127, 3, 2.0**127, np.inf]
+    assert_same(
+        np.array(gb.round(given, "e8m0")),
+        np.array([np.nan, np.nan, 2.0**-127, 4, 2.0**127, np.nan]),
+    )
+    codes = guardbit("formats", "e8m0", "--round", *given)["formats"][0]["codes"]
+    assert [int(code, 2) for code in codes] == [255, 255, 0, 129, 254, 255]
+
+
+def test_every_kind_of_input_is_rounded_once(guardbit):
+    # Just above a tie of bf16. The nearest float64 is that tie, which rounds down.
+    whole, above = 2**60 + 2**52 + 1, 2.0**60 + 2.0**53
+    for given in [
+        whole,
+        [whole, 0.5],
+        np.array([whole]),
+        np.uint64(whole),
+        torch.tensor([whole]),
+        np.longdouble(whole),
+    ]:
+        assert np.ravel(gb.round(given, "bf16"))[0] == above
+    assert gb.tensor([whole], "bf16").item() == above
+    assert gb.round(whole, "fp64") == float(whole)
+    assert guardbit("formats", "bf16", "--round", whole, "1.00390625000000000001")["values"] == [
+        above,
+        1.0078125,
+    ]
+
+
 @pytest.mark.parametrize("exponent", range(2, 12))
 def test_every_other_format_matches_gfloat(exponent):
     """Up to 16 bits every code; above, the codes at each end of a binade and a seeded sample."""

@@ -17,6 +17,7 @@ DATA = Path(os.environ.get("GUARDBIT_SHARED_DATA", ROOT.parent / "shared/data"))
 
 GPT2 = "openai-community/gpt2"
 PUBLISHED = [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B", "Qwen/Qwen3-0.6B"]
+WITH_FALLBACK = ["normalizer", "first", "always", "never", "digits"]
 TEXTS = [
     "tinyshakespeare.txt",
     "wikitext2-test.txt",
@@ -81,6 +82,50 @@ def build(style: str) -> Tokenizer:
     return tokenizer
 
 
+def build_with_fallback(style: str) -> Tokenizer:
+    """A small one on characters that falls back to bytes, in each form that Llama 2's has had."""
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    prose = [page.read_text(encoding="utf-8") for page in sorted(ROOT.glob("docs/*.md"))]
+    fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(
+        vocab_size=3000, special_tokens=fixed, limit_alphabet=150, show_progress=False
+    )
+    tokenizer.train_from_iterator([scripts_text(0), *prose], trainer)
+    saved = json.loads(tokenizer.to_str())
+    del saved["added_tokens"][3:]
+    # Llama 2 has tokens for runs of spaces.
+    for run in ["▁", "▁▁"]:
+        saved["model"]["vocab"][2 * run] = len(saved["model"]["vocab"])
+        saved["model"]["merges"].append([run, run])
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    if style == "normalizer":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(steps), None
+    elif style == "digits":
+        steps = [pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Digits(True)]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
+            prepend_scheme=style, split=style == "always"
+        )
+    tokenizer.add_special_tokens(["<|endoftext|>", AddedToken("<|im_end|>", normalized=True)])
+    tokenizer.add_tokens([AddedToken("<mask>", lstrip=True, rstrip=True, normalized=False), "<é>"])
+    return tokenizer
+
+
+def scripts_text(seed: int) -> str:
+    """Latin, Greek, Cyrillic, Hebrew, Arabic, Devanagari, Thai, kana, Han, Hangul and emoji."""
+    chance = random.Random(seed)
+    starts = [0x61, 0xE0, 0x3B1, 0x430, 0x5D0, 0x627, 0x915, 0xE01, 0x3042, 0x4E00, 0xAC00, 0x1F600]
+    words = (
+        "".join(chr(start + int(chance.expovariate(0.2)) % 24) for _ in range(chance.randint(1, 6)))
+        for start in chance.choices(starts, k=8000)
+    )
+    gaps = [" ", " ", " ", "", "  ", "\n", "▁", "<s>", "</s> ", "<0x41>", " <|im_end|>"]
+    return "".join(word + chance.choice(gaps) for word in words)
+
+
 def download(model: str) -> str:
     try:
         return hf_hub_download(model, "tokenizer.json")
@@ -98,7 +143,7 @@ def ours(model: str, text: str, folder: Path) -> list[int]:
     return ids
 
 
-@pytest.fixture(scope="module", params=[*PUBLISHED, "llama3-style", "qwen-style"])
+@pytest.fixture(scope="module", params=[*PUBLISHED, "llama3-style", "qwen-style", *WITH_FALLBACK])
 def check(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Callable[[str], None]:
@@ -106,7 +151,8 @@ def check(
     if request.param in PUBLISHED:
         model, peer = request.param, Tokenizer.from_file(download(request.param))
     else:
-        model, peer = str(folder), build(request.param)
+        make = build_with_fallback if request.param in WITH_FALLBACK else build
+        model, peer = str(folder), make(request.param)
         peer.save(str(folder / "tokenizer.json"))
         (folder / "config.json").write_text('{"model_type": "llama"}')
 
@@ -123,6 +169,11 @@ def test_real_texts_give_the_same_ids(check: Callable[[str], None], name: str) -
 
 def test_awkward_text_gives_the_same_ids(check: Callable[[str], None]) -> None:
     check(awkward_text(1))
+
+
+@pytest.mark.parametrize("start", ["", " ", "<s>", "\n"])
+def test_many_scripts_give_the_same_ids(check: Callable[[str], None], start: str) -> None:
+    check(start + scripts_text(1))
 
 
 def test_long_runs_give_the_same_ids(check: Callable[[str], None]) -> None:

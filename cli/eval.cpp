@@ -1,0 +1,79 @@
+// The command eval.
+
+#include <nlohmann/json.hpp>
+
+#include "cli/console.h"
+#include "cli/options.h"
+#include "engine/error.h"
+#include "engine/parallel.h"
+#include "train/evaluate.h"
+
+namespace guardbit::cli {
+
+int eval_command(Options& o) {
+  require(o, "data", "a text file, or rows in JSON, JSONL, CSV or TSV");
+  Settings& s = o.settings;
+  const std::optional<Recipe> reference_recipe =
+      o.has("reference") ? std::optional(Recipe(o.reference)) : std::nullopt;
+  check(s);
+  const std::optional<Member> member = join_or_launch(o, s);
+  if (!member) return 0;
+  if (s.threads) set_thread_count(int(*s.threads));
+  if (member->mesh.leads()) show_rows(o, s, Purpose::inference);
+  const Assembly assembly = assemble(s, Fetch::all);
+  const Recipe recipe(s.precision);
+  const Data loaded = load_data(assembly, s);
+  const Dataset& data = loaded.train;
+  for (const std::string& note : loaded.notes) say(note);
+  // A scale for a whole tensor depends on the rows beside each other, so a run's are grouped alike.
+  if (!s.micro_batch && assembly.provenance && assembly.provenance->pass_tokens > 0) {
+    s.micro_batch = std::max<int64_t>(1, assembly.provenance->pass_tokens / data.longest());
+  }
+  if (!s.micro_batch) s.micro_batch = default_micro_batch(member->device->name(), data.longest());
+  s.batch = std::min(o.has("batch") ? s.batch : data.size(), *s.micro_batch);
+  std::optional<OutputFile> logprobs;
+  if (o.has("logprobs") && member->mesh.leads()) logprobs.emplace(o.logprobs);
+
+  const std::unique_ptr<Shards> shards =
+      load_for_inference(assembly, recipe, s, data.longest(), *member);
+  EvalOptions options{.micro_batch = s.batch};
+  std::optional<Assembly> reference;
+  std::unique_ptr<Shards> reference_shards;
+  if (reference_recipe) {
+    reference = assemble(s, Fetch::all);
+    reference_shards =
+        load_for_inference(*reference, *reference_recipe, s, data.longest(), *member);
+    options.reference.emplace(
+        Runnable{*reference->model, *reference_recipe, reference_shards.get()});
+  }
+  options.on_batch = [&](int64_t done, std::span<const double> losses) {
+    show_status(fmt::format("{} of {} rows", done, data.size()));
+    if (!logprobs) return;
+    std::string lines;
+    for (const double loss : losses) lines += fmt::format("{}\n", -loss);
+    logprobs->write(lines);
+  };
+  const Evaluation result = evaluate({*assembly.model, recipe, shards.get()}, data, options);
+  if (!member->mesh.leads()) return 0;
+  if (logprobs) logprobs->commit();
+  clear_status();
+
+  if (o.json) {
+    Json json{
+        {"loss", result.loss}, {"perplexity", math::exp(result.loss)}, {"tokens", result.tokens}};
+    if (result.kl) json["kl"] = *result.kl;
+    json.update({{"cut_rows", loaded.cut_rows}, {"dropped_rows", loaded.dropped_rows}});
+    print_json(json);
+  } else {
+    fmt::print("loss        {:.6f}\nperplexity  {:.4f}\ntokens      {}\n", result.loss,
+               math::exp(result.loss), result.tokens);
+    if (result.kl) fmt::print("KL          {:.4g} from {}\n", *result.kl, o.reference);
+  }
+  if (!std::isfinite(result.loss)) {
+    throw Diverged(
+        fmt::format("the loss is not finite under \"{}\". Try a wider recipe.", s.precision));
+  }
+  return 0;
+}
+
+}  // namespace guardbit::cli
