@@ -31,6 +31,7 @@ def flags_for(model, folder):
     model.save_pretrained(folder / "model")
     (folder / "text.txt").write_text(TEXT)
     flags = ["--model", folder / "model", "--data", folder / "text.txt", "--no-shuffle"]
+    flags += ["--tokenizer", "bytes"]
     return [*flags, "--seq-len", 12, "--batch", 3, "--micro-batch", 1, "--threads", 1]
 
 

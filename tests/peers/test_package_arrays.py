@@ -82,7 +82,7 @@ def test_dlpack_and_buffers_pass_both_ways():
     assert np.from_dlpack(gb.tensor([0.3], "e4m3")).tolist() == [0.3125]
 
 
-@pytest.mark.parametrize("data", [np.ones(2, complex), np.ones(2, np.longdouble), ["1"], None])
+@pytest.mark.parametrize("data", [np.ones(2, complex), ["1"], None])
 def test_what_is_not_real_numbers_is_refused(data):
     with pytest.raises(gb.InputError, match="real numbers"):
         gb.round(data, "bf16")

@@ -124,20 +124,8 @@ def test_a_base_model_learns_to_stop_or_is_refused(guardbit, tmp_path):
     download(name)
     rows = [{"prompt": f"What is {i} + {i}?", "completion": str(2 * i)} for i in range(40)]
     flags = ["train", "--model", name, "--data", write_rows(tmp_path / "rows.jsonl", rows)]
-    flags += [
-        "--template",
-        "chatml",
-        "--lora-rank",
-        8,
-        "--steps",
-        25,
-        "--batch",
-        4,
-        "--lr",
-        1e-3,
-        "--out",
-        tmp_path / "run",
-    ]
+    flags += ["--template", "chatml", "--lora-rank", 8, "--steps", 25, "--batch", 4, "--lr", 1e-3]
+    flags += ["--out", tmp_path / "run"]
     refusal = guardbit.run(*flags)
     assert refusal.returncode == 2 and "--modules-to-save lm_head" in refusal.stderr
 

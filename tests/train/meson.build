@@ -1,2 +1,2 @@
-suites += {'data': files('data_test.cpp')}
+suites += {'data': files('data_test.cpp', 'rows_test.cpp')}
 suites += {'optimizer': files('optimizer_test.cpp')}
