@@ -62,6 +62,7 @@ if get_option('engine_only')
 endif
 subdir('ops/cuda')
 
+version_define = '-DGUARDBIT_VERSION="@0@"'.format(meson.project_version())
 sources = []
 subdir('dist')
 subdir('models')
@@ -70,6 +71,7 @@ subdir('lab')
 library = static_library(
   'guardbit',
   sources,
+  cpp_args: version_define,
   include_directories: root,
   dependencies: deps,
   # Optimising instrumented code is slow, and the tests spend their time in the core.
@@ -128,7 +130,6 @@ if meson.is_subproject()
   subdir_done()
 endif
 
-version_define = '-DGUARDBIT_VERSION="@0@"'.format(meson.project_version())
 subdir('cli')
 program = executable(
   'guardbit',

@@ -1,6 +1,6 @@
 // The command compare.
 
-#include "lab/compare.h"
+#include "lab/compare/compare.h"
 
 #include <cmath>
 #include <set>
@@ -62,23 +62,26 @@ void print_table(const Comparison& c) {
 }  // namespace
 
 int compare_command(Options& o) {
-  if (o.out.empty()) o.out = unused_run_folder();
-  const CompareRequest request{o, split_recipes(o.recipes), o.seeds};
+  if (o.out.empty() && o.resume) refuse("--resume needs the --out of the comparison to carry on.");
+  CompareRequest request{o, split_recipes(o.recipes), o.seeds};
   const Settings asked = settings_of(request);
   const std::optional<Member> member = join_or_launch(o, asked);
   if (!member) return 0;
+  const DefaultFolder folder(request.train.out, *member);
   if (member->mesh.leads()) show_rows(o, asked, Purpose::training);
 
   std::string name;
-  int64_t begun = 0, steps = 0;
+  int64_t steps = 0;
   std::set<std::string> said;
   const auto say_once = [&](const std::string& text) {
     if (said.insert(text).second) say(text);
   };
   CompareCallbacks callbacks;
-  callbacks.on_begin = [&](const ComparedRun& run) {
-    name = fmt::format("run {}/{}  {}, seed {}", ++begun,
-                       request.seeds * std::ssize(request.recipes), run.recipe, run.seed);
+  Stopping stopping;
+  callbacks.train.should_stop = [&] { return stopping.is_asked(); };
+  callbacks.on_begin = [&](const ComparedRun& run, int64_t number, int64_t count) {
+    stopping.listen();
+    name = fmt::format("run {}/{}  {}, seed {}", number, count, run.recipe, run.seed);
   };
   callbacks.train.on_start = [&](const Settings& s, const Plan& plan, const Progress&) {
     steps = *s.steps;
@@ -97,7 +100,14 @@ int compare_command(Options& o) {
   };
   const Comparison comparison = compare(request, callbacks, *member);
   if (!member->mesh.leads()) return 0;
-  o.json ? fmt::print("{}", comparison.json()) : print_table(comparison);
+  clear_status();
+  if (!comparison.runs.empty())
+    o.json ? fmt::print("{}", comparison.json()) : print_table(comparison);
+  if (comparison.is_stopped) {
+    std::fflush(stdout);
+    fail("{} All work so far is saved. To go on: guardbit compare --resume --out {}",
+         lower_case(comparison.finding[0]), shell_word(comparison.folder));
+  }
   return 0;
 }
 

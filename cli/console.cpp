@@ -16,23 +16,31 @@ const bool is_terminal = isatty(STDERR_FILENO) != 0;
 bool quiet = false, status_is_showing = false;
 Clock::time_point last_status;
 
+// Unlike fmt::print, this does not throw: a log that cannot be written must not end the work.
+void log(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+
 }  // namespace
 
 void keep_quiet() { quiet = true; }
 
 void clear_status() {
-  if (status_is_showing) fmt::print(stderr, "\r\033[K");
+  if (status_is_showing) log("\r\033[K");
   status_is_showing = false;
 }
 
 void say(std::string_view line) {
   if (quiet) return;
   clear_status();
-  fmt::print(stderr, "{}\n", line);
+  log(fmt::format("{}\n", line));
 }
 
 void print_json(const Json& json) {
   fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+void flush_results() {
+  if (std::fflush(stdout) == 0) return;
+  throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
 }
 
 void show_status(std::string_view line) {
@@ -40,7 +48,7 @@ void show_status(std::string_view line) {
   if (quiet || Clock::now() - last_status < (is_terminal ? 100ms : 5000ms)) return;
   last_status = Clock::now();
   if (!is_terminal) return say(line);
-  fmt::print(stderr, "\r{}\033[K", line);
+  log(fmt::format("\r{}\033[K", line));
   status_is_showing = true;
 }
 

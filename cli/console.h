@@ -18,6 +18,9 @@ void say(std::string_view line);
 /// A result, on standard output. Bytes that are not UTF-8 are written as U+FFFD.
 void print_json(const Json& json);
 
+/// Throws a system_error if standard output cannot be written.
+void flush_results();
+
 /// A line that the next one replaces on a terminal. In a log, one is kept every few seconds.
 void show_status(std::string_view line);
 void clear_status();

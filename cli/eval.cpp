@@ -1,5 +1,6 @@
 // The command eval.
 
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "cli/console.h"
@@ -9,6 +10,15 @@
 #include "train/evaluate.h"
 
 namespace guardbit::cli {
+namespace {
+
+bool is_logprob(std::string_view line) {
+  double value = 0;
+  const char* end = line.data() + line.size();
+  return !line.empty() && std::from_chars(line.data(), end, value).ptr == end && !(value > 0);
+}
+
+}  // namespace
 
 int eval_command(Options& o) {
   require(o, "data", "a text file, or rows in JSON, JSONL, CSV or TSV");
@@ -31,8 +41,12 @@ int eval_command(Options& o) {
   }
   if (!s.micro_batch) s.micro_batch = default_micro_batch(member->device->name(), data.longest());
   s.batch = std::min(o.has("batch") ? s.batch : data.size(), *s.micro_batch);
-  std::optional<OutputFile> logprobs;
-  if (o.has("logprobs") && member->mesh.leads()) logprobs.emplace(o.logprobs);
+  std::optional<ResultFile> logprobs;
+  if (o.has("logprobs") && member->mesh.leads()) {
+    logprobs.emplace(o.logprobs, o, assembly, is_logprob);
+    // A line has about 20 characters. Only text is sure to have a line for each token.
+    if (!data.facts().has_chats) require_room(o.logprobs, 20 * double(data.tokens()));
+  }
 
   const std::unique_ptr<Shards> shards =
       load_for_inference(assembly, recipe, s, data.longest(), *member);

@@ -2,6 +2,7 @@
 #include <toml++/toml.h>
 
 #include <CLI/CLI.hpp>
+#include <charconv>
 
 #include "cli/options.h"
 #include "engine/error.h"
@@ -16,9 +17,9 @@ struct Flag {
 
 // clang-format off
 constexpr Flag flags[] = {
-  {"Model", "model", "NAME", "tiny, a folder, a config.json (random weights) or a Hugging Face id"},
+  {"Model", "model", "NAME", "tiny, a folder, a run or checkpoint, a config.json (random weights) or a hub ID[@REVISION]"},
   {"Model", "tokenizer", "NAME", "A folder, tokenizer.json, hub id or bytes [the model's, else bytes]"},
-  {"Model", "adapter", "DIR", "A PEFT LoRA adapter, or the run that made one"},
+  {"Model", "adapter", "DIR", "A PEFT LoRA adapter: a folder, a run or checkpoint, or a hub id"},
   {"Data", "data", "FILE...", "Text, rows in JSON, JSONL, CSV or TSV, or 16-bit token ids in a .bin"},
   {"Data", "eval-data", "FILE...", "Held-out data, measured before and after training"},
   {"Data", "eval-split", "SHARE", "Or hold out this share of --data, chosen by the seed"},
@@ -67,9 +68,9 @@ constexpr Flag flags[] = {
   {"Machine", "recompute", "", "Keep only each block's input, and run the block again in backward"},
   {"Machine", "observe", "N", "Record each module's ranges and losses in telemetry.jsonl every N steps"},
   {"Output", "out", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},
-  {"Output", "overwrite", "", "Replace what an earlier command wrote to --out"},
+  {"Output", "overwrite", "", "Replace what this command wrote there before, and nothing else"},
   {"Output", "save-every", "N", "Steps between checkpoints; 0 saves only at the end [500]"},
-  {"Output", "keep", "N", "Checkpoints to keep; 0 keeps all [2]"},
+  {"Output", "keep", "N", "Checkpoints to keep, besides the best on held-out data; 0 keeps all [2]"},
   {"Output", "resume", "", "Carry on in --out with its stored settings"},
   {"Output", "from", "DIR", "Branch from a checkpoint into a new run; the recipe may change"},
   {"Output", "reference", "RECIPE", "The recipe to measure against; eval adds the KL divergence [for diagnose, fp64]"},
@@ -82,6 +83,18 @@ constexpr Flag flags[] = {
 };
 // clang-format on
 
+// CLI11 would read 010 as octal and 0x10 as hexadecimal, and cap a number that is too large.
+std::string as_decimal(std::string& text) {
+  int64_t value = 0;
+  const char *start = text.data() + (text.starts_with('+') ? 1 : 0),
+             *end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(start, end, value);
+  if (error != std::errc() || stop != end)
+    return fmt::format("\"{}\" is no whole number of up to 18 digits", text);
+  text = fmt::to_string(value);
+  return {};
+}
+
 template <class T>
 CLI::Option* bind(CLI::App& app, const std::string& name, T& value) {
   if constexpr (std::is_same_v<T, bool>) {
@@ -90,6 +103,8 @@ CLI::Option* bind(CLI::App& app, const std::string& name, T& value) {
     return app.add_option(name, value);  // A file's name may have a comma.
   } else if constexpr (requires { value.emplace_back(); }) {
     return app.add_option(name, value)->delimiter(',');
+  } else if constexpr (std::is_same_v<T, int64_t> || std::is_same_v<T, std::optional<int64_t>>) {
+    return app.add_option(name, value)->take_last()->transform(CLI::Validator(as_decimal, ""));
   } else {
     // The last wins, so that a flag can be changed by adding it to the end of a command.
     return app.add_option(name, value)->take_last();
@@ -104,7 +119,8 @@ CLI::Option* bind_flag(CLI::App& app, std::string_view name, Options& o) {
     return std::visit([&](auto member) { return bind(app, flag, o.settings.*member); },
                       field.member);
   }
-  const std::map<std::string_view, std::variant<std::string*, fs::path*, bool*, int64_t*, double*>>
+  const std::map<std::string_view, std::variant<std::string*, fs::path*, bool*, int64_t*, double*,
+                                                std::optional<int64_t>*>>
       others{{"out", &o.out},
              {"overwrite", &o.overwrite},
              {"resume", &o.resume},
@@ -157,6 +173,14 @@ class ConfigFile : public CLI::ConfigBase {
     try {
       const toml::table top = toml::parse(text);
       if (const toml::table* section = top[command_].as_table()) add(*section, items);
+      // These examine or repeat the run that `train` would make, but must not write to its folder.
+      const bool follows_train =
+          command_ == "plan" || command_ == "diagnose" || command_ == "compare";
+      if (const toml::table* train = top["train"].as_table(); train != nullptr && follows_train) {
+        toml::table run = *train;
+        for (const char* key : {"out", "overwrite", "resume"}) run.erase(key);
+        add(run, items);
+      }
       add(top, items);
     } catch (const toml::parse_error& error) {
       refuse("--config, line {}: {}. The file is TOML, in which text needs quotes.",
@@ -206,6 +230,20 @@ std::vector<std::string> words_for_parser(const std::vector<std::string>& argume
   return {words.rbegin(), words.rend()};
 }
 
+// `tiny` and `bytes` must not stand in for a model or tokenizer of that name in this folder.
+void require_unambiguous(const Options& o, std::string_view flag, const std::string& name,
+                         std::string_view built_in) {
+  std::error_code absent;
+  if (name != built_in || fs::equivalent(name, o.out, absent)) return;
+  for (const char* file : {"config.json", "tokenizer.json", "run.json"}) {
+    if (!fs::is_regular_file(name, absent) && !fs::exists(fs::path(name) / file, absent)) continue;
+    refuse(
+        "--{0} {1} could be the built-in {1} or the one in this folder. Write ./{1} for that, or "
+        "rename it to use the built-in one.",
+        flag, name);
+  }
+}
+
 }  // namespace
 
 std::optional<Options> parse_flags(const Command& command, int argc, const char* const* argv) {
@@ -219,7 +257,7 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
   std::vector<std::string_view> wanted = split(command.flags, ' ');
   if (name == "plan") wanted.emplace_back("card-memory");
   if (name == "diagnose") wanted.insert(wanted.end(), {"reference", "tolerance"});
-  if (name == "compare") *std::find(wanted.begin(), wanted.end(), "resume") = "seeds";
+  if (name == "compare") wanted.emplace_back("seeds");
   if (name == "lesson") app.add_option("NAME", options.lesson, "With none, they are listed");
   std::vector<std::string> own;
   for (const Flag& flag : flags) {
@@ -259,6 +297,8 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
   for (const std::string& flag : own) {
     if (app.count("--" + flag) > 0) options.given.push_back(flag);
   }
+  require_unambiguous(options, "model", options.settings.model, "tiny");
+  require_unambiguous(options, "tokenizer", options.settings.tokenizer, "bytes");
   return options;
 }
 

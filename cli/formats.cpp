@@ -100,7 +100,7 @@ Table round_all(const std::vector<Format>& formats, const Options& o, Json& json
 
 Table measure(const std::vector<Format>& formats, Settings& s, Json& json) {
   const Assembly a = assemble(s, Fetch::all);
-  if (!a.spec.has_weights()) say("This model has no weights, so these are random ones.");
+  if (!a.is_pretrained) say("This model has no weights, so these are random ones.");
   const std::vector<WeightError> errors = weight_errors(*a.model, formats, {uint64_t(s.seed)});
   Table table{{"format", "bits", "error", "to zero", "overflowed", "worst", "in"}};
   for (size_t i = 0; i < formats.size(); ++i) {

@@ -119,7 +119,7 @@ class Answerer {
 
 void answer_rows(const Answerer& answerer, const std::vector<Question>& questions,
                  const Tokenizer& tokenizer, Seed seed, const Options& o,
-                 std::optional<OutputFile>& file) {
+                 std::optional<ResultFile>& file) {
   Json answers = Json::array();
   int64_t expected = 0, matched = 0, unfinished = 0;
   for (size_t i = 0; i < questions.size(); ++i) {
@@ -173,14 +173,12 @@ int generate_command(Options& o) {
   check_flags(o);
   Settings& s = o.settings;
   Device& device = set_up(s);
-  std::optional<OutputFile> file;
-  if (o.has("out")) {
-    if (!o.overwrite && fs::exists(o.out)) {
-      refuse("{} is already there. Add --overwrite, or choose another --out.", o.out.string());
-    }
-    file.emplace(o.out);
-  }
   const Assembly a = assemble(s, Fetch::all);
+  std::optional<ResultFile> file;
+  if (o.has("out")) {
+    file.emplace(o.out, o, a,
+                 [](std::string_view line) { return line.starts_with(R"({"row":1,"prompt":)"); });
+  }
   const Recipe recipe(s.precision);
   const ChatTemplate layout(a.tokenizer, template_for(a, o));
   const std::vector<Question> questions = questions_for(a, layout, o);
@@ -209,7 +207,7 @@ int generate_command(Options& o) {
   const Json result = answerer.answer(questions[0], seed, [&](std::string_view piece) {
     if (o.json) return;
     fmt::print("{}", piece);
-    std::fflush(stdout);
+    flush_results();
   });
   o.json ? print_json(result) : fmt::print("\n");
   return 0;

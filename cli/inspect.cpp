@@ -12,6 +12,18 @@
 #include "train/data/read_text.h"
 
 namespace guardbit::cli {
+namespace {
+
+Tokenizer tokenizer_of(Settings& s) {
+  if (run_folder.describes(s.model)) {
+    if (holds_adapter(s.model)) std::swap(s.model, s.adapter);
+    return assemble(s, Fetch::tokenizer).tokenizer;
+  }
+  ModelSpec spec = find_model(s.model, Fetch::tokenizer);
+  return find_tokenizer(spec, s.tokenizer);
+}
+
+}  // namespace
 
 int tokenize_command(Options& o) {
   require(o, "data", "a text file");
@@ -23,9 +35,8 @@ int tokenize_command(Options& o) {
     s.tokenizer = s.model;
   }
   // Ids do not depend on the model, and `tiny` fits any tokenizer.
-  const bool stands_alone = s.model.empty() || !s.tokenizer.empty();
-  ModelSpec spec = find_model(stands_alone ? "tiny" : s.model, Fetch::tokenizer);
-  const std::vector<int32_t> ids = find_tokenizer(spec, s.tokenizer).encode(text);
+  if (s.model.empty() || !s.tokenizer.empty()) s.model = "tiny";
+  const std::vector<int32_t> ids = tokenizer_of(s).encode(text);
   o.json ? fmt::print("{{\"ids\":[{}]}}\n", fmt::join(ids, ","))
          : fmt::print("{}\n", fmt::join(ids, " "));
   return 0;
@@ -36,11 +47,10 @@ int rows_command(Options& o) {
   require(o, "out", "the JSONL file to write");
   Settings& s = o.settings;
   check(s);
-  if (!o.overwrite && fs::exists(o.out)) {
-    refuse("{} is already there. Add --overwrite, or choose another --out.", o.out.string());
-  }
   const Assembly a = assemble(s, Fetch::tokenizer);
-  OutputFile file(o.out);
+  ResultFile file(o.out, o, a, [](std::string_view line) {
+    return line.starts_with(R"({"input_ids":[)") || line.starts_with(R"({"messages":[{"role":")");
+  });
   std::vector<std::string> notes;
   const int64_t rows =
       for_each_plain_row(s.data, a.tokenizer, a.reading, notes, [&](const Json& row) {

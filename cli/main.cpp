@@ -1,4 +1,7 @@
+#include <fcntl.h>
 #include <fmt/ranges.h>
+#include <sys/prctl.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -27,7 +30,9 @@ constexpr std::array commands{
         "eval", "Measure loss and perplexity",
         "--model openai-community/gpt2 --data text.txt --precision int8 --reference fp32",
         "model tokenizer adapter data encoding columns template template-date seq-len show batch "
-        "micro-batch seed precision device threads fsdp tp timeout reference logprobs profile json",
+        "micro-batch seed precision device threads fsdp tp timeout reference logprobs overwrite "
+        "profile "
+        "json",
         eval_command},
     Command{
         "generate", "Answer or continue a prompt, or answer each row of a file",
@@ -36,7 +41,8 @@ constexpr std::array commands{
         "max-tokens temperature top-k top-p repetition-penalty seed precision device threads "
         "out overwrite profile json",
         generate_command},
-    Command{"merge", "Fold an adapter into its model", "--adapter runs/1 --out merged",
+    Command{"merge", "Fold an adapter into its model, or export a checkpoint",
+            "--adapter runs/1 --out merged",
             "model tokenizer adapter seed precision threads out overwrite dtype json",
             merge_command},
     Command{"tokenize", "Print the token ids of a text file",
@@ -91,11 +97,26 @@ int dispatch(int argc, const char* const* argv) {
     const int status = !options           ? 0
                        : options->profile ? run_profiled(command, *options)
                                           : command.run(*options);
-    if (std::fflush(stdout) != 0) fail("cannot write the result to standard output.");
+    flush_results();
     leave();
     return status;
   }
   refuse("\"{}\" is not a command. {}", word, choices(word, names));
+}
+
+void set_up_process() {
+  // A write past a file size limit, or to a closed pipe, should fail and not end the process.
+  for (const int signal : {SIGXFSZ, SIGPIPE}) std::signal(signal, SIG_IGN);
+  // Or the next file to be opened would take a closed stream's number, and get its text.
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+  // The Python package asks for this, so that a run is saved even if Python is killed.
+  if (constexpr const char* variable = "GUARDBIT_STOP_WITH_PARENT";
+      std::getenv(variable) != nullptr) {
+    unsetenv(variable);
+    prctl(PR_SET_PDEATHSIG, SIGUSR1);
+  }
 }
 
 int report(const std::exception& error, int status) {
@@ -106,18 +127,6 @@ int report(const std::exception& error, int status) {
 
 }  // namespace
 
-std::optional<Member> join_or_launch(const Options& options, const Settings& s) {
-  if (s.mesh().ranks() > 1 && !is_rank()) {
-    // So that a download happens once, and keeps no rank waiting.
-    if (is_hub_id(s.model) && !fs::exists(s.model)) find_model(s.model);
-    launch(options.arguments, s.mesh().ranks(), s.device);
-    return {};
-  }
-  Member member = join(s.mesh(), s.device, s.timeout);
-  if (!member.mesh.leads()) keep_quiet();
-  return member;
-}
-
 bool is_command(std::string_view name) {
   return std::any_of(commands.begin(), commands.end(),
                      [&](const Command& c) { return c.name == name; });
@@ -127,14 +136,17 @@ bool is_command(std::string_view name) {
 
 int main(int argc, char** argv) {
   using namespace guardbit;
-  // Past a file size limit, a write should fail with a message, not end the process.
-  std::signal(SIGXFSZ, SIG_IGN);
+  cli::set_up_process();
   try {
     return cli::dispatch(argc, argv);
   } catch (const InputError& error) {
     return cli::report(error, 2);
   } catch (const Diverged& error) {
     return cli::report(error, 3);
+  } catch (const std::system_error& error) {
+    // A reader that has had enough, such as `head`, gets no complaint.
+    const bool is_unread = error.code() == std::errc::broken_pipe && !is_rank();
+    return is_unread ? 128 + SIGPIPE : cli::report(error, 1);
   } catch (const std::exception& error) {
     return cli::report(error, 1);
   }

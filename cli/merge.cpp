@@ -19,29 +19,55 @@ bool quantises_base(Module& model, const Recipe& recipe) {
   });
 }
 
-}  // namespace
+// What a signal must remove: the draft, and the folder if it is new.
+std::vector<fs::path> litter_of(const fs::path& draft, const fs::path& new_folder) {
+  std::vector<fs::path> paths{draft / "guardbit.json"};
+  for (const char* name : export_folder.files) paths.push_back(draft / name);
+  for (const fs::path& file : std::vector(paths)) paths.push_back(OutputFile::draft_of(file));
+  paths.insert(paths.end(), {draft, new_folder});
+  return paths;
+}
 
-int merge_command(Options& o) {
-  require(o, "adapter", "the adapter to fold in");
-  require(o, "out", "the folder for the merged model");
-  Settings& s = o.settings;
-  const Format format = export_format(s.dtype.empty() ? "fp32" : s.dtype);
-  if (!o.overwrite && fs::exists(o.out) && !fs::is_empty(o.out)) {
-    refuse("{} is not empty. Add --overwrite, or choose another --out.", o.out.string());
-  }
-  set_up(s);
-  const Assembly a = assemble(s, Fetch::all);
-  // The base that the adapter saw, if that was quantised; else the checkpoint's exact values.
-  const bool was_quantised = a.provenance && !a.provenance->precision.empty() &&
-                             quantises_base(*a.model, Recipe(a.provenance->precision));
-  const Recipe recipe(o.has("precision") || was_quantised ? s.precision : "fp64");
-  const MergeReport report = merge(*a.model, a.spec, a.tokenizer, recipe, format, o.out);
-  if (std::optional<Provenance> merged = a.provenance) {
+MergeReport write_merged(const Assembly& a, const Recipe& recipe, const Format& format,
+                         bool was_quantised, const Options& o) {
+  const bool is_new = !fs::exists(o.out);
+  const LockedFolder folder(o.out, export_folder);
+  check_output(o.out, export_folder, {a.inputs, o.overwrite});
+  double elements = 0;
+  for (const Parameter* p : a.model->parameters()) elements += double(p->count());
+  require_room(o.out, elements * double(element_bytes(format)), "A narrower --dtype needs less.");
+
+  OutputFolder draft(o.out, export_folder);
+  const RemovedAtSignal litter(litter_of(draft.path(), is_new ? o.out : ""));
+  const MergeReport report = merge(*a.model, a.spec, a.tokenizer, recipe, format, draft.path());
+  std::optional<Provenance> merged = a.provenance;
+  if (merged) {
     // Quantising the merged weights again would round the update away.
     if (was_quantised) merged->precision.clear();
     merged->base_seed.reset();
-    merged->write(o.out);
+    merged->base_hash.clear();
   }
+  Provenance::write(draft.path(), merged ? merged->json() : Json::object());
+  // The files are moved one by one, so a signal must wait until all are there.
+  const StopRequests postponed(StopRequests::Repeat::is_counted);
+  draft.commit();
+  return report;
+}
+
+}  // namespace
+
+int merge_command(Options& o) {
+  if (!run_folder.describes(o.settings.model)) require(o, "adapter", "the adapter to fold in");
+  require(o, "out", "the folder for the merged model");
+  Settings& s = o.settings;
+  const Format format = export_format(s.dtype.empty() ? "fp32" : s.dtype);
+  set_up(s);
+  const Assembly a = assemble(s, Fetch::all);
+  // The base that the adapter saw, if that was quantised; else the checkpoint's exact values.
+  const bool was_quantised = a.lora && a.provenance && !a.provenance->precision.empty() &&
+                             quantises_base(*a.model, Recipe(a.provenance->precision));
+  const Recipe recipe(o.has("precision") || was_quantised ? s.precision : "fp64");
+  const MergeReport report = write_merged(a, recipe, format, was_quantised, o);
 
   if (report.dequantised > 0) {
     say("The adapter was trained on a quantised base, so it is merged into those weights, "
@@ -58,8 +84,9 @@ int merge_command(Options& o) {
                        {"dequantised", report.dequantised},
                        {"error", report.error},
                        {"vanished", report.vanished}})
-         : fmt::print("Merged {} layers into {}, in {}.\n", report.merged, o.out.string(),
-                      format.name);
+         : fmt::print("{} {}, in {}.\n",
+                      a.lora ? fmt::format("Merged {} layers into", report.merged) : "Wrote",
+                      o.out.string(), format.name);
   return 0;
 }
 

@@ -7,6 +7,7 @@ cli_sources = files(
   'formats.cpp',
   'generate.cpp',
   'inspect.cpp',
+  'jobs.cpp',
   'lesson.cpp',
   'main.cpp',
   'merge.cpp',

@@ -56,7 +56,8 @@ void show_rows(const Options& o, Settings s, Purpose purpose) {
 
 void show_row(const Options& o, int64_t index, std::string_view text) {
   const std::string block = fmt::format("--- {} ---\n{}\n", index + 1, text);
-  o.json ? say(block) : fmt::print("{}\n", block);
+  if (o.json) return say(block);
+  std::fwrite((block + '\n').data(), 1, block.size() + 1, stdout);
   std::fflush(stdout);
 }
 

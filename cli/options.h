@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "dist/signals.h"
 #include "train/train.h"
 
 namespace guardbit::cli {
@@ -24,7 +25,7 @@ struct Options : TrainRequest {
   std::vector<std::string> formats, numbers;
   /// `compare` takes several recipes.
   std::vector<std::string> recipes;
-  int64_t seeds = 3;
+  std::optional<int64_t> seeds;
   std::string lesson;
   /// In GB.
   double card_memory = 0;
@@ -69,8 +70,44 @@ void show_rows(const Options& options, Settings settings, Purpose purpose);
 /// One of them. It goes to standard error if standard output is for JSON.
 void show_row(const Options& options, int64_t index, std::string_view text);
 
-/// The first of runs/1, runs/2, ... that is not there.
-fs::path unused_run_folder();
+/// Gives a command with no `--out` a new folder in runs/, and removes it again if it stays empty.
+class DefaultFolder {
+ public:
+  DefaultFolder(fs::path& out, const Member& member);
+  ~DefaultFolder();
+  DefaultFolder(const DefaultFolder&) = delete;
+  DefaultFolder& operator=(const DefaultFolder&) = delete;
+
+ private:
+  fs::path made_;
+  std::optional<RemovedAtSignal> litter_;
+};
+
+/// From `listen` on, a signal that asks the job to end only makes `is_asked` true.
+class Stopping {
+ public:
+  void listen();
+  bool is_asked() const { return requests_ && requests_->count() > 0; }
+
+ private:
+  std::optional<StopRequests> requests_;
+};
+
+/// A result that is one file, under the rule of train/run/outputs.h. A signal leaves no draft.
+class ResultFile {
+ public:
+  ResultFile(const fs::path& path, const Options& options, const Assembly& assembly,
+             const std::function<bool(std::string_view)>& is_own)
+      : file_(open_output(path, {assembly.inputs, options.overwrite}, is_own)),
+        litter_({OutputFile::draft_of(path)}) {}
+
+  void write(std::string_view bytes) { file_->write(bytes); }
+  void commit() { file_->commit(); }
+
+ private:
+  std::unique_ptr<OutputFile> file_;
+  RemovedAtSignal litter_;
+};
 
 int train_command(Options& options);
 int plan_command(Options& options);

@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "cli/console.h"
@@ -10,19 +9,11 @@
 #include "engine/error.h"
 #include "engine/text.h"
 #include "lab/telemetry.h"
+#include "train/prepare.h"
+#include "train/warnings.h"
 
 namespace guardbit::cli {
 namespace {
-
-volatile std::sig_atomic_t interrupted = 0;
-
-// The first signal asks for a checkpoint. The second has its usual effect.
-void catch_interrupts() {
-  struct sigaction action{};
-  action.sa_handler = [](int) { interrupted = 1; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-}
 
 std::string describe(const ParameterGroup& group) {
   return fmt::format("{} parameters {}", amount(double(group.count)), group.description);
@@ -37,7 +28,7 @@ class Reporter {
       say(fmt::format("  each of {} ranks, as --fsdp {} --tp {}", s.mesh().ranks(), s.fsdp, s.tp));
     }
     for (const ParameterGroup& group : plan.groups) say("  " + describe(group));
-    say(fmt::format("  steps {} to {} of {} rows, learning rate {:g}, about {} of memory",
+    say(fmt::format("  steps {} to {} of {} rows, peak learning rate {:g}, about {} of memory",
                     progress.step + 1, steps_, s.batch, *s.lr, byte_size(plan.memory.total())));
     for (const std::string& warning : plan.warnings) say("Note: " + warning);
   }
@@ -64,8 +55,19 @@ void print_summary(const Summary& summary) {
   const Progress& p = summary.progress;
   if (p.first_loss && p.loss)
     fmt::print("loss           {:.4f} -> {:.4f}\n", *p.first_loss, *p.loss);
-  if (p.first_eval_loss && p.eval_loss) {
-    fmt::print("held-out loss  {:.4f} -> {:.4f}\n", *p.first_eval_loss, *p.eval_loss);
+  if (p.eval_loss) {
+    const bool has_two = p.first_eval_step < p.step;
+    fmt::print(
+        "held-out loss  {}{:.4f}{}\n", has_two ? fmt::format("{:.4f} -> ", *p.first_eval_loss) : "",
+        *p.eval_loss,
+        has_two && p.first_eval_step > 0 ? fmt::format(", from step {}", p.first_eval_step) : "");
+  }
+  if (p.best) {
+    fmt::print("best           {:.4f} in {}\n", p.best->eval_loss,
+               checkpoint_path(summary.folder, p.best->step).string());
+  }
+  if (summary.held_out_in_training > 0) {
+    fmt::print("also trained   {} of the held-out rows\n", summary.held_out_in_training);
   }
   fmt::print(
       "steps          {}{}\n", p.step,
@@ -95,34 +97,29 @@ std::vector<std::pair<std::string, double>> memory_rows(const MemoryPlan& m) {
 
 }  // namespace
 
-fs::path unused_run_folder() {
-  for (int n = 1;; ++n) {
-    if (fs::path path = fmt::format("runs/{}", n); !fs::exists(path)) return path;
-  }
-}
-
 int train_command(Options& o) {
   if (o.out.empty() && o.resume) refuse("--resume needs the --out of the run to carry on.");
-  if (o.out.empty()) o.out = unused_run_folder();
   const Settings asked = settings_of(o);
   const std::optional<Member> member = join_or_launch(o, asked);
   if (!member) return 0;
+  const DefaultFolder folder(o.out, *member);
   if (member->mesh.leads()) show_rows(o, asked, Purpose::training);
   Reporter reporter;
+  Stopping stopping;
   const auto start = [&](const Settings& settings, const Plan& plan, const Progress& progress) {
+    stopping.listen();
     reporter.start(settings, *member->device, plan, progress);
-    catch_interrupts();
   };
   const Summary summary = train_observed(o,
                                          {.on_start = start,
                                           .on_step = [&](const StepRecord& r) { reporter.step(r); },
                                           .on_note = say,
-                                          .should_stop = [] { return interrupted != 0; }},
+                                          .should_stop = [&] { return stopping.is_asked(); }},
                                          *member);
   if (!member->mesh.leads()) return 0;
   if (summary.exported.empty()) {
     fail("stopped after step {}, with a checkpoint. To go on: guardbit train --resume --out {}",
-         summary.progress.step, o.out.string());
+         summary.progress.step, shell_word(o.out));
   }
   o.json ? fmt::print("{}", summary.json()) : print_summary(summary);
   return 0;
@@ -131,8 +128,8 @@ int train_command(Options& o) {
 int plan_command(Options& o) {
   if (o.resume || !o.from.empty())
     refuse("plan describes a new run: give its flags, not --resume or --from.");
-  Settings& s = o.settings;
-  check(s);
+  o.out.clear();
+  Settings s = settings_of(o);
   show_rows(o, s, Purpose::training);
   // Unless --seq-len settles it, the rows decide how long a pass is.
   const bool reads_rows = !s.seq_len && !s.data.empty() && fs::exists(s.data[0]);
@@ -140,8 +137,9 @@ int plan_command(Options& o) {
       assemble(s, reads_rows ? Fetch::tokenizer : Fetch::config, Purpose::training);
   const Recipe recipe(s.precision);
   if (reads_rows) s.seq_len = load_data(assembly, s).train.longest();
-  if (!s.micro_batch) s.micro_batch = default_micro_batch(s.device, *s.seq_len);
+  detail::choose_defaults(s, assembly, *s.seq_len);
   const Plan plan = make_plan(assembly, recipe, s, *s.seq_len);
+  require_scaled_state_in_use(assembly, recipe);
   const bool sizing = o.has("card-memory");
   if (sizing && !(o.card_memory > 0)) {
     refuse("--card-memory is {}. Give a card's memory in GB, such as 80.", o.card_memory);

@@ -15,6 +15,7 @@
 #include "engine/error.h"
 #include "engine/files.h"
 #include "engine/parallel.h"
+#include "engine/text.h"
 #include "ops/modules.h"
 
 namespace guardbit {
@@ -36,14 +37,21 @@ struct Place {
   int rank = 0, size = 1, local_rank = 0, local_size = 1;
 };
 
+// `srun --pty bash` gives its first task a terminal, and a command typed there runs only once. The
+// tasks of an srun typed there inherit the variable, but have no terminal.
+bool is_typed_in_slurm_shell() {
+  if (!number_in("SLURM_PTY_PORT") || number_in("SLURM_PROCID") != 0) return false;
+  if (number_in("SLURM_TASK_PID") == getpid()) return false;
+  const bool can_use_mpi = number_in("PMIX_RANK") || number_in("PMI_RANK");
+  return !can_use_mpi || std::ifstream("/dev/tty").is_open();
+}
+
 Place read_place() {
-  // Slurm sets SLURM_NTASKS in a batch script too, and SLURM_STEP_NUM_TASKS only under srun.
   constexpr const char* launchers[][4] = {
       {"GUARDBIT_RANK", "GUARDBIT_RANKS", "GUARDBIT_RANK", "GUARDBIT_RANKS"},
       {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
        "OMPI_COMM_WORLD_LOCAL_SIZE"},
-      {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
-      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"}};
+      {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"}};
   for (const auto& names : launchers) {
     const auto rank = number_in(names[0]), size = number_in(names[1]);
     const auto local_rank = number_in(names[2]);
@@ -51,7 +59,14 @@ Place read_place() {
       return {*rank, *size, *local_rank, number_in(names[3]).value_or(1)};
     }
   }
-  return {};
+  // Slurm sets SLURM_NTASKS in a batch script too, and SLURM_STEP_NUM_TASKS only under srun.
+  const auto rank = number_in("SLURM_PROCID"), size = number_in("SLURM_STEP_NUM_TASKS");
+  const auto local_rank = number_in("SLURM_LOCALID");
+  if (!rank || !size || !local_rank || is_typed_in_slurm_shell()) return {};
+  const char* tasks = std::getenv("SLURM_STEP_TASKS_PER_NODE");
+  const int node = number_in("SLURM_NODEID").value_or(0);
+  return {*rank, *size, *local_rank,
+          detail::slurm_tasks_on_node(tasks != nullptr ? tasks : "", node)};
 }
 
 std::optional<fs::path> job_folder() {
@@ -98,13 +113,7 @@ void share_by_mpi(const Group& hosts, std::span<char> bytes) {
 }
 
 Member join_cards(const Place& place, int tp, std::string_view name, double timeout) {
-  int card = 0;
-  if (name != "cuda") {
-    const char* end = name.data() + name.size();
-    if (!name.starts_with("cuda:") || std::from_chars(name.data() + 5, end, card).ptr != end) {
-      refuse("there is no device \"{}\". Use cpu, cuda, or cuda:N to start at card N.", name);
-    }
-  }
+  int card = card_of_device(name);
   if (number_in("GUARDBIT_SHARE_GPU").value_or(0) == 0) {
     card += place.local_rank;
   } else {
@@ -147,6 +156,19 @@ void report(const fs::path& folder, int rank, int status, const std::string& mes
 
 }  // namespace
 
+int detail::slurm_tasks_on_node(std::string_view list, int node) {
+  for (const std::string_view entry : split(list, ',')) {
+    const char* end = entry.data() + entry.size();
+    int tasks = 1, nodes = 1;
+    std::from_chars(entry.data(), end, tasks);
+    if (const size_t x = entry.find('x'); x != entry.npos)
+      std::from_chars(&entry[x] + 1, end, nodes);
+    if (node < nodes) return std::max(1, tasks);
+    node -= nodes;
+  }
+  return 1;
+}
+
 bool is_rank() {
   // GUARDBIT_RANKS=1 sends even a lone process through its transport, to check that.
   return job_folder() || number_in("GUARDBIT_RANKS") || read_place().size > 1;
@@ -184,7 +206,7 @@ void abandon(int status, const std::string& message) {
   } else {
     // If all have failed alike, the first speaks, and the launcher ends the rest before they do.
     if (place.rank > 0) std::this_thread::sleep_for(Seconds(3 + 3.0 * place.rank / place.size));
-    fmt::print(stderr, "guardbit: {}\n", text);
+    std::fputs(fmt::format("guardbit: {}\n", text).c_str(), stderr);
   }
   std::fflush(nullptr);
   for (auto i = transports().rbegin(); i != transports().rend(); ++i) (*i)->abort(status);

@@ -18,8 +18,8 @@ bool is_rank();
 
 /// Runs this program with `arguments` as `ranks` processes on this host, and waits until all are
 /// gone. CPU ranks are started by mpirun, and CUDA ranks directly. The first failure of any rank is
-/// thrown here, as the kind of exception that it was there. The first SIGINT or SIGTERM is passed
-/// on to the ranks, and a second one ends them.
+/// thrown here, as the kind of exception that it was there. The first request to stop is passed on
+/// to the ranks, and a second one ends them.
 void launch(const std::vector<std::string>& arguments, int ranks, std::string_view device);
 
 /// This process's place in its job.
@@ -47,6 +47,9 @@ namespace detail {
 // `launch` passes its ranks a folder in this variable. Each writes its process id to `pid-RANK`,
 // and the first to fail leaves its status and message in `failure`.
 inline constexpr const char* job_variable = "GUARDBIT_JOB";
+
+/// Reads a list such as "2(x3),1": three nodes with two tasks each, then one with one.
+int slurm_tasks_on_node(std::string_view list, int node);
 
 }  // namespace detail
 }  // namespace guardbit

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -17,6 +16,7 @@
 #include <utility>
 
 #include "dist/job.h"
+#include "dist/signals.h"
 #include "engine/error.h"
 #include "engine/files.h"
 #include "ops/modules.h"
@@ -54,24 +54,18 @@ const Variables one_host{
     // Or hwloc would spend its time probing for OpenCL and other devices.
     {"HWLOC_PLUGINS_PATH", "/dev/null"}};
 
-constexpr std::array ending_signals{SIGINT, SIGTERM, SIGHUP};
-std::atomic<int> signals_caught = 0;
-
 // The processes of one job. When it goes, so do they and their folder.
 class Processes {
  public:
   explicit Processes(int end_signal) : end_signal_(end_signal) {
-    signals_caught = 0;
+    if (pipe2(log_.data(), O_CLOEXEC) != 0) fail("cannot make a pipe: {}.", std::strerror(errno));
+    fcntl(log_[0], F_SETFL, O_NONBLOCK);
     std::string pattern = fs::temp_directory_path() / "guardbit-job-XXXXXX";
     if (mkdtemp(pattern.data()) == nullptr) {
       fail("cannot make {}: {}. Set TMPDIR to a folder that can be written.", pattern,
            std::strerror(errno));
     }
     folder_ = pattern;
-    for (size_t i = 0; i < before_.size(); ++i) {
-      before_[i] = std::signal(ending_signals[i], [](int) { ++signals_caught; });
-      if (before_[i] == SIG_IGN) std::signal(ending_signals[i], SIG_IGN);  // As under nohup.
-    }
   }
 
   ~Processes() {
@@ -87,7 +81,8 @@ class Processes {
     }
     std::error_code ignored;
     fs::remove_all(folder_, ignored);
-    for (size_t i = 0; i < before_.size(); ++i) std::signal(ending_signals[i], before_[i]);
+    relay_log();
+    for (const int end : log_) close(end);
   }
 
   Processes(const Processes&) = delete;
@@ -105,6 +100,7 @@ class Processes {
     if (pid == 0) {
       prctl(PR_SET_PDEATHSIG, end_signal_);
       setpgid(0, 0);  // At Ctrl-C, mpirun would kill the ranks before they had saved.
+      if (end_signal_ != SIGKILL) shield_mpirun();
       // mpirun would swallow the input of a script that runs this command in a loop.
       dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
       setenv(detail::job_variable, folder_.c_str(), 1);
@@ -123,8 +119,9 @@ class Processes {
     bool asked = false;
     for (int64_t polls = 1; !running_.empty(); ++polls) {
       std::this_thread::sleep_for(poll);
-      if (signals_caught > 1) fail("the job was ended by a second signal.");
-      if (signals_caught == 1 && !std::exchange(asked, true)) ask_to_stop(ranks);
+      relay_log();
+      if (requests_.count() > 1) fail("the job was ended by a second signal.");
+      if (requests_.count() == 1 && !std::exchange(asked, true)) ask_to_stop(ranks);
       for (auto process = running_.begin(); process != running_.end(); ++process) {
         int status = 0;
         if (waitpid(process->first, &status, WNOHANG) == 0) continue;
@@ -141,6 +138,26 @@ class Processes {
   }
 
  private:
+  // mpirun kills its ranks when it gets a signal, as from a scheduler that sends one to every
+  // process, or when its log cannot be written. So it hears only `end_signal_`, and its log passes
+  // through this process.
+  void shield_mpirun() const {
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    for (const int signal : ending_signals) {
+      if (signal != end_signal_) sigaddset(&blocked, signal);
+    }
+    sigprocmask(SIG_BLOCK, &blocked, nullptr);
+    dup2(log_[1], STDERR_FILENO);
+  }
+
+  void relay_log() const {
+    std::array<char, 1 << 12> bytes{};
+    for (ssize_t got = 0; (got = read(log_[0], bytes.data(), bytes.size())) > 0;) {
+      std::fwrite(bytes.data(), 1, got, stderr);
+    }
+  }
+
   // 0 until the rank has started.
   pid_t pid_of(int rank) const {
     pid_t pid = 0;
@@ -183,7 +200,8 @@ class Processes {
   int end_signal_;
   fs::path folder_;
   std::map<pid_t, std::string> running_;
-  std::array<void (*)(int), ending_signals.size()> before_{};
+  StopRequests requests_{StopRequests::Repeat::is_counted};
+  std::array<int, 2> log_{};
 };
 
 }  // namespace
@@ -201,8 +219,8 @@ void launch(const std::vector<std::string>& arguments, int ranks, std::string_vi
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
 
-  // mpirun ends its ranks at SIGTERM, and cleans up after them. Nor do they survive its death.
-  Processes processes(on_cpu ? SIGTERM : SIGKILL);
+  // mpirun ends its ranks at SIGINT, and cleans up after them. Nor do they survive its death.
+  Processes processes(on_cpu ? SIGINT : SIGKILL);
   const std::string count = std::to_string(ranks);
   if (on_cpu) {
     command.insert(command.begin(), {"mpirun", "-n", count});

@@ -5,6 +5,7 @@ sources += files(
   'launch.cpp',
   'layout.cpp',
   'shards.cpp',
+  'signals.cpp',
   'split.cpp',
 )
 

@@ -84,7 +84,13 @@ class Mpi final : public Transport {
   }
 
   void finish() override { check(MPI_Finalize(), "finish"); }
-  void abort(int status) noexcept override { MPI_Abort(MPI_COMM_WORLD, status); }
+  // Under MPI_THREAD_FUNNELED only the main thread may call MPI_Abort. If NCCL's watchdog comes
+  // here, its process exits instead, which ends the job too.
+  void abort(int status) noexcept override {
+    int is_main = 0;
+    MPI_Is_thread_main(&is_main);
+    if (is_main != 0) MPI_Abort(MPI_COMM_WORLD, status);
+  }
 
  private:
   Wait exchange(const char* send, int64_t send_stride, char* receive, int64_t bytes) {

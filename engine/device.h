@@ -113,6 +113,9 @@ class Device {
 
 Device& cpu();
 
+/// N for "cuda:N", 0 for "cuda", and -1 for "cpu". Any other name is refused.
+int card_of_device(std::string_view name);
+
 /// "cpu", "cuda" or "cuda:N". Refuses a device that this machine lacks, and says what is missing.
 Device& open_device(std::string_view name);
 

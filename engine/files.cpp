@@ -1,6 +1,7 @@
 #include "engine/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -14,18 +15,17 @@ namespace guardbit {
 namespace {
 
 [[noreturn]] void write_failed(const fs::path& path) {
-  fail("cannot write {}: {}. Check the folder's free space and permissions.", path.string(),
-       std::strerror(errno));
+  throw WriteError(path, {errno, std::generic_category()});
 }
 
-// Until its folder is synced, a new name may not outlive a power cut, although the removal of an
-// older checkpoint does. Some file systems cannot sync a folder, so failing is no error.
-void move_into_place(const fs::path& draft, const fs::path& path) {
-  if (rename(draft.c_str(), path.c_str()) != 0) write_failed(path);
-  const int folder = open((path.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC);
-  if (folder < 0) return;
-  fsync(folder);
-  close(folder);
+void copy_permissions(const fs::path& from, const fs::path& to) {
+  if (struct stat old{}; stat(from.c_str(), &old) == 0) chmod(to.c_str(), old.st_mode & 07777);
+}
+
+bool is_named(int descriptor, const fs::path& path) {
+  struct stat opened{}, named{};
+  return fstat(descriptor, &opened) == 0 && stat(path.c_str(), &named) == 0 &&
+         opened.st_ino == named.st_ino;
 }
 
 // Renaming a file onto a device or a pipe would put an end to that.
@@ -44,6 +44,22 @@ int64_t nanoseconds_of(const timespec& time) {
 }
 
 }  // namespace
+
+WriteError::WriteError(const fs::path& path, const std::error_code& cause)
+    : runtime_error(
+          fmt::format("cannot write {}: {}. Check the folder's free space and permissions.",
+                      path.string(), cause.message())) {}
+
+// Until its folder is synced, a new name may not outlive a power cut, although the removal of an
+// older checkpoint does. Some file systems cannot sync a folder, so failing is no error.
+void move_into_place(const fs::path& draft, const fs::path& path) {
+  copy_permissions(path, draft);
+  if (rename(draft.c_str(), path.c_str()) != 0) write_failed(path);
+  const int folder = open((path.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC);
+  if (folder < 0) return;
+  fsync(folder);
+  close(folder);
+}
 
 // O_NONBLOCK: opening a named pipe would otherwise wait for a writer before it can be refused.
 InputFile::InputFile(fs::path path)
@@ -82,16 +98,27 @@ void InputFile::read(uint64_t offset, void* to, uint64_t bytes) const {
   }
 }
 
-OutputFile::OutputFile(fs::path path)
-    : path_(replaceable(std::move(path))),
-      draft_(fmt::format("{}.{}.partial", path_.string(), gettid())),
-      descriptor_(open(draft_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
-  if (descriptor_ < 0) write_failed(path_);
+OutputFile::OutputFile(fs::path path, IfBusy if_busy)
+    : path_(replaceable(std::move(path))), draft_(draft_of(path_)) {
+  // The writer that held the lock may have renamed or removed the draft. Then a new one is needed.
+  do {
+    if (descriptor_ >= 0) close(descriptor_);
+    descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (descriptor_ < 0) write_failed(path_);
+    const int mode = if_busy == IfBusy::wait ? LOCK_EX : LOCK_EX | LOCK_NB;
+    if (TEMP_FAILURE_RETRY(flock(descriptor_, mode)) != 0 && errno == EWOULDBLOCK) {
+      close(descriptor_);
+      refuse("another process is writing {}. Wait for it, or name another file.", path_.string());
+    }
+  } while (!is_named(descriptor_, draft_));
+  // Before the first byte, so that the draft of a private file is private too.
+  copy_permissions(path_, draft_);
+  if (ftruncate(descriptor_, 0) != 0) write_failed(path_);
 }
 
 OutputFile::~OutputFile() {
+  if (!is_committed_) unlink(draft_.c_str());
   close(descriptor_);
-  unlink(draft_.c_str());
 }
 
 void OutputFile::write(std::string_view bytes) {
@@ -112,25 +139,7 @@ void OutputFile::overwrite(uint64_t offset, std::string_view bytes) {
 void OutputFile::commit() {
   if (fsync(descriptor_) != 0) write_failed(path_);
   move_into_place(draft_, path_);
-}
-
-OutputFolder::OutputFolder(fs::path path) : path_(std::move(path)), draft_(draft_of(path_)) {
-  std::error_code error;
-  fs::remove_all(draft_, error);  // A killed process may have left one.
-  fs::create_directories(draft_, error);
-  errno = error.value();
-  if (error) write_failed(path_);
-}
-
-OutputFolder::~OutputFolder() {
-  std::error_code ignored;
-  fs::remove_all(draft_, ignored);
-}
-
-void OutputFolder::commit() {
-  std::error_code ignored;  // If anything is left, the move says why.
-  fs::remove_all(path_, ignored);
-  move_into_place(draft_, path_);
+  is_committed_ = true;
 }
 
 std::string read_file(const fs::path& path, uint64_t limit) {
@@ -159,6 +168,13 @@ std::string hash_file(const fs::path& path) {
     file.read(at, piece.data(), piece.size());
     hash.add(piece);
   }
+  return hash.hex();
+}
+
+std::string hash_files(std::span<const fs::path> files) {
+  if (files.size() == 1) return hash_file(files[0]);
+  Hash hash;
+  for (const fs::path& file : files) hash.add(hash_file(file));
   return hash.hex();
 }
 

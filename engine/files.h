@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
@@ -29,14 +31,25 @@ class InputFile {
   int64_t written_at_ = 0;
 };
 
+/// A write that the system refused, as on a full disk.
+struct WriteError : std::runtime_error {
+  WriteError(const fs::path& path, const std::error_code& cause);
+  using std::runtime_error::runtime_error;
+};
+
 /// A file that appears under its name only once it is whole and on disk. Without `commit`, what
-/// was there before stays.
+/// was there before stays. Until then it is a draft, which one writer at a time can hold.
 class OutputFile {
  public:
-  explicit OutputFile(fs::path path);
+  enum class IfBusy { wait, refuse };
+
+  explicit OutputFile(fs::path path, IfBusy if_busy = IfBusy::wait);
   ~OutputFile();
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
+
+  /// The name is fixed, so that the next writer takes over a draft that a kill has left.
+  static fs::path draft_of(const fs::path& path) { return path.string() + ".guardbit.partial"; }
 
   void write(std::string_view bytes);
   /// Replaces bytes that were already written.
@@ -46,26 +59,13 @@ class OutputFile {
  private:
   fs::path path_;
   fs::path draft_;
-  int descriptor_;
+  int descriptor_ = -1;
+  bool is_committed_ = false;
 };
 
-/// The same for a folder: fill `path()`, and `commit` puts it in the place of whatever was there.
-class OutputFolder {
- public:
-  explicit OutputFolder(fs::path path);
-  ~OutputFolder();
-  OutputFolder(const OutputFolder&) = delete;
-  OutputFolder& operator=(const OutputFolder&) = delete;
-
-  const fs::path& path() const { return draft_; }
-  /// The same, for other processes that help to fill it.
-  static fs::path draft_of(const fs::path& path) { return path.string() + ".partial"; }
-  void commit();
-
- private:
-  fs::path path_;
-  fs::path draft_;
-};
+/// Renames a file or folder so that the new name outlives a power cut. What it replaces passes its
+/// permissions on.
+void move_into_place(const fs::path& draft, const fs::path& path);
 
 /// The bytes of a file. One larger than `limit` is refused unread.
 std::string read_file(const fs::path& path, uint64_t limit = uint64_t{1} << 32);
@@ -75,5 +75,7 @@ void write_file(const fs::path& path, std::string_view bytes);
 
 /// 32 hex digits that identify a file's content.
 std::string hash_file(const fs::path& path);
+/// The same for several, in their order.
+std::string hash_files(std::span<const fs::path> files);
 
 }  // namespace guardbit

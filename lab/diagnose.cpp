@@ -27,15 +27,20 @@ double tolerance_for(const Format& f) {
 // its start.
 TrainRequest find_state(TrainRequest r) {
   if (r.resume) refuse("diagnose takes a run or a checkpoint as --from, not --resume.");
-  r.overwrite = true;
+  r.out.clear();
   const fs::path run = r.from;
   if (run.empty() || !fs::exists(run / "run.json") || fs::exists(run / "state.json")) return r;
   if (fs::exists(run / diverged_folder / "state.json")) {
     r.from = run / diverged_folder;
   } else if (!latest_checkpoint(run)) {
-    r.settings = overlay(read_run_info(run / "run.json").settings, anchored(r.settings), r.given,
-                         Changes::in_a_branch);
-    r.from.clear();
+    const RunInfo info = read_run_info(run / "run.json");
+    r.settings = overlay(info.settings, anchored(r.settings), r.given, Changes::in_a_branch);
+    // Of the two, which exclude each other as flags, a run has stored both.
+    if (r.settings.epochs) r.settings.steps.reset();
+    r.from = info.from;
+    for (const SettingField& field : setting_fields()) {
+      if (field.changes != Changes::never) r.given.emplace_back(field.name);
+    }
   }
   return r;
 }
@@ -155,12 +160,18 @@ double parameter_share(Transformer& model, const Remedies& remedies) {
   return named / all;
 }
 
+// The examined run's settings, back on the mesh that was asked for.
+Settings on_mesh_of(const Settings& given, const Prepared& run) {
+  Settings s = run.info.settings;
+  s.fsdp = given.fsdp;
+  s.tp = given.tp;
+  return s;
+}
+
 // Fills in the sites and the fix of a diagnosis whose recipe has been examined.
 void prescribe(Diagnosis& d, Trials& trials, const Examination& seen, const Prepared& run,
                const Settings& given) {
-  Settings on_mesh = run.info.settings;
-  on_mesh.fsdp = given.fsdp;
-  on_mesh.tp = given.tp;
+  const Settings on_mesh = on_mesh_of(given, run);
   const auto bytes = [&](const std::string& recipe) {
     return make_plan(run.assembly, Recipe(recipe), on_mesh, run.data.longest()).memory.total();
   };
@@ -228,6 +239,10 @@ Diagnosis diagnose(const DiagnoseRequest& request) {
   const Settings given = settings_of(state);
   const Member member{.device = &open_device(given.device)};
   const Prepared run = prepare(for_one_step(state), member);
+  // These play no part in one step, but what `train` refuses must not pass for healthy.
+  for (const fs::path& file : given.eval_data) const InputFile readable(file);
+  make_plan(run.assembly, run.recipe, on_mesh_of(given, run), run.data.longest());
+  if (request.on_start) request.on_start(run.inputs);
 
   Trials trials(run, *member.device, reference, rows_to_run(run, request), request.on_progress);
   trials.set_purpose("the recipe, with each op again in fp64");
@@ -249,6 +264,7 @@ Diagnosis diagnose(const DiagnoseRequest& request) {
               .update = {NAN, NAN, NAN},
               .map = seen.map.errors(seen.outcome.first_nonfinite),
               .tensors = seen.tensors};
+  d.device = run.info.device;
   d.typical_tolerance = Outcome::typical_tolerance(d.tolerance);
   if (!trials.reference().first_nonfinite) prescribe(d, trials, seen, run, given);
   if (run.recipe.is_stochastic() && std::isfinite(d.gradient_error)) {

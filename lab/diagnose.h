@@ -18,6 +18,8 @@ struct DiagnoseRequest {
   std::optional<double> tolerance;
   /// Optional: told what is being run, as a short phrase.
   std::function<void(const std::string&)> on_progress;
+  /// Optional: told the files and folders that it reads, once all has been checked.
+  std::function<void(const std::vector<fs::path>&)> on_start;
 };
 
 /// A cell of the layer-by-op map. An error is the norm of a difference over the norm of the truth.
@@ -132,6 +134,8 @@ struct Diagnosis {
   /// Forward and backward passes that were run, and the time for all.
   int64_t passes = 0;
   double seconds = 0;
+  /// The description of the device that ran them.
+  std::string device;
 
   /// The text that `--json` prints.
   std::string json() const;

@@ -1,8 +1,9 @@
 subdir('report')
 sources += files(
   'classroom.cpp',
-  'compare.cpp',
-  'comparison.cpp',
+  'compare/compare.cpp',
+  'compare/progress.cpp',
+  'compare/verdicts.cpp',
   'diagnose.cpp',
   'error_map.cpp',
   'findings.cpp',

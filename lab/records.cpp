@@ -6,6 +6,7 @@
 
 #include "lab/diagnose.h"
 #include "lab/records.h"
+#include "train/run/machine.h"
 
 namespace guardbit {
 namespace {
@@ -118,6 +119,7 @@ std::string Diagnosis::json() const {
            {"seconds", seconds},
            {"map", Json::array()},
            {"tensors", tensors}};
+  add_version_and_machine(all, device);
   for (const Site& s : sites) {
     all["sites"].push_back({{"name", s.name},
                             {"module", s.module.empty() ? Json() : Json(s.module)},
@@ -200,13 +202,13 @@ void append_telemetry(const fs::path& run, const Observation& observation) {
   }
   const fs::path file = run / telemetry_file;
   if (!(std::ofstream(file, std::ios::app) << lines << std::flush)) {
-    fail("cannot write {}. Check the folder's free space and permissions.", file.string());
+    throw WriteError(file, {errno, std::generic_category()});
   }
 }
 
 void rewind_records(const fs::path& run, int64_t step) {
   fs::remove(run / nonfinite_file);
-  fs::remove_all(run / diverged_folder);
+  remove_output(run / diverged_folder, checkpoint_folder);
   if (!fs::exists(run / telemetry_file)) return;
   OutputFile kept(run / telemetry_file);
   for_each_line(run, [&](int64_t at, const std::string& line) {

@@ -4,13 +4,14 @@
 
 #include <fmt/ranges.h>
 
-#include <fstream>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "engine/parallel.h"
-#include "lab/compare.h"
+#include "lab/compare/compare.h"
 #include "lab/report/page.h"
 #include "lab/telemetry.h"
+#include "train/run/machine.h"
 
 namespace guardbit {
 namespace {
@@ -40,7 +41,42 @@ std::string as_script(const Json& data) {
   return escaped;
 }
 
-fs::path write_page(const fs::path& file, const Sentences& finding, const Json& data) {
+// People mail reports, so a page names a file without the folders above it. Exports and
+// checkpoints are all named alike, and keep the name of their run.
+void drop_folders(Json& data, const std::vector<fs::path>& paths) {
+  // In reverse order a folder comes after the files in it, whose paths start with its own.
+  std::set<fs::path, std::greater<>> named;
+  for (fs::path path : paths) {
+    if (!path.has_filename()) path = path.parent_path();
+    const fs::path parent = path.parent_path();
+    if (parent.filename() == "checkpoints") path = parent.parent_path();
+    if (export_folder.describes(path) && run_folder.describes(parent)) path = parent;
+    if (path.is_absolute()) named.insert(path);
+  }
+  const std::function<void(Json&)> visit = [&](Json& value) {
+    const bool is_text = value.is_string() || (value.size() == 1 && value.contains("bytes"));
+    if (!is_text && value.is_structured()) std::for_each(value.begin(), value.end(), visit);
+    if (!is_text) return;
+    std::string text = text_from_json(value);
+    for (const fs::path& path : named) {
+      for (size_t at = 0; (at = text.find(path, at)) != text.npos; ++at) {
+        text.replace(at, path.native().size(), path.filename());
+      }
+    }
+    value = text;
+  };
+  visit(data);
+}
+
+std::vector<fs::path> paths_of(const RunInfo& run, const fs::path& folder) {
+  std::vector<fs::path> paths = paths_of(run.settings);
+  paths.insert(paths.end(), {run.from, folder});
+  return paths;
+}
+
+fs::path write_page(const fs::path& file, const Sentences& finding, Json data,
+                    const std::vector<fs::path>& paths) {
+  drop_folders(data, paths);
   const std::map<std::string_view, std::string> fields{
       {"{{title}}", "guardbit " + data.at("kind").get<std::string>()},
       {"{{headline}}", as_html(finding.at(0))},
@@ -72,15 +108,19 @@ struct Point {
 Json read_curves(const fs::path& run, int64_t most) {
   std::vector<Point> points;
   std::vector<std::array<double, 2>> held_out;
-  std::ifstream metrics(run / "metrics.jsonl");
-  for (std::string text; std::getline(metrics, text);) {
-    const Json line = Json::parse(text, nullptr, false);
-    if (!line.contains("step")) break;
+  const Json summary = fs::exists(run / "summary.json") ? read_json(run / "summary.json") : Json();
+  // A resumed run may have been given other held-out data, whose losses alone are drawn.
+  const double first_eval_step = number_at(summary, "first_eval_step");
+  const bool is_measured_once = summary.contains("first_eval_step") && std::isnan(first_eval_step);
+  const double since = is_measured_once ? number_at(summary, "steps") : first_eval_step;
+  for_each_metric(run, [&](const Json& line) {
     const double step = number_at(line, "step");
     points.push_back({step, number_at(line, "loss"), number_at(line, "grad_norm"),
                       number_at(line, "loss_scale"), double(line.value("skipped", false))});
-    if (line.contains("eval_loss")) held_out.push_back({step, number_at(line, "eval_loss")});
-  }
+    if (line.contains("eval_loss") && !(step <= since)) {
+      held_out.push_back({step, number_at(line, "eval_loss")});
+    }
+  });
 
   const int64_t bucket = std::max<int64_t>(1, ceil_div(std::ssize(points), most));
   Json curves{{"bucket", bucket}};
@@ -103,9 +143,9 @@ Json read_curves(const fs::path& run, int64_t most) {
     curves["loss_scale"].push_back(all.loss_scale);
     curves["skipped"].push_back(int64_t(all.skipped));
   }
-  if (!points.empty() && fs::exists(run / "summary.json")) {
-    const double before = number_at(read_json(run / "summary.json"), "first_eval_loss");
-    if (std::isfinite(before)) curves["held_out"].push_back({points[0].step - 1, before});
+  if (const double first = number_at(summary, is_measured_once ? "eval_loss" : "first_eval_loss");
+      !points.empty() && std::isfinite(first)) {
+    curves["held_out"].push_back({std::isnan(since) ? points[0].step - 1 : since, first});
   }
   const int64_t count = std::ssize(held_out), stride = std::max<int64_t>(1, ceil_div(count, most));
   for (int64_t i = (count + stride - 1) % stride; i < count; i += stride) {
@@ -178,9 +218,24 @@ Sentences describe_run(const std::string& recipe, const Json& summary) {
   const bool held_out = std::isfinite(before) || std::isfinite(after);
   const int64_t steps = summary.value("steps", int64_t{}),
                 skipped = summary.value("skipped_steps", int64_t{});
-  Sentences finding{fmt::format("{} in {} step{} under {}.",
+  const double since = number_at(summary, held_out ? "first_eval_step" : "first_loss_step");
+  const std::string count = fmt::format("{} step{}", steps, steps == 1 ? "" : "s");
+  const std::string when = held_out && !std::isfinite(before) ? "after " + count
+                           : since > 0 ? fmt::format("between steps {:.0f} and {}", since, steps)
+                                       : "in " + count;
+  Sentences finding{fmt::format("{} {} under {}.",
                                 held_out ? loss_change("Held-out loss", before, after) : training,
-                                steps, steps == 1 ? "" : "s", recipe)};
+                                when, recipe)};
+  if (const double best = number_at(summary, "best_eval_loss"); std::isfinite(best)) {
+    const bool is_last = summary["best_step"] == steps;
+    finding.push_back(fmt::format("The best checkpoint is {}{}.",
+                                  summary["best_checkpoint"].get<std::string>(),
+                                  is_last ? ", the last" : fmt::format(", with {:.4g}", best)));
+  }
+  if (const int64_t shared = summary.value("held_out_in_training", int64_t{}); shared > 0) {
+    finding.push_back(fmt::format("{} of the held-out rows {} trained on too, which flatters it.",
+                                  shared, shared == 1 ? "was" : "were"));
+  }
   if (held_out) finding.push_back(training + ".");
   if (skipped == steps) {
     finding.insert(finding.begin(),
@@ -207,7 +262,8 @@ Sentences describe_failure(const std::string& recipe, const fs::path& run, const
 }  // namespace
 
 fs::path write_train_report(const fs::path& run, std::string_view failure) {
-  const Settings settings = read_run_info(run / "run.json").settings;
+  const RunInfo info = read_run_info(run / "run.json");
+  const Settings& settings = info.settings;
   const Json summary = fs::exists(run / "summary.json") ? read_json(run / "summary.json") : Json();
   const Json curves = read_curves(run, most_points);
   Sentences finding = failure.empty() ? describe_run(settings.precision, summary)
@@ -230,12 +286,13 @@ fs::path write_train_report(const fs::path& run, std::string_view failure) {
        {"failure", failure},
        {"run", curves},
        {"trends", {{"step", trends.step}, {"erased", trends.erased}, {"flushed", trends.flushed}}},
-       {"observed", observations.empty() ? Json() : observation_json(latest_of(observations))}});
+       {"observed", observations.empty() ? Json() : observation_json(latest_of(observations))}},
+      paths_of(info, run));
 }
 
 // A NaN is written as null.
 std::string Comparison::json() const {
-  Json json{{"finding", finding}, {"held_out", held_out}};
+  Json json{{"held_out", held_out}, {"finding", finding}, {"stopped", is_stopped}};
   for (const ComparedRecipe& row : recipes) {
     json["recipes"].push_back({{"recipe", row.recipe},
                                {"loss", row.loss.value_or(NAN)},
@@ -247,20 +304,8 @@ std::string Comparison::json() const {
                                {"tokens_per_second", row.tokens_per_second},
                                {"peak_memory_bytes", row.peak_memory_bytes}});
   }
-  for (const ComparedRun& run : runs) {
-    json["runs"].push_back({{"recipe", run.recipe},
-                            {"seed", run.seed},
-                            {"folder", run.folder.lexically_relative(folder).string()},
-                            {"diverged", !run.failure.empty()},
-                            {"failure", run.failure.empty() ? Json() : Json(run.failure)},
-                            {"steps", run.steps},
-                            {"skipped_steps", run.skipped_steps},
-                            {"loss", run.loss.value_or(NAN)},
-                            {"eval_loss", run.eval_loss.value_or(NAN)},
-                            {"tokens_per_second", run.tokens_per_second},
-                            {"peak_memory_bytes", run.peak_memory_bytes},
-                            {"fingerprint", run.fingerprint}});
-  }
+  for (const ComparedRun& run : runs) json["runs"].push_back(run.json(folder));
+  add_version_and_machine(json, device);
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
@@ -275,18 +320,19 @@ fs::path write_compare_report(const fs::path& folder) {
     const std::vector<Observation> last = read_telemetry(folder_of(run), 1);
     observed.push_back(last.empty() ? Json() : observation_json(last[0]));
   }
-  const Settings settings = read_run_info(folder_of(runs.at(0)) / "run.json").settings;
+  const RunInfo info = read_run_info(folder_of(runs.at(0)) / "run.json");
   return write_page(folder / "report.html", comparison.at("finding").get<Sentences>(),
                     {{"kind", "compare"},
-                     {"settings", settings_to_json(settings)},
+                     {"settings", settings_to_json(info.settings)},
                      {"comparison", comparison},
-                     {"observed", observed}});
+                     {"observed", observed}},
+                    paths_of(info, folder));
 }
 
 void write_diagnose_report(const fs::path& file, std::string_view diagnosis_json) {
   const Json diagnosis = parse_json(diagnosis_json, "the diagnosis");
   write_page(file, {diagnosis.at("finding").get<std::string>()},
-             {{"kind", "diagnose"}, {"diagnosis", diagnosis}});
+             {{"kind", "diagnose"}, {"diagnosis", diagnosis}}, {diagnosis.value("model", "")});
 }
 
 }  // namespace guardbit

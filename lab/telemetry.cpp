@@ -49,10 +49,16 @@ class Microscope {
     }
     message += "\nTo find the smallest cure:\n  " + diagnose_command(request_, event);
 
-    if (first && mesh_.leads()) write_first_nonfinite(request_.out, *first);
     if (event.save) event.save(request_.out / diverged_folder);
+    if (first && mesh_.leads()) write_first_nonfinite(request_.out, *first);
+    if (mesh_.leads()) write_train_report(request_.out, message);
     mesh_.world.barrier();  // The first to throw ends the job.
     throw DivergedAt(message, first);
+  }
+
+  void write_observation() {
+    const std::optional<Observation> observation = std::exchange(observation_, {});
+    if (observation && mesh_.leads()) append_telemetry(request_.out, *observation);
   }
 
  private:
@@ -60,14 +66,14 @@ class Microscope {
     if (!record.update.skipped) last_update_ = step.step;
     if (!recorder_) return;
     if (!record.update.skipped && record.update.lr > 0) recorder_->see_update();
-    const Observation observation{step.step, step.loss_scale, recorder_->gather()};
+    observation_ = {step.step, step.loss_scale, recorder_->gather()};
     recorder_.reset();
-    if (mesh_.leads()) append_telemetry(request_.out, observation);
   }
 
   const TrainRequest& request_;
   const Mesh& mesh_;
   std::optional<Recorder> recorder_;
+  std::optional<Observation> observation_;
   bool begun_ = false, observed_ = false;
   int64_t last_update_ = 0;
 };
@@ -85,17 +91,15 @@ Summary train_observed(const TrainRequest& request, const TrainCallbacks& callba
   TrainCallbacks all = callbacks;
   all.probe = [&](const StepView& step) { return microscope.probe(step); };
   all.on_divergence = [&](const Divergence& event) { microscope.explain(event); };
-  const bool reports = member.mesh.leads();
-  try {
-    Summary summary = train(request, all, member);
-    if (reports) write_train_report(request.out);
-    member.mesh.world.barrier();
-    return summary;
-  } catch (const Diverged& error) {
-    if (reports) write_train_report(request.out, error.what());
-    member.mesh.world.barrier();  // The first rank to throw ends the job.
-    throw;
-  }
+  all.on_step = [&](const StepRecord& record) {
+    microscope.write_observation();
+    if (callbacks.on_step) callbacks.on_step(record);
+  };
+  all.on_end = [&](const Summary& summary) {
+    if (member.mesh.leads()) write_train_report(request.out);
+    if (callbacks.on_end) callbacks.on_end(summary);
+  };
+  return train(request, all, member);
 }
 
 }  // namespace guardbit

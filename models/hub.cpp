@@ -316,6 +316,19 @@ void fetch_weights(Repository& model) {
   }
 }
 
+// A repository that has this file, which is then in the cache.
+Repository open_with(const std::string& id, const std::string& file) {
+  if (!is_hub_id(id)) {
+    refuse("\"{}\" is not a hub id. One looks like HuggingFaceTB/SmolLM2-135M-Instruct.", id);
+  }
+  Repository repository(id);
+  if (!repository.fetch(file)) {
+    refuse("{} is not a folder here, and the hub has no {} under that name. Check the spelling.",
+           id, file);
+  }
+  return repository;
+}
+
 }  // namespace
 
 bool is_hub_id(std::string_view text) {
@@ -327,20 +340,45 @@ bool is_hub_id(std::string_view text) {
          (slash == text.npos || is_plain_name(text.substr(slash + 1)));
 }
 
-fs::path fetch_model(const std::string& id, Fetch what) {
-  if (!is_hub_id(id)) {
-    refuse("\"{}\" is not a hub id. One looks like HuggingFaceTB/SmolLM2-135M-Instruct.", id);
-  }
-  Repository model(id);
-  if (!model.fetch("config.json")) {
+void require_hub_id(const std::string& name, std::string_view kind, std::string_view choices) {
+  if (!is_hub_id(name) || name.ends_with(".json")) {
     refuse(
-        "{} is not a folder here, and the hub has no config.json under that name. Check the "
-        "spelling.",
-        id);
+        "there is no {} at \"{}\": no such file or folder. Name {}, or a hub id such as "
+        "openai-community/gpt2.",
+        kind, name, choices);
   }
+  // "runs/frist" is spelled like a hub id, but beside a folder `runs` it is a slip. A stranger's
+  // model of that name must not stand in for it.
+  const fs::path parent = fs::path(name).parent_path();
+  if (std::error_code absent; name.find('@') == name.npos && fs::is_directory(parent, absent)) {
+    refuse(
+        "there is no {0} at \"{1}\": the folder {2} has no {3}. Check the spelling, or write "
+        "{1}@main if you mean the hub's.",
+        kind, name, parent.string(), fs::path(name).filename().string());
+  }
+}
+
+fs::path fetch_model(const std::string& id, Fetch what) {
+  Repository model = open_with(id, "config.json");
   if (what >= Fetch::tokenizer) fetch_tokenizer(model);
   if (what >= Fetch::all) fetch_weights(model);
   return model.snapshot();
+}
+
+fs::path fetch_adapter(const std::string& id) {
+  Repository adapter = open_with(id, "adapter_config.json");
+  const std::string weights = "adapter_model.safetensors";
+  if (adapter.has(weights)) {
+    for (const char* file : {"guardbit.json", "generation_config.json", "tokenizer.json"}) {
+      adapter.fetch_if_reachable(file);
+    }
+    if (adapter.has("tokenizer.json")) fetch_tokenizer(adapter);
+    return adapter.snapshot();
+  }
+  for (const char* file : {"guardbit.json", "generation_config.json"}) adapter.fetch(file);
+  fetch_tokenizer(adapter);
+  if (!adapter.fetch(weights)) refuse("{} has no {}, and only safetensors are read.", id, weights);
+  return adapter.snapshot();
 }
 
 }  // namespace guardbit

@@ -24,5 +24,11 @@ bool is_hub_id(std::string_view text);
 /// An unknown, private or gated model is an InputError. A failed download is a runtime_error, and
 /// the next call carries on where it stopped.
 fs::path fetch_model(const std::string& id, Fetch what);
+/// The same for a PEFT adapter, with its tokenizer if it has one.
+fs::path fetch_adapter(const std::string& id);
+
+/// Refuses a name that is not here, unless it is to be looked up on the hub. `kind` and `choices`
+/// are for the message: what was wanted, and the other ways to name one.
+void require_hub_id(const std::string& name, std::string_view kind, std::string_view choices);
 
 }  // namespace guardbit

@@ -47,24 +47,8 @@ ModelConfig read_config(const fs::path& path) {
 // The folder of what is neither a file nor a folder here. `kind` is "model" or "tokenizer".
 fs::path fetch_named(const std::string& name, Fetch what, std::string_view kind,
                      std::string_view choices) {
-  if (!is_hub_id(name) || name.ends_with(".json")) {
-    refuse(
-        "there is no {} at \"{}\": no such file or folder. Name {}, or a hub id such as "
-        "openai-community/gpt2.",
-        kind, name, choices);
-  }
-  try {
-    return fetch_model(name, what);
-  } catch (const std::runtime_error& error) {
-    // "runs/frist" is spelled like a hub id, but beside a folder `runs` it is more likely a slip.
-    const fs::path parent = fs::path(name).parent_path();
-    if (is_folder(parent)) {
-      refuse(
-          "there is no {} at \"{}\": the folder {} has no {}. Check the spelling. As a hub id: {}",
-          kind, name, parent.string(), fs::path(name).filename().string(), error.what());
-    }
-    throw;
-  }
+  require_hub_id(name, kind, choices);
+  return fetch_model(name, what);
 }
 
 void require_config(const fs::path& folder) {

@@ -261,6 +261,7 @@ Tokenizer Tokenizer::ending_with(int32_t eos) const {
 
 std::string Tokenizer::hash() const {
   Hash hash;
+  if (is_missing()) return hash.hex();
   hash.add(state_->steps->json);
   hash.add(fmt::format("{} {} {}", bos().value_or(-1), eos().value_or(-1), chat_template()));
   return hash.hex();

@@ -1,3 +1,4 @@
+#include "engine/context.h"
 #include "ops/element_math.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
@@ -79,7 +80,10 @@ Tensor apply(const Tensor& a, const Tensor& b = {}) {
 
 template <class F>
 Tensor apply(const Tensor& a, double number) {
-  const Tensor b = Tensor::scalar(number, wide_for(a.format()), a.device());
+  // The op works in fp64 if the recipe says so, whatever the format of `a`.
+  const detail::Ambient& now = detail::ambient();
+  const Format& worked_in = now.recipe != nullptr ? now.frame->formats.compute : a.format();
+  const Tensor b = Tensor::scalar(number, wide_for(worked_in), a.device());
   return apply(elementwise<F>(a, b), {{a}, {b, Role::stored}})[0];
 }
 

@@ -40,6 +40,14 @@ Tensor multiply(const Call& c, std::string_view what, const Shape& shape, const 
   return out;
 }
 
+Tensors zero_gradients(const Call& c) {
+  Tensors gradients(c.inputs.size());
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (c.wanted[i]) gradients[i] = Tensor::zeros(c.inputs[i].shape(), *c.wanted[i], c.dy.device());
+  }
+  return gradients;
+}
+
 }  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
@@ -47,16 +55,19 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     return Shape(x.shape().begin(), x.shape().end() - 2);
   };
   if (a.rank() < 2 || b.rank() < 2 || a.size(-1) != b.size(-2) ||
-      (b.rank() > 2 && leading(a) != leading(b)) || a.count() == 0 || b.count() == 0) {
-    refuse("matmul: {} x {} is not [..., m, k] x [..., k, n] with no size zero.",
-           to_string(a.shape()), to_string(b.shape()));
+      (b.rank() > 2 && leading(a) != leading(b))) {
+    refuse("matmul: {} x {} is not [..., m, k] x [..., k, n].", to_string(a.shape()),
+           to_string(b.shape()));
   }
   // With one `b` for all, the rows of `a` are one tall matrix.
   const int64_t batch = element_count(leading(b));
   Shape shape = a.shape();
   shape.back() = b.size(-1);
 
+  // A sum of no terms is zero.
+  const bool is_empty = a.count() == 0 || b.count() == 0;
   const auto forward = [=](const Call& c) {
+    if (is_empty) return Tensors{Tensor::zeros(shape, c.output, c.inputs[0].device())};
     const MatmulFormats& f = c.formats.matmul;
     const Stack x(c.inputs[0], batch);
     const Stack w(c.inputs[1], batch);
@@ -65,6 +76,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     })};
   };
   const auto gradient = [=](const Call& c) {
+    if (is_empty) return zero_gradients(c);
     const MatmulFormats& f = c.formats.matmul;
     const Stack x(c.inputs[0], batch);
     const Stack w(c.inputs[1], batch);

@@ -7,9 +7,9 @@
 #include "ops/modules.h"
 
 namespace guardbit {
-namespace {
 
-int card_number(std::string_view name) {
+int card_of_device(std::string_view name) {
+  if (name == "cpu") return -1;
   if (name == "cuda") return 0;
   int card = -1;
   if (constexpr std::string_view prefix = "cuda:"; name.starts_with(prefix)) {
@@ -20,11 +20,9 @@ int card_number(std::string_view name) {
   return card;
 }
 
-}  // namespace
-
 Device& open_device(std::string_view name) {
-  if (name == "cpu") return cpu();
-  const int card = card_number(name);
+  const int card = card_of_device(name);
+  if (card < 0) return cpu();
   // The driver first: it is quick to look for, and the module's libraries take hundreds of MB.
   if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
     refuse("--device {} needs the NVIDIA driver, and {}. Install it, or use --device cpu.", name,

@@ -24,5 +24,5 @@ nanobind = declare_dependency(
   dependencies: python.dependency(include_type: 'system'),
 )
 
-extension_sources = files('module.cpp', 'ops.cpp')
+extension_sources = files('dlpack.cpp', 'module.cpp', 'ops.cpp')
 subdir('guardbit')

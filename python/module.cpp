@@ -15,6 +15,7 @@
 #include "engine/parallel.h"
 #include "engine/roles.h"
 #include "engine/tape.h"
+#include "python/dlpack.h"
 #include "python/ops.h"
 
 namespace guardbit::python {
@@ -171,6 +172,16 @@ void define(nb::module_& m) {
   nb::exception<Diverged>(m, "Diverged", PyExc_ArithmeticError).attr("__doc__") =
       "A run reached a value that is not finite. The command line exits 3.";
 
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const OutOfMemory& error) {
+      // The rest is advice on the commands' flags.
+      const std::string message = error.what();
+      PyErr_SetString(PyExc_MemoryError, message.substr(0, message.find(". ") + 1).c_str());
+    }
+  });
+
   nb::class_<Tensor>(m, "Values")
       .def("__init__", copy_in)
       .def_prop_ro("shape", &Tensor::shape)
@@ -182,7 +193,11 @@ void define(nb::module_& m) {
 
   nb::class_<Recipe>(m, "Recipe")
       .def(nb::init<std::string_view>())
-      .def("check", [](const Recipe& r, const std::vector<std::string>& paths) { r.check(paths); });
+      .def("check", [](const Recipe& r, const std::vector<std::string>& paths) { r.check(paths); })
+      .def("transformer_formats", [](const Recipe& r, std::string_view path) {
+        const Formats formats = r.at(path);
+        return std::tuple(formats.scores.name, formats.residual.name);
+      });
 
   using nb::arg;
   nb::class_<Step>(m, "Step")
@@ -199,6 +214,8 @@ void define(nb::module_& m) {
   m.def("is_double", [](std::string_view name) {
     return parse_format(name).fraction_bits == fp64.fraction_bits;
   });
+  m.def("from_narrow_dlpack", copy_in_narrow);
+  m.def("mark_as_copy", mark_as_copy);
   m.def("total", total, released);
   m.def("set_thread_count", set_thread_count);
 }

@@ -31,10 +31,11 @@ Tensor round_to(const Tensor& x, const Format& format) {
                {{x, Role::stored, false}})[0];
 }
 
+Tensor wide(const Tensor& x) { return x.to(wide_for(x.format())); }
+
 // number / x, with the number at full width.
 Tensor reciprocal(double number, const Tensor& x) {
-  const auto wide = [](const Tensor& t) { return t.to(wide_for(t.format())); };
-  const auto quotient = [=](const Tensor& t) {
+  const auto quotient = [number](const Tensor& t) {
     return Tensor::scalar(number, wide_for(t.format())) / wide(t);
   };
   const auto forward = [=](const Call& c) { return Tensors{quotient(c.inputs[0]).to(c.output)}; };
@@ -42,6 +43,15 @@ Tensor reciprocal(double number, const Tensor& x) {
     return Tensors{-wide(c.dy) * quotient(c.inputs[0]) / wide(c.inputs[0])};
   };
   return apply({"divide", Role::compute, forward, gradient}, {{x}})[0];
+}
+
+// As `x * x` it would round each half of its gradient, and then their sum.
+Tensor square(const Tensor& x) {
+  const auto forward = [](const Call& c) {
+    return Tensors{(wide(c.inputs[0]) * wide(c.inputs[0])).to(c.output)};
+  };
+  const auto gradient = [](const Call& c) { return Tensors{wide(c.dy) * wide(c.inputs[0]) * 2}; };
+  return apply({"multiply", Role::compute, forward, gradient}, {{x}})[0];
 }
 
 // A model's parameter is given its format as it is loaded. This weight gets it here.
@@ -97,6 +107,7 @@ Tensor run_op(std::string_view name, const Arguments& arguments) {
     {"multiply_number", [](Args a) { return a.x[0] * a.number; }},
     {"divide_number", [](Args a) { return a.x[0] / a.number; }},
     {"reciprocal", [](Args a) { return reciprocal(a.number, a.x[0]); }},
+    {"square", [](Args a) { return square(a.x[0]); }},
     {"negate", [](Args a) { return -a.x[0]; }},
     {"exp", [](Args a) { return exp(a.x[0]); }},
     {"log", [](Args a) { return log(a.x[0]); }},

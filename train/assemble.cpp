@@ -4,51 +4,26 @@
 
 #include "engine/error.h"
 #include "engine/text.h"
-#include "models/adapter.h"
+#include "train/open_model.h"
 
 namespace guardbit {
 namespace {
 
-bool is_there(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::exists(path, unreadable);
+void require_same_lora(const Settings& s, const LoraOptions& found) {
+  const bool differs =
+      (s.lora_rank != 0 && s.lora_rank != found.rank) ||
+      s.lora_alpha.value_or(found.alpha) != found.alpha ||
+      (s.lora_dropout != 0 && s.lora_dropout != found.dropout) ||
+      (s.lora_targets != Settings().lora_targets && s.lora_targets != found.targets) ||
+      (!s.modules_to_save.empty() && s.modules_to_save != found.modules_to_save);
+  if (!differs) return;
+  refuse(
+      "{} has LoRA settings of its own (rank {}, alpha {}, dropout {}), and the flags differ. Drop "
+      "the LoRA flags, or --adapter.",
+      s.adapter, found.rank, found.alpha, found.dropout);
 }
 
-// People name the run's folder when they mean the export inside it, and an adapter knows its base.
-void find_exports(Settings& s) {
-  const auto is_run = [](const std::string& path) {
-    return !path.empty() && is_there(fs::path(path) / "run.json");
-  };
-  if (is_run(s.adapter)) s.adapter = fs::path(s.adapter) / "adapter";
-  if (is_run(s.model) && is_there(fs::path(s.model) / "adapter")) {
-    refuse("--model {0} is a LoRA run. Pass it as --adapter {0}.", s.model);
-  }
-  if (is_run(s.model)) s.model = fs::path(s.model) / "model";
-  if (!s.adapter.empty()) {
-    // Naming the base again does not undo the adapter's choice of its revision.
-    const std::string base = base_of_adapter(s.adapter);
-    if (s.model.empty() || base.starts_with(s.model + "@")) s.model = base;
-  }
-  if (s.model.empty()) refuse("--model is needed: tiny, a folder, a config.json or a hub id.");
-}
-
-std::optional<LoraOptions> attach_adapter(Transformer& model, Settings& s) {
-  if (!s.adapter.empty()) {
-    LoraOptions found = load_adapter(model, s.adapter);
-    const bool differs =
-        (s.lora_rank != 0 && s.lora_rank != found.rank) ||
-        s.lora_alpha.value_or(found.alpha) != found.alpha ||
-        (s.lora_dropout != 0 && s.lora_dropout != found.dropout) ||
-        (s.lora_targets != Settings().lora_targets && s.lora_targets != found.targets) ||
-        (!s.modules_to_save.empty() && s.modules_to_save != found.modules_to_save);
-    if (differs) {
-      refuse(
-          "{} has LoRA settings of its own (rank {}, alpha {}, dropout {}), and the flags "
-          "differ. Drop the LoRA flags, or --adapter.",
-          s.adapter, found.rank, found.alpha, found.dropout);
-    }
-    return found;
-  }
+std::optional<LoraOptions> add_new_adapter(Transformer& model, Settings& s) {
   if (s.lora_rank == 0) {
     if (s.lora_alpha || s.lora_dropout != 0 || !s.modules_to_save.empty() ||
         s.lora_targets != Settings().lora_targets) {
@@ -63,23 +38,6 @@ std::optional<LoraOptions> attach_adapter(Transformer& model, Settings& s) {
                       s.modules_to_save};
   add_lora(model, options, Seed{uint64_t(s.seed)}.with("lora"));
   return options;
-}
-
-bool has_tokenizer(const fs::path& folder) {
-  return is_there(folder / "tokenizer.json") || is_there(folder / "tokenizer_config.json");
-}
-
-Tokenizer choose_tokenizer(ModelSpec& spec, Settings& s, const std::optional<Provenance>& trained) {
-  const bool is_old = s.layout_version == 1 || (trained && trained->layout_version == 1);
-  if (s.tokenizer.empty() && trained) s.tokenizer = trained->tokenizer;
-  // A run of format version 1 passed over the tokenizer of an adapter that it started from.
-  if (s.tokenizer.empty() && !s.adapter.empty() && s.layout_version > 1 &&
-      has_tokenizer(s.adapter)) {
-    s.tokenizer = s.adapter;
-  }
-  using enum Tokenizer::Declared;
-  Tokenizer found = find_tokenizer(spec, s.tokenizer, is_old ? in_tokenizer_json : anywhere);
-  return found.is_missing() && is_old ? find_tokenizer(spec, "bytes") : found;
 }
 
 // What the settings leave open is done as the model or its adapter was trained.
@@ -115,7 +73,7 @@ std::string how_to_prepare(const Settings& s, const std::vector<fs::path>& files
     if (!value.empty()) command += fmt::format(" --{} {}", flag, shell_word(value));
   };
   add("adapter", s.adapter);
-  add("tokenizer", s.tokenizer == s.adapter ? "" : s.tokenizer);
+  add("tokenizer", s.tokenizer);
   for (const fs::path& file : files) add("data", file);
   add("data", files.empty() ? "FILE" : "");
   add("columns", fmt::to_string(fmt::join(s.columns, ",")));
@@ -143,33 +101,19 @@ DataOptions reading_for(const Settings& s, const ModelConfig& config,
 }  // namespace
 
 Assembly assemble(Settings& s, Fetch what, Purpose purpose, std::optional<int64_t> base_seed) {
-  find_exports(s);
-  ModelSpec spec = find_model(s.model, what);
-  std::optional<Provenance> trained = Provenance::read(s.adapter);
-  if (!base_seed) base_seed = trained && trained->base_seed ? *trained->base_seed : s.seed;
-  if (!trained && (s.adapter.empty() || !has_tokenizer(s.adapter))) {
-    trained = Provenance::read(spec.folder);
+  Assembly a = detail::open_model(s, what, base_seed);
+  if (a.lora) {
+    require_same_lora(s, *a.lora);
+  } else {
+    a.lora = add_new_adapter(*a.model, s);
   }
-  if (!s.adapter.empty()) {
-    fit_vocabulary(spec, s.adapter);
-    const GenerationConfig own = GenerationConfig::read(s.adapter, spec.config);
-    if (!own.json.empty()) spec.generation = own;
-  }
-  // A plan needs a tokenizer only when that sets the model's size.
-  Tokenizer tokenizer = what != Fetch::config || s.model == "tiny"
-                            ? choose_tokenizer(spec, s, trained)
-                            : Tokenizer::missing("no tokenizer was asked for.");
+  for (Module* block : a.model->blocks()) block->recompute = s.recompute;
 
-  std::unique_ptr<Transformer> model = describe(spec, Seed{uint64_t(*base_seed)});
-  std::optional<LoraOptions> lora = attach_adapter(*model, s);
-  for (Module* block : model->blocks()) block->recompute = s.recompute;
-
-  if (trained) recall(s, *trained, purpose);
+  if (a.provenance) recall(s, *a.provenance, purpose);
   if (s.precision.empty()) s.precision = Recipe().text();
-  choose_length(s, spec.config);
-  DataOptions reading = reading_for(s, spec.config, trained, purpose);
-  return {std::move(spec),    std::move(tokenizer), std::move(model),  std::move(lora),
-          std::move(trained), *base_seed,           std::move(reading)};
+  choose_length(s, a.spec.config);
+  a.reading = reading_for(s, a.spec.config, a.provenance, purpose);
+  return a;
 }
 
 void freeze(Module& model) {

@@ -8,7 +8,7 @@
 #include "models/lora.h"
 #include "models/model.h"
 #include "train/data/dataset.h"
-#include "train/provenance.h"
+#include "train/run/provenance.h"
 
 namespace guardbit {
 
@@ -25,13 +25,25 @@ struct Assembly {
   int64_t base_seed = 0;
   /// What the settings and the provenance say about reading data for this model.
   DataOptions reading;
+  /// Whether the base's weights come from files, and not from a seed.
+  bool is_pretrained = false;
+  /// The files that identify the "model", and any "adapter" and "adapter_weights".
+  std::map<std::string, std::vector<fs::path>> files;
+  /// Every file and folder that the model and tokenizer are read from, under any of its names.
+  std::vector<fs::path> inputs;
 };
 
 /// Finds the model and attaches `settings.adapter`, or a new one if `lora_rank` is set. It fills in
 /// the settings that follow from them, and from how they were trained. `base_seed` draws a model
 /// that has no weights; by default it is the adapter's, or the run's seed.
+///
+/// The model and the adapter may each be a run or a checkpoint. A base that is no longer the one
+/// they were trained on is refused.
 Assembly assemble(Settings& settings, Fetch what, Purpose purpose = Purpose::inference,
                   std::optional<int64_t> base_seed = {});
+
+/// Whether a run, a checkpoint or an export is a LoRA adapter's, and not a whole model's.
+bool holds_adapter(const fs::path& folder);
 
 /// For a model that is only run.
 void freeze(Module& model);

@@ -41,7 +41,7 @@ std::vector<double> squared_distances(const Parameter& matrix, int64_t row) {
 
 void require_learnable_end(const Assembly& a, int32_t end_token) {
   const Linear& head = a.model->head();
-  if (!a.spec.has_weights() || head.weight->trainable || head.lora_a != nullptr) return;
+  if (!a.is_pretrained || head.weight->trainable || head.lora_a != nullptr) return;
   const std::vector<double> squares = squared_distances(*head.weight, end_token);
   const double mean = std::accumulate(squares.begin(), squares.end(), 0.0) / double(squares.size());
   const auto is_twin = [&](double square) { return square < twin_distance * twin_distance * mean; };

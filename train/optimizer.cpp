@@ -1,5 +1,6 @@
 #include "train/optimizer.h"
 
+#include <map>
 #include <utility>
 
 #include "engine/parallel.h"
@@ -45,17 +46,16 @@ Optimizer::Optimizer(Module& model, OptimizerOptions options, LossScaler scaler)
     states.push_back({p, zeros(p->formats.first_moment), zeros(p->formats.second_moment)});
   }
   if (states.empty()) refuse("AdamW: the model has no trainable parameter.");
+  missed_.resize(states.size());
 }
 
 Update Optimizer::step(const Tensor& losses) {
   Tensors gradients;
-  for (const auto& [p, first, second] : states) {
-    if (!p->gradient)
-      p->gradient = Tensor::zeros(first.shape(), carrier(p->formats.grads), first.device());
-    gradients.push_back(p->gradient);
+  for (const State& state : states) {
+    if (state.parameter->gradient) gradients.push_back(state.parameter->gradient);
   }
-  const Tensor totals = Tensor::empty({2}, fp64, losses.device());
-  sum_squares(gradients, totals.array());
+  const Tensor totals = Tensor::zeros({2}, fp64, losses.device());
+  if (!gradients.empty()) sum_squares(gradients, totals.array());
   add_up(losses, totals.array() + 1);
   const Update update = apply(totals);
   for (const State& state : states) state.parameter->gradient = {};
@@ -69,30 +69,35 @@ Update Optimizer::step(Shards& shards) {
   return update;
 }
 
+element::AdamSettings Optimizer::settings_after(int64_t missed) const {
+  return {.lr = options_.schedule.rate(updates),
+          .beta1 = options_.beta1,
+          .beta2 = options_.beta2,
+          .eps = options_.eps,
+          .weight_decay = options_.weight_decay,
+          .correction1 = bias_correction(options_.beta1, updates - missed + 1),
+          .correction2 = bias_correction(options_.beta2, updates - missed + 1),
+          .clip = options_.clip,
+          .loss_scale = scaler.scale};
+}
+
 // `totals` is laid out as element::StepTotals.
 Update Optimizer::apply(const Tensor& totals) {
-  std::vector<detail::AdamTensor> tensors;
-  for (const auto& [p, first, second] : states) {
-    if (p->master.count() == 0 || detail::steps_wide(p->formats)) continue;
-    tensors.push_back({.weights = p->master.array(),
-                       .gradient = p->gradient.array(),
-                       .first = first.array(),
-                       .second = second.array(),
-                       .working = p->working.array(),
-                       .count = p->master.count(),
-                       .decays = p->shape.size() > 1});
+  // One fused pass serves all tensors that have had as many updates.
+  std::map<int64_t, std::vector<detail::AdamTensor>> by_missed;
+  for (size_t i = 0; i < states.size(); ++i) {
+    const auto& [p, first, second] = states[i];
+    if (!p->gradient || p->master.count() == 0 || detail::steps_wide(p->formats)) continue;
+    by_missed[missed_[i]].push_back({.weights = p->master.array(),
+                                     .gradient = p->gradient.array(),
+                                     .first = first.array(),
+                                     .second = second.array(),
+                                     .working = p->working.array(),
+                                     .count = p->master.count(),
+                                     .decays = p->shape.size() > 1});
   }
-  const element::AdamSettings settings{.lr = options_.schedule.rate(updates),
-                                       .beta1 = options_.beta1,
-                                       .beta2 = options_.beta2,
-                                       .eps = options_.eps,
-                                       .weight_decay = options_.weight_decay,
-                                       .correction1 = bias_correction(options_.beta1, updates + 1),
-                                       .correction2 = bias_correction(options_.beta2, updates + 1),
-                                       .clip = options_.clip,
-                                       .loss_scale = scaler.scale};
-  if (!tensors.empty()) {
-    kernels(totals).adamw(tensors, settings,
+  for (const auto& [missed, tensors] : by_missed) {
+    kernels(totals).adamw(tensors, settings_after(missed),
                           static_cast<const element::StepTotals*>(totals.data()));
   }
 
@@ -100,13 +105,18 @@ Update Optimizer::apply(const Tensor& totals) {
   const element::StepTotals seen{values[0], values[1]};
   const Update update{.loss_sum = seen.loss,
                       .gradient_norm = seen.gradient_norm(scaler.scale),
-                      .lr = settings.lr,
+                      .lr = options_.schedule.rate(updates),
                       .loss_scale = scaler.scale,
                       .skipped = !seen.finite(),
                       .incurable = !seen.finite() && !scaler.can_back_off()};
-  for (const auto& [p, first, second] : states) {
-    if (update.skipped || !detail::steps_wide(p->formats)) continue;
-    detail::step_wide(*p, first, second, settings, totals, options_.seed.with(updates));
+  for (size_t i = 0; i < states.size() && !update.skipped; ++i) {
+    const auto& [p, first, second] = states[i];
+    if (!p->gradient) {
+      ++missed_[i];
+    } else if (detail::steps_wide(p->formats)) {
+      detail::step_wide(*p, first, second, settings_after(missed_[i]), totals,
+                        options_.seed.with(updates));
+    }
   }
   scaler.update(update.skipped);
   if (!update.skipped) ++updates;

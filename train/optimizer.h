@@ -7,6 +7,9 @@
 #include "train/schedule.h"
 
 namespace guardbit {
+namespace element {
+struct AdamSettings;
+}
 
 struct OptimizerOptions {
   Schedule schedule;
@@ -45,6 +48,7 @@ class Optimizer {
 
   /// Unscales, clips and applies the gradients, then clears them. `losses` is fp64 on the model's
   /// device, and is added up in order. The one read from the device in a step is here.
+  /// As in PyTorch, a parameter that got no gradient stays as it is, and so does its Adam state.
   Update step(const Tensor& losses);
   /// The same after `shards.backward`. The norm is the whole mesh's, so all ranks skip together.
   Update step(Shards& shards);
@@ -60,7 +64,12 @@ class Optimizer {
  private:
   Update apply(const Tensor& totals);
 
+  /// The settings of the update to come, for a parameter that has sat out `missed` of them.
+  element::AdamSettings settings_after(int64_t missed) const;
+
   OptimizerOptions options_;
+  /// For each of `states`: the updates in which it had no gradient.
+  std::vector<int64_t> missed_;
 };
 
 }  // namespace guardbit

@@ -2,55 +2,71 @@
 
 #include <fmt/ranges.h>
 
+#include <nlohmann/json.hpp>
+
 #include "engine/error.h"
-#include "engine/hash.h"
 #include "engine/parallel.h"
 #include "train/end_token.h"
+#include "train/warnings.h"
 
 namespace guardbit {
 namespace detail {
 namespace {
 
-std::string hash_files(const std::vector<fs::path>& files) {
-  if (files.size() == 1) return hash_file(files[0]);
-  Hash hash;
-  for (const fs::path& file : files) hash.add(hash_file(file));
-  return hash.hex();
-}
-
-std::map<std::string, std::string> hash_inputs(const Settings& s, const ModelSpec& spec) {
-  std::map<std::string, std::string> hashes{{"model", hash_files(spec.files)},
-                                            {"data", hash_files(s.data)}};
-  if (!s.eval_data.empty()) hashes["eval_data"] = hash_files(s.eval_data);
-  if (!s.adapter.empty())
-    hashes["adapter"] = hash_file(fs::path(s.adapter) / "adapter_config.json");
-  return hashes;
-}
-
-// The run that this one carries on or branches from.
 struct Origin {
+  // The run whose settings this one starts from: itself if it is resumed, or the one it branches
+  // from.
   std::optional<RunInfo> info;
-  std::optional<fs::path> checkpoint;
+  fs::path checkpoint;
+  // Whether the checkpoint is another run's. A resumed branch that has none yet starts there again.
+  bool is_branching = false;
 };
+
+// Only a run that has nothing to lose starts again from its beginning.
+void require_restartable(const fs::path& run, const RunInfo& info) {
+  for (const char* name : {"adapter", "model"}) {
+    if (const auto saved = Provenance::read(run / name); !saved || saved->is_unfinished) continue;
+    refuse(
+        "{} has no checkpoint to go on from, and starting again would replace {}. Train on from "
+        "that with --{} and another --out, or start afresh with --overwrite.",
+        run.string(), (run / name).string(), name);
+  }
+  int64_t first_step = 0;
+  for_each_metric(run, [&](const Json& line) {
+    if (first_step == 0) first_step = line["step"];
+  });
+  if (first_step > 1 && info.from.empty()) {
+    refuse(
+        "{} is a branch with no checkpoint of its own, and the release that began it did not "
+        "record its start. Give its first command again, with --overwrite.",
+        run.string());
+  }
+  if (!info.from.empty() && !fs::exists(info.from / "state.json")) {
+    refuse("{} has no checkpoint of its own yet, and {}, which it branched from, is gone.",
+           run.string(), info.from.string());
+  }
+}
 
 Origin find_origin(const TrainRequest& r) {
   if (r.resume && (r.overwrite || !r.from.empty())) {
     refuse("--resume carries on in --out, so it cannot go with --from or --overwrite.");
   }
   if (r.resume) {
-    if (!fs::exists(r.out / "run.json")) {
+    if (checkpoint_folder.describes(r.out) || !fs::exists(r.out / "run.json")) {
       refuse("--resume: {} holds no run. Give the --out of the run to carry on.", r.out.string());
     }
-    return {read_run_info(r.out / "run.json"), latest_checkpoint(r.out)};
+    const RunInfo info = read_run_info(r.out / "run.json");
+    if (const auto own = latest_checkpoint(r.out)) return {info, *own};
+    require_restartable(r.out, info);
+    return {info, info.from, !info.from.empty()};
   }
-  if (!r.overwrite) require_unused(r.out);
   if (r.from.empty()) return {};
   const fs::path folder = latest_checkpoint(r.from).value_or(r.from);
   if (!fs::exists(folder / "state.json")) {
     refuse("--from: {} is no checkpoint. Give RUN/checkpoints/step-N, or a run that has one.",
            r.from.string());
   }
-  return {read_run_info(folder / "run.json"), folder};
+  return {read_run_info(folder / "run.json"), anchored(folder), true};
 }
 
 Settings settings_after(const std::optional<RunInfo>& origin, const TrainRequest& request) {
@@ -63,13 +79,35 @@ Settings settings_after(const std::optional<RunInfo>& origin, const TrainRequest
                 request.resume ? Changes::freely : Changes::in_a_branch);
   }
   check(s);
-  if (s.data.empty()) refuse("--data is needed: a text file, or rows in JSON, JSONL, CSV or TSV.");
   return s;
 }
 
-double default_rate(const Assembly& a) {
-  if (!a.spec.has_weights()) return a.spec.config.width <= 256 ? 3e-3 : 6e-4;
-  return a.lora ? 3e-4 : 2e-5;
+bool differs(const InputHashes& a, const InputHashes& b, const std::string& key) {
+  return a.contains(key) && b.contains(key) && a.at(key) != b.at(key);
+}
+
+// Runs of format version 1 stored fewer hashes, and are held to those alone.
+void require_same(const InputHashes& now, const InputHashes& pinned, const Settings& s,
+                  const Settings& before, const fs::path& from) {
+  const auto name = [&](const Settings& settings, const std::string& key) -> std::string {
+    if (key == "model") return settings.model;
+    if (key == "tokenizer") return settings.tokenizer.empty() ? "the model's" : settings.tokenizer;
+    if (key == "from") return from;
+    if (!key.ends_with("data")) return settings.adapter;
+    const auto& files = key == "data" ? settings.data : settings.eval_data;
+    return fmt::to_string(fmt::join(std::vector<std::string>(files.begin(), files.end()), " or "));
+  };
+  for (const auto& [key, hash] : now) {
+    if (!differs(now, pinned, key)) continue;
+    const std::string flag = key == "eval_data" ? "eval-data" : key.substr(0, key.find('_'));
+    const char* other_way = key == "data" ? "branch with --from" : "start a new run";
+    if (name(s, key) == name(before, key)) {
+      refuse("--{}: {} has changed since the run began. Put it back, or {}.", flag, name(s, key),
+             other_way);
+    }
+    refuse("--{} is {}, but the run was made with {}, which differs. Drop the flag, or {}.", flag,
+           name(s, key), name(before, key), other_way);
+  }
 }
 
 bool has_same_examples(const Settings& a, const Settings& b) {
@@ -89,7 +127,7 @@ void forget_old_data(Settings& s, const std::vector<std::string>& given) {
 
 RunInfo describe_run(const Settings& s, const Assembly& assembly, const Dataset& data) {
   const DataFacts& facts = data.facts();
-  RunInfo info{s, hash_inputs(s, assembly.spec), assembly.base_seed, facts.has_chats};
+  RunInfo info{.settings = s, .base_seed = assembly.base_seed, .has_chats = facts.has_chats};
   info.end_tokens.assign(facts.answer_ends.begin(), facts.answer_ends.end());
   for (const int32_t id : facts.text_ends) {
     if (!facts.answer_ends.contains(id)) info.end_tokens.push_back(id);
@@ -99,40 +137,36 @@ RunInfo describe_run(const Settings& s, const Assembly& assembly, const Dataset&
   return info;
 }
 
-// Checks that the inputs are still what the origin trained on, and finds the place to go on from.
-void continue_from(Prepared& p, const RunInfo& origin, bool resume) {
+// Finds the place to go on from, and drops the losses that no longer compare with those to come.
+void continue_from_checkpoint(Prepared& p, bool is_branching) {
   const Settings& s = p.info.settings;
-  const auto changed = [&](const std::string& key) {
-    const auto stored = origin.inputs.find(key);
-    return stored != origin.inputs.end() && stored->second != p.info.inputs[key];
-  };
-  if (changed("model") || changed("adapter")) {
-    refuse("the files of {} have changed since the run began. Put them back, or start a new run.",
-           changed("model") ? s.model : s.adapter);
-  }
-  if (resume && changed("data")) {
-    refuse("{} has changed since the run began. Put it back, or branch with --from.",
-           fmt::join(std::vector<std::string>(s.data.begin(), s.data.end()), " or "));
-  }
-  if (!p.checkpoint) {
-    p.notes.emplace_back("The run has no checkpoint, so it starts again.");
-    return;
-  }
-  p.progress = p.checkpoint->progress();
+  const RunInfo& saved = p.checkpoint->info();
+  Progress& at = p.progress = p.checkpoint->progress();
   p.checkpoint->supply_weights(*p.assembly.model);
-  if (changed("data") || (!resume && !has_same_examples(s, origin.settings)))
-    p.progress.position = 0;
-  if (changed("eval_data") || !resume) p.progress.first_eval_loss = p.progress.eval_loss = {};
-  if (resume && s.tp != origin.settings.tp) {
+  if (differs(p.info.inputs, saved.inputs, "data")) {
+    at = {.step = at.step,
+          .skipped = at.skipped,
+          .earlier_steps = at.step,
+          .earlier_updates = p.checkpoint->updates()};
+  }
+  if (is_branching && !has_same_examples(s, saved.settings)) at.position = 0;
+  if (is_branching || !s.holds_out() || differs(p.info.inputs, saved.inputs, "eval_data")) {
+    at.first_eval_loss = at.eval_loss = {};
+    at.best.reset();
+  }
+  if (is_branching) return;
+  const fs::path run = p.checkpoint->folder().parent_path().parent_path();
+  if (at.best && !fs::exists(checkpoint_path(run, at.best->step))) at.best.reset();
+  if (s.tp != saved.settings.tp) {
     p.notes.emplace_back("A new --tp splits the products differently, which changes low bits.");
   }
-  if (resume && s.micro_batch != origin.settings.micro_batch) {
+  if (s.micro_batch != saved.settings.micro_batch) {
     p.notes.emplace_back(
         "A new --micro-batch orders the sums differently, which changes low bits.");
   }
 }
 
-void choose_length(Prepared& p, bool resume) {
+void choose_length(Prepared& p, bool is_branching) {
   Settings& s = p.info.settings;
   const Progress& at = p.progress;
   if (!s.steps && !s.epochs) s.epochs = 1;
@@ -140,7 +174,7 @@ void choose_length(Prepared& p, bool resume) {
     p.end_position = int64_t(std::ceil(*s.epochs * double(p.data.size())));
     s.steps = at.step + ceil_div(std::max<int64_t>(0, p.end_position - at.position), s.batch);
   }
-  if (*s.steps < at.step + (resume ? 0 : 1)) {
+  if (*s.steps < at.step + (is_branching ? 1 : 0)) {
     refuse(
         "the checkpoint is at step {}, and --steps and --epochs count from the start of the "
         "first run. Give --steps {} or more.",
@@ -150,54 +184,112 @@ void choose_length(Prepared& p, bool resume) {
 
 }  // namespace
 
+void choose_defaults(Settings& s, const Assembly& a, int64_t longest_row) {
+  if (!s.micro_batch) s.micro_batch = default_micro_batch(s.device, longest_row);
+  if (!s.lr && a.is_pretrained) s.lr = a.lora ? 3e-4 : 2e-5;
+  if (!s.lr) s.lr = a.spec.config.width <= 256 ? 3e-3 : 6e-4;
+  check(s);
+}
+
 Prepared prepare(const TrainRequest& request, const Member& member) {
-  const auto [origin, saved] = find_origin(request);
+  const auto [origin, saved, is_branching] = find_origin(request);
   Settings s = settings_after(origin, request);
+  if (s.data.empty()) refuse("--data is needed: a text file, or rows in JSON, JSONL, CSV or TSV.");
   std::optional<Checkpoint> checkpoint;
-  if (saved) checkpoint.emplace(*saved, member.mesh.world);
+  if (!saved.empty()) checkpoint.emplace(saved, member.mesh.world);
   if (s.threads) set_thread_count(int(*s.threads));
-  Device& device = *member.device;
-  // A mistyped path should not wait for a download.
-  for (const auto* files : {&s.data, &s.eval_data}) {
-    for (const fs::path& file : *files) const InputFile readable(file);
-  }
-  const bool has_new_data = origin && !request.resume && s.data != origin->settings.data;
+
+  InputHashes pinned = origin ? origin->inputs : InputHashes();
+  pinned.erase("eval_data");
+  if (!request.resume)
+    std::erase_if(pinned, [](auto& i) { return i.first == "data" || i.first == "from"; });
+  for (const auto& [key, hash] : request.pinned) pinned[key] = hash;
+  // The data comes first, so that a mistyped path does not wait for a download.
+  InputHashes hashes{{"data", hash_files(s.data)}};
+  if (!s.eval_data.empty()) hashes["eval_data"] = hash_files(s.eval_data);
+  if (is_branching) hashes["from"] = hash_file(checkpoint->state_file());
+  const bool has_new_data = origin && !request.resume && differs(hashes, origin->inputs, "data");
   if (has_new_data) forget_old_data(s, request.given);
 
   Assembly assembly = assemble(s, Fetch::all, Purpose::training,
                                origin ? std::optional(origin->base_seed) : std::nullopt);
+  for (const auto& [key, files] : assembly.files) hashes[key] = hash_files(files);
+  hashes["tokenizer"] = assembly.tokenizer.hash();
+  require_same(hashes, pinned, s, origin ? origin->settings : s, saved);
+
   Recipe recipe(s.precision);
   Data data = load_data(assembly, s);
-  const int64_t longest = data.train.longest();
-  if (!s.micro_batch) s.micro_batch = default_micro_batch(device.name(), longest);
-  if (!s.lr) s.lr = default_rate(assembly);
-  check(s);
-  Plan plan = make_plan(assembly, recipe, s, longest);
-  require_fit(plan, s, device, member.local_ranks);
+  choose_defaults(s, assembly, data.train.longest());
+  Plan plan = make_plan(assembly, recipe, s, data.train.longest());
+  if (!origin || s.precision != origin->settings.precision) {
+    require_scaled_state_in_use(assembly, recipe);
+  }
+  require_fit(plan, s, *member.device, member.local_ranks);
   if (!origin || has_new_data || s.template_name != origin->settings.template_name) {
     for (const int32_t id : data.train.facts().answer_ends) require_learnable_end(assembly, id);
   }
 
   RunInfo info = describe_run(s, assembly, data.train);
-  Prepared prepared{.info = std::move(info),
-                    .recipe = std::move(recipe),
-                    .assembly = std::move(assembly),
-                    .data = data.train,
-                    .eval_data = data.held_out,
-                    .plan = std::move(plan),
-                    .checkpoint = std::move(checkpoint),
-                    .notes = std::move(data.notes),
-                    .cut_rows = data.cut_rows,
-                    .dropped_rows = data.dropped_rows};
-  if (origin) continue_from(prepared, *origin, request.resume);
-  choose_length(prepared, request.resume);
+  info.inputs = hashes;
+  info.from = is_branching ? saved : origin ? origin->from : "";
+  info.device = member.device->description();
+  if (pinned.contains("from")) info.inputs.emplace("from", pinned["from"]);
+  std::vector<fs::path> inputs = assembly.inputs;
+  if (is_branching) inputs.insert(inputs.end(), {request.from, saved});
+  Prepared prepared{
+      .info = std::move(info),
+      .recipe = std::move(recipe),
+      .assembly = std::move(assembly),
+      .data = data.train,
+      .eval_data = data.held_out,
+      .plan = std::move(plan),
+      .checkpoint = std::move(checkpoint),
+      .notes = std::move(data.notes),
+      .cut_rows = data.cut_rows,
+      .dropped_rows = data.dropped_rows,
+      .held_out_in_training = data.held_out ? data.held_out->rows_also_in(data.train) : 0,
+      .inputs = std::move(inputs)};
+  if (prepared.checkpoint) continue_from_checkpoint(prepared, is_branching);
+  if (request.resume && (is_branching || saved.empty())) {
+    prepared.notes.emplace_back("The run has no checkpoint, so it starts again.");
+  }
+  choose_length(prepared, is_branching);
   return prepared;
+}
+
+DiskUse disk_use(const Prepared& run, int64_t existing) {
+  const Settings& s = run.info.settings;
+  const auto size = [](const Format& format) { return double(element_bytes(carrier(format))); };
+  // The JSON files, the tokenizer and the report are allowed for roughly.
+  double checkpoint = 1e5, exported = 2e5 + 150.0 * run.assembly.tokenizer.size();
+  for (const Parameter* p : run.assembly.model->parameters()) {
+    if (!p->trainable) continue;
+    const Formats& f = p->formats;
+    const double weights = size(f.weights) * (f.update == UpdateRule::kahan ? 2 : 1);
+    checkpoint += double(p->count()) * (weights + size(f.first_moment) + size(f.second_moment));
+    exported += double(p->count()) * size(s.dtype.empty() ? f.weights : export_format(s.dtype));
+  }
+  const int64_t from = run.progress.step, to = *s.steps;
+  const int64_t between = s.save_every > 0 ? (to - 1) / s.save_every - from / s.save_every : 0;
+  const int64_t saves = to > from ? between + 1 : 0;
+  const int64_t best = s.eval_every > 0 && s.save_every > 0 ? 1 : 0;
+  const int64_t kept = s.keep > 0 ? std::min(existing + saves, s.keep) : existing + saves;
+  const double added = double(kept + best - existing) * checkpoint;
+  // A new checkpoint is whole before an old one goes.
+  const double passing = kept < existing + saves || best > 0 ? checkpoint : 0;
+  return {added + std::max(passing, exported), added + exported};
 }
 
 }  // namespace detail
 
 Settings settings_of(const TrainRequest& request) {
-  return detail::settings_after(detail::find_origin(request).info, request);
+  Settings s = detail::settings_after(detail::find_origin(request).info, request);
+  if (!request.out.empty() && !request.resume) {
+    OutputRules rules{paths_of(s), request.overwrite};
+    rules.inputs.push_back(request.from);
+    check_output(request.out, run_folder, rules);
+  }
+  return s;
 }
 
 }  // namespace guardbit

@@ -18,10 +18,22 @@ struct Prepared {
   /// Where `epochs` ends in the order of examples.
   int64_t end_position = INT64_MAX;
   std::vector<std::string> notes;
-  int64_t cut_rows = 0, dropped_rows = 0;
+  int64_t cut_rows = 0, dropped_rows = 0, held_out_in_training = 0;
+  /// Every file and folder that it reads.
+  std::vector<fs::path> inputs;
 };
 
 Prepared prepare(const TrainRequest& request, const Member& member);
+
+/// Chooses `micro_batch` and `lr` if they are open, and checks the result.
+void choose_defaults(Settings& settings, const Assembly& assembly, int64_t longest_row);
+
+struct DiskUse {
+  /// What the run adds at its peak, and once it has ended.
+  double peak = 0, at_end = 0;
+};
+/// For a run that has `existing` checkpoints of its own already.
+DiskUse disk_use(const Prepared& run, int64_t existing);
 
 inline Order example_order(const Prepared& run) {
   const Settings& s = run.info.settings;

@@ -15,9 +15,12 @@ struct Schedule {
   std::string shape = "constant";
   double peak = 0, floor = 0;
   int64_t warmup = 0, steps = 1;
+  /// The updates that came before this schedule, as in a branch on new data.
+  int64_t start = 0;
 
   /// `updates` counts the steps that changed the weights, so a skipped step does not move it.
   double rate(int64_t updates) const {
+    updates -= start;
     if (updates < warmup) return peak * double(updates + 1) / double(warmup);
     if (shape == "constant") return peak;
     const double done =

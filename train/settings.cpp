@@ -11,6 +11,8 @@
 #include "models/json_object.h"
 #include "train/data/chat_template.h"
 #include "train/data/columns.h"
+#include "train/data/read_text.h"
+#include "train/run/paths.h"
 #include "train/schedule.h"
 
 namespace guardbit {
@@ -64,6 +66,9 @@ const std::vector<SettingField> fields{
     {"fits-rows", &Settings::fits_rows, never},
     {"split-seed", &Settings::split_seed, never},
     {"layout-version", &Settings::layout_version, never},
+    {"model-commit", &Settings::model_commit, never},
+    {"tokenizer-commit", &Settings::tokenizer_commit, never},
+    {"adapter-commit", &Settings::adapter_commit, never},
 };
 
 std::string key_of(const SettingField& field) {
@@ -80,9 +85,13 @@ template <class T>
 Json encode(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
+Json encode(const std::string& text) { return text_to_json(text); }
 // One file, the usual case, is written as its path alone.
 Json encode(const std::vector<fs::path>& files) {
-  return files.size() > 1 ? Json(files) : Json(files.empty() ? "" : files[0]);
+  if (files.size() <= 1) return text_to_json(files.empty() ? "" : files[0]);
+  Json list;
+  for (const fs::path& file : files) list.push_back(text_to_json(file));
+  return list;
 }
 
 template <class T>
@@ -96,16 +105,28 @@ template <class T>
 void decode(const Json& json, std::optional<T>& value) {
   json.is_null() ? value.reset() : decode(json, value.emplace());
 }
+void decode(const Json& json, std::string& text) { text = text_from_json(json); }
 void decode(const Json& json, std::vector<fs::path>& files) {
   files.clear();
-  // Iterating visits the items of a list, or else the one value.
-  for (const Json& path : json) {
-    if (path != "") files.emplace_back(path.get<std::string>());
+  for (const Json& path : json.is_array() ? json : Json::array({json})) {
+    if (path != "") files.emplace_back(text_from_json(path));
   }
 }
 
 Json value_of(const Settings& settings, const SettingField& field) {
   return std::visit([&](auto member) { return encode(settings.*member); }, field.member);
+}
+
+// A model or tokenizer may be given again where it now lies, or with the revision that it had.
+void rename_input(std::string& stored, std::string& commit, const std::string& given) {
+  const auto hub_id = [](const std::string& name) { return name.substr(0, name.find('@')); };
+  const bool is_local = fs::path(given).is_absolute();
+  if (stored.empty() || stored == given || (!is_local && hub_id(given) != hub_id(stored))) return;
+  if (const size_t at = stored.find('@'); at != stored.npos && commit.empty()) {
+    commit = stored.substr(at + 1);
+  }
+  if (is_local || given != hub_id(given)) commit.clear();
+  stored = given;
 }
 
 // Written so that a NaN is out of every range.
@@ -162,6 +183,8 @@ void check(const Settings& s) {
     refuse("--eval-every needs --eval-data or --eval-split: no rows are held out unasked.");
   }
   check_template_name(s.template_name);
+  check_encoding(s.encoding);
+  card_of_device(s.device);
   const detail::Columns columns(s.columns);
   if (!s.precision.empty()) const Recipe recipe(s.precision);
   if (!s.dtype.empty()) export_format(s.dtype);
@@ -175,18 +198,23 @@ Format export_format(std::string_view dtype) {
   refuse("--dtype is \"{}\". Choose from fp32, bf16, fp16, fp64.", dtype);
 }
 
+void change_paths(Settings& s, const std::function<fs::path(const fs::path&)>& change) {
+  if (!s.model.empty() && s.model != "tiny") s.model = change(s.model);
+  if (!s.tokenizer.empty() && s.tokenizer != "bytes") s.tokenizer = change(s.tokenizer);
+  if (!s.adapter.empty()) s.adapter = change(s.adapter);
+  for (auto* files : {&s.data, &s.eval_data}) {
+    for (fs::path& file : *files) file = change(file);
+  }
+}
+
+std::vector<fs::path> paths_of(Settings s) {
+  std::vector<fs::path> paths;
+  change_paths(s, [&](const fs::path& path) { return paths.emplace_back(path); });
+  return paths;
+}
+
 Settings anchored(Settings s) {
-  const auto anchor = [](auto& name) {
-    std::error_code unreadable;
-    if (!fs::exists(name, unreadable)) return;
-    // Not canonical: a model's files are found beside the link, not beside its target.
-    const fs::path path = fs::absolute(name).lexically_normal();
-    name = path.has_filename() ? path : path.parent_path();
-  };
-  if (s.model != "tiny") anchor(s.model);
-  if (s.tokenizer != "bytes") anchor(s.tokenizer);
-  anchor(s.adapter);
-  for (auto* files : {&s.data, &s.eval_data}) std::for_each(files->begin(), files->end(), anchor);
+  change_paths(s, [](const fs::path& path) { return anchored(path); });
   return s;
 }
 
@@ -204,6 +232,12 @@ Settings overlay(Settings stored, const Settings& given, std::span<const std::st
     if (is_given("template") && given.template_name != stored.template_name)
       stored.template_date = {};
     if (is_given("seq-len")) stored.fits_rows = false;
+  }
+  if (is_given("data") && given.data.size() == stored.data.size()) stored.data = given.data;
+  if (is_given("model")) rename_input(stored.model, stored.model_commit, given.model);
+  if (is_given("adapter")) rename_input(stored.adapter, stored.adapter_commit, given.adapter);
+  if (is_given("tokenizer")) {
+    rename_input(stored.tokenizer, stored.tokenizer_commit, given.tokenizer);
   }
   for (const SettingField& field : fields) {
     if (!is_given(field.name) || value_of(stored, field) == value_of(given, field)) continue;
@@ -229,7 +263,9 @@ Settings settings_from_json(const Json& json) {
   for (const SettingField& field : fields) {
     // A setting that is newer than the file keeps its default.
     if (!json.contains(key_of(field))) continue;
-    const Json& value = json[key_of(field)];
+    // JSON has null for the infinity that --clip takes.
+    const bool is_infinite = field.name == "clip" && json["clip"].is_null();
+    const Json value = is_infinite ? Json(INFINITY) : json[key_of(field)];
     try {
       std::visit([&](auto member) { decode(value, settings.*member); }, field.member);
     } catch (const Json::type_error&) {

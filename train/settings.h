@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -65,6 +66,8 @@ struct Settings {
   std::optional<int64_t> split_seed;
   /// The format version whose rules turn rows into tokens.
   int64_t layout_version = 2;
+  /// For each that is a hub id: the commit that it named when the run began.
+  std::string model_commit, tokenizer_commit, adapter_commit;
 
   bool holds_out() const { return !eval_data.empty() || eval_split > 0; }
   MeshShape mesh() const { return {int(fsdp), int(tp)}; }
@@ -95,11 +98,16 @@ void check(const Settings& settings);
 /// The format that `--dtype` names. Any that a safetensors file cannot hold is refused.
 Format export_format(std::string_view dtype);
 
+/// Replaces each setting that names a file or folder, or may do so, by what `change` makes of it.
+void change_paths(Settings& settings, const std::function<fs::path(const fs::path&)>& change);
+/// Those settings' values.
+std::vector<fs::path> paths_of(Settings settings);
+
 /// With local paths made absolute, so that the run can be resumed from any folder.
 Settings anchored(Settings settings);
 
 /// `stored`, with the fields named in `names` taken from `given`. Refuses a change that `allowed`
-/// does not cover.
+/// does not cover. An input may always be named anew, for its content is checked later.
 Settings overlay(Settings stored, const Settings& given, std::span<const std::string> names,
                  Changes allowed);
 

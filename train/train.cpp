@@ -6,8 +6,8 @@
 #include "engine/hash.h"
 #include "models/sharding.h"
 #include "train/evaluate.h"
-#include "train/export.h"
 #include "train/prepare.h"
+#include "train/run/export.h"
 
 namespace guardbit {
 namespace {
@@ -31,15 +31,17 @@ std::string fingerprint(const Shards& shards, const Optimizer& optimizer) {
 
 Optimizer make_optimizer(const detail::Prepared& run, const Shards& shards) {
   const Settings& s = run.info.settings;
-  Optimizer optimizer(*run.assembly.model,
-                      {{s.schedule, *s.lr, s.min_lr, s.warmup, *s.steps},
-                       s.betas[0],
-                       s.betas[1],
-                       s.eps,
-                       s.weight_decay,
-                       s.clip,
-                       Seed{uint64_t(s.seed)}.with("optimizer")},
-                      LossScaler(run.recipe.loss_scaling()));
+  const Progress& at = run.progress;
+  Optimizer optimizer(
+      *run.assembly.model,
+      {{s.schedule, *s.lr, s.min_lr, s.warmup, *s.steps - at.earlier_steps, at.earlier_updates},
+       s.betas[0],
+       s.betas[1],
+       s.eps,
+       s.weight_decay,
+       s.clip,
+       Seed{uint64_t(s.seed)}.with("optimizer")},
+      LossScaler(run.recipe.loss_scaling()));
   if (run.checkpoint) run.checkpoint->restore(shards, optimizer);
   return optimizer;
 }
@@ -60,7 +62,7 @@ class Loop {
  public:
   // Only the first rank has the `folder`.
   Loop(const detail::Prepared& run, Shards& shards, Optimizer& optimizer, fs::path out,
-       const std::optional<RunFolder>& folder, const TrainCallbacks& callbacks)
+       std::optional<RunFolder>& folder, const TrainCallbacks& callbacks)
       : run_(run),
         s_(run.info.settings),
         shards_(shards),
@@ -73,38 +75,79 @@ class Loop {
         at_(run.progress) {}
 
   Summary run() {
-    if (run_.eval_data && !at_.first_eval_loss) {
-      at_.eval_loss = at_.first_eval_loss = held_out_loss();
-      note(fmt::format("Held-out loss before training: {:.4f}", *at_.eval_loss));
-    }
+    if (run_.eval_data && !at_.first_eval_loss) measure_start();
     bool stop = false;
     while (at_.step < *s_.steps && !stop) {
-      step();
-      stop = on_any_rank(world_, callbacks_.should_stop && callbacks_.should_stop());
-      if (stop || is_due(s_.save_every)) save();
+      const std::optional<double> eval_loss = step();
+      const bool is_asked = callbacks_.should_stop && callbacks_.should_stop();
+      stop = on_any_rank(world_, is_asked || !write_failure_.empty());
+      const bool is_scheduled = stop || is_due(s_.save_every);
+      const bool is_best = eval_loss && *eval_loss < (at_.best ? at_.best->eval_loss : INFINITY) &&
+                           (is_scheduled || s_.save_every > 0);
+      if (is_scheduled || is_best) stop |= !save(is_best, !is_scheduled);
     }
     if (optimizer_.updates == 0) {
       note(
           "Every step overflowed and was skipped, so no weight has changed. Train for longer, or "
           "start from a lower scale.");
     }
+    return end();
+  }
+
+ private:
+  void measure_start() {
+    at_.eval_loss = at_.first_eval_loss = held_out_loss();
+    at_.first_eval_step = at_.step;
+    note(fmt::format("Held-out loss {}: {:.4f}",
+                     at_.step == 0 ? "before training" : fmt::format("after step {}", at_.step),
+                     *at_.eval_loss));
+  }
+
+  // A full disk ends the run, but only once it has tried to save its weights.
+  bool try_writing(const std::function<void()>& write) {
+    try {
+      write();
+      return true;
+    } catch (const WriteError& error) {
+      if (write_failure_.empty()) write_failure_ = error.what();
+      return false;
+    }
+  }
+
+  Summary end() {
     Summary summary{.folder = out_,
                     .progress = at_,
                     .tokens_per_second = timed_seconds_ > 0 ? timed_tokens_ / timed_seconds_ : 0,
                     .fingerprint = fingerprint(shards_, optimizer_),
                     .cut_rows = run_.cut_rows,
-                    .dropped_rows = run_.dropped_rows};
+                    .dropped_rows = run_.dropped_rows,
+                    .held_out_in_training = run_.held_out_in_training,
+                    .device = run_.info.device};
     if (s_.eval_split > 0) summary.held_out = out_ / held_out_file;
+    for (const std::string& failure : world_.gather_text(write_failure_)) {
+      if (write_failure_.empty()) write_failure_ = failure;
+    }
     const bool finished = at_.step == *s_.steps;
-    if (finished) {
-      summary.exported = export_trained(run_.assembly, shards_, run_.info, out_);
+    // The export is a third of a checkpoint's size, so it may fit where that did not.
+    const auto export_weights = [&] {
+      summary.exported = export_trained(run_.assembly, shards_, run_.info, out_, finished);
+    };
+    if ((finished || lacks_checkpoint_) && !try_writing(export_weights)) {
+      throw WriteError(write_failure_);
     }
     summary.peak_memory_bytes = int64_t(largest(world_, double(shards_.device().peak_memory())));
-    if (finished && folder_) folder_->finish(summary);
-    return summary;
+    try_writing([&] {
+      if (finished && folder_) folder_->finish(summary);
+      if (callbacks_.on_end) callbacks_.on_end(summary);
+    });
+    world_.barrier();  // The first rank to throw ends the job.
+    if (write_failure_.empty()) return summary;
+    const fs::path saved =
+        summary.exported.empty() ? checkpoint_path(out_, at_.step) : summary.exported;
+    throw WriteError(fmt::format("{} The weights of step {} are saved in {}.", write_failure_,
+                                 at_.step, saved.string()));
   }
 
- private:
   void note(const std::string& text) const {
     if (callbacks_.on_note) callbacks_.on_note(text);
   }
@@ -131,7 +174,8 @@ class Loop {
             scaler_before_.scale};
   }
 
-  void step() {
+  // Returns the held-out loss, if that was due.
+  std::optional<double> step() {
     const int64_t end = std::min(at_.position + s_.batch, run_.end_position);
     batches_ = micro_batches(run_.data, order_.take(at_.position, end), *s_.micro_batch);
     before_ = at_;
@@ -156,8 +200,10 @@ class Loop {
     if (run_.eval_data && is_due(s_.eval_every) && !fatal) {
       at_.eval_loss = record.eval_loss = held_out_loss();
     }
-    if (folder_) folder_->append(record);
-    if (callbacks_.on_step) callbacks_.on_step(record);
+    try_writing([&] {
+      if (folder_) folder_->append(record);
+      if (callbacks_.on_step) callbacks_.on_step(record);
+    });
     if (fatal) diverged(std::isfinite(record.loss) ? "a gradient" : "the loss");
     if (!flagged_ && at_.first_loss && record.loss > 2 * *at_.first_loss + 1) {
       flagged_ = true;
@@ -166,13 +212,25 @@ class Loop {
                       "lower --lr or a wider recipe may be needed.",
                       *at_.first_loss, record.loss, at_.step));
     }
+    return record.eval_loss;
   }
 
-  void save() const {
+  // Returns, on every rank, whether the checkpoint could be written.
+  bool save(bool is_best, bool is_extra) {
     // A bad checkpoint would push the last good one out.
     if (on_any_rank(world_, !optimizer_.weights_are_finite())) diverged("a weight");
-    Checkpoint::save(checkpoint_path(out_, at_.step), run_.info, at_, shards_, optimizer_);
-    if (folder_) folder_->prune(s_.keep);
+    Progress saved = at_;
+    if (is_best) saved.best = {at_.step, *at_.eval_loss, is_extra};
+    lacks_checkpoint_ = !try_writing([&] {
+      Checkpoint::save(checkpoint_path(out_, at_.step), run_.info, saved, shards_, optimizer_);
+    });
+    if (lacks_checkpoint_) return false;
+    const std::optional<Progress::Best> former = std::exchange(at_.best, saved.best);
+    if (folder_ && is_best && former && former->is_extra) {
+      remove_output(checkpoint_path(out_, former->step), checkpoint_folder);
+    }
+    if (folder_) folder_->prune(s_.keep, at_.best);
+    return true;
   }
 
   [[noreturn]] void diverged(std::string_view what) const {
@@ -198,7 +256,7 @@ class Loop {
   const Group& world_;
   Optimizer& optimizer_;
   fs::path out_;
-  const std::optional<RunFolder>& folder_;
+  std::optional<RunFolder>& folder_;
   const TrainCallbacks& callbacks_;
   Order order_;
   Progress at_;
@@ -208,6 +266,8 @@ class Loop {
   LossScaler scaler_before_;
   double timed_tokens_ = 0, timed_seconds_ = 0;
   bool flagged_ = false;
+  std::string write_failure_;
+  bool lacks_checkpoint_ = false;
 };
 
 }  // namespace
@@ -222,10 +282,21 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
   // A run that is carried on is locked before it is read; a new one, only once it is known to
   // start.
   std::optional<RunFolder> folder;
-  if (mesh.leads() && request.resume && fs::exists(request.out)) folder.emplace(request.out);
+  if (mesh.leads() && request.resume && run_folder.describes(request.out)) {
+    folder.emplace(request.out);
+  }
   mesh.world.barrier();
   const detail::Prepared run = detail::prepare(request, member);
   const Settings& s = run.info.settings;
+  const OutputRules rules{run.inputs, request.overwrite || request.resume};
+  if (mesh.leads()) {
+    const double replaced = check_output(request.out, run_folder, rules);
+    const int64_t existing = request.resume ? std::ssize(checkpoints_of(request.out)) : 0;
+    require_room(request.out,
+                 detail::disk_use(run, existing).peak - (request.overwrite ? replaced : 0),
+                 "A lower --keep, or --save-every 0, needs less.");
+  }
+  mesh.world.barrier();
   if (callbacks.on_start) callbacks.on_start(s, run.plan, run.progress);
   for (const std::string& note : run.notes) {
     if (callbacks.on_note) callbacks.on_note(note);
@@ -237,7 +308,8 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
 
   if (mesh.leads() && !folder) {
     folder.emplace(request.out);
-    request.overwrite ? folder->clear(inputs_of(s, request.from)) : require_unused(request.out);
+    check_output(request.out, run_folder, rules);  // Another command may have come first.
+    folder->clear();
   }
   if (folder) folder->begin(run.info, run.progress.step);
   if (folder && s.eval_split > 0) run.eval_data->save(request.out / held_out_file);

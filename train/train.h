@@ -6,7 +6,7 @@
 
 #include "dist/job.h"
 #include "train/plan.h"
-#include "train/run_folder.h"
+#include "train/run/run_folder.h"
 
 namespace guardbit {
 
@@ -21,6 +21,8 @@ struct TrainRequest {
   fs::path from;
   /// Replace a run that is in `out`.
   bool overwrite = false;
+  /// Hashes that the inputs must have, as all runs of a comparison share them.
+  InputHashes pinned;
 };
 
 /// One step of a run, for those who look inside it.
@@ -50,6 +52,7 @@ struct Divergence {
 struct TrainCallbacks {
   /// Once everything has been checked, with the resolved settings.
   std::function<void(const Settings&, const Plan&, const Progress&)> on_start;
+  /// A WriteError from it ends the run as a full disk does: with all that can still be saved.
   std::function<void(const StepRecord&)> on_step;
   /// A sentence for the user.
   std::function<void(const std::string&)> on_note;
@@ -59,9 +62,12 @@ struct TrainCallbacks {
   std::function<StepProbe(const StepView&)> probe;
   /// Called on every rank before `Diverged` is thrown. It may throw one that says more.
   std::function<void(const Divergence&)> on_divergence;
+  /// Once the run has finished or stopped, while its folder is still locked.
+  std::function<void(const Summary&)> on_end;
 };
 
 /// The request's settings over the stored ones, checked. They say which mesh and device to join.
+/// Refuses an `out` that the run may not write.
 Settings settings_of(const TrainRequest& request);
 
 /// Trains into `request.out`. Bad input is an InputError before anything is written. A run that

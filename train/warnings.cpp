@@ -94,15 +94,30 @@ void warn_about_training(Warnings& w, const Formats& f, const Settings& s) {
 
 }  // namespace
 
+void require_scaled_state_in_use(const Assembly& a, const Recipe& recipe) {
+  bool is_asked = false;
+  for (const Module* module : a.model->modules()) {
+    is_asked |= has_scaled_state(recipe.at(module->path(), module->reach));
+    for (const Parameter* p : module->own_parameters()) {
+      if (p->trainable && has_scaled_state(p->formats)) return;
+    }
+  }
+  // An adapter that was trained so goes on as it began.
+  if (!is_asked || (a.provenance && a.provenance->precision == recipe.text())) return;
+  refuse(
+      "\"{}\" cannot be obeyed: scaled weights, grads, reduce and moments reach only the blocks' "
+      "base weights, and none of those is trained here. Give a format with no scale, such as "
+      "moments=bf16/stochastic, or train every weight.",
+      recipe.text());
+}
+
 std::vector<std::string> recipe_warnings(const Assembly& a, const Recipe& recipe, const Settings& s,
                                          bool training) {
   Warnings w;
   std::optional<Format> can_underflow;
-  bool asks_for_scaled_state = false, has_some = false;
   for (const Module* module : a.model->modules()) {
     const Formats f = recipe.at(module->path(), module->reach);
     if (!can_underflow) can_underflow = where_gradients_underflow(f);
-    asks_for_scaled_state |= has_scaled_state(f);
     warn_about_products(w, f);
     w.add(has_few_digits(f.scores),
           "Attention scores are rounded to {} before the softmax, which {}. scores=fp32 avoids it.",
@@ -112,7 +127,6 @@ std::vector<std::string> recipe_warnings(const Assembly& a, const Recipe& recipe
           f.logits.name);
     for (const Parameter* p : module->own_parameters()) {
       if (!training || !p->trainable) continue;
-      has_some |= has_scaled_state(p->formats);
       warn_about_training(w, p->formats, s);
       const Format stored = stored_format(a.spec, *p).value_or(p->formats.weights);
       w.add(
@@ -127,9 +141,6 @@ std::vector<std::string> recipe_warnings(const Assembly& a, const Recipe& recipe
         "Gradients pass through {} with no loss scale, so small ones become zero. Add "
         "scale=dynamic.",
         can_underflow.value_or(fp16).name);
-  w.add(training && asks_for_scaled_state && !has_some,
-        "Scaled formats reach only the blocks' base weights, and none is trained here, so the "
-        "scaled weights, gradients or moments of this recipe change nothing.");
   w.add(training && !can_underflow && scaled,
         "{} needs no loss scale, since it has at least the range of fp32. The scale is applied, "
         "and does no harm.",

@@ -14,6 +14,9 @@ inline std::array<Format, 6> gradient_formats(const Formats& f) {
   return {f.compute, f.residual, f.matmul.dgrad_grad, f.matmul.wgrad_grad, f.reduce, f.grads};
 }
 
+/// Refuses a resolved recipe whose scaled optimizer state would reach no trained tensor.
+void require_scaled_state_in_use(const Assembly& assembly, const Recipe& recipe);
+
 /// What a resolved recipe risks on this model, each with its cure. A risky recipe still runs.
 std::vector<std::string> recipe_warnings(const Assembly& assembly, const Recipe& recipe,
                                          const Settings& settings, bool training);

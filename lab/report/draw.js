@@ -61,7 +61,6 @@ const whole = (x) => Math.round(x).toLocaleString("en-US");
 const bytes = (x) => (x >= 1e9 ? `${number(x / 1e9)} GB` : `${number(x / 1e6)} MB`);
 const count = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;
 const loss = (x) => (Number.isFinite(x) && x < 1e4 ? x.toFixed(4) : number(x));
-const fileName = (path) => path.split("/").at(-1);
 const power = (base, exponent) =>
   [String(base), svg("tspan", { dy: -5, "font-size": 9.5 }, number(exponent, 6))];
 

@@ -12,11 +12,8 @@ const settingsTable = (settings) => folded("All settings", html("pre", {}, Objec
   .filter(([, value]) => value !== null && String(value) !== "")
   .map(([name, value]) => `${name.replaceAll("_", "-")} = ${JSON.stringify(value)}`).join("\n")));
 
-// A run's export is always called "model", so it goes by the run's name too.
-const modelName = (name) =>
-  (name.startsWith("/") ? name.split("/").slice(name.endsWith("/model") ? -2 : -1).join("/") : name);
-const runFacts = (s) => [["model", modelName(s.model)],
-  ["data", [s.data].flat().map(fileName).join(", ")], ["trained", s.lora_rank > 0 ? `LoRA, rank ${s.lora_rank}`
+const runFacts = (s) => [["model", s.model],
+  ["data", [s.data].flat().join(", ")], ["trained", s.lora_rank > 0 ? `LoRA, rank ${s.lora_rank}`
     : s.adapter ? "an adapter" : "every weight"],
   ["batch", count(s.batch, "row")], ["learning rate", number(s.lr)],
   ["device", s.fsdp * s.tp > 1 ? `${s.device}, fsdp ${s.fsdp} × tp ${s.tp}` : s.device]];
@@ -143,7 +140,7 @@ function errorBudget(d) {
 function diagnosePage({ diagnosis: d }) {
   const cure = d.cure, tones = { fine: "good", inaccurate: "bad", overflows: "bad" };
   return [
-    facts([["recipe", d.recipe], ["model", modelName(d.model)],
+    facts([["recipe", d.recipe], ["model", d.model],
       ["reference", d.reference], ["batch", `${count(d.tokens, "token")} of step ${d.step}`],
       ["loss", d.loss !== null && loss(d.loss)], ["reference loss", loss(d.reference_loss)],
       ["loss scale", d.loss_scale !== 1 && number(d.loss_scale, 9)]]),

@@ -106,15 +106,30 @@ void add_as(std::span<const Array> terms, Array out, int64_t count) {
   });
 }
 
+// The sum of the rows `order[begin, end)`, by halves, so that a row taken often loses no digits.
+template <class T>
+void sum_rows(const ScatterRows& s, int64_t begin, int64_t end, T* total) {
+  const Scratch<T> scratch(s.width);
+  T* const buffer = scratch;
+  if (end - begin > longest_running_total) {
+    sum_rows(s, begin, (begin + end) / 2, total);
+    sum_rows(s, (begin + end) / 2, end, buffer);
+#pragma omp simd
+    for (int64_t j = 0; j < s.width; ++j) total[j] += buffer[j];
+    return;
+  }
+  decode<T>(s.in + s.order[begin] * s.width, s.width, total);
+  for (int64_t i = begin + 1; i < end; ++i) {
+    add_to<T>(total, s.in + s.order[i] * s.width, s.width, buffer);
+  }
+}
+
 template <class T>
 void scatter_rows_as(const ScatterRows& s) {
   parallel_for(s.groups, rows_per_task(s.width), [&](int64_t begin, int64_t end) HWY_ATTR {
-    const Scratch<T> total(s.width), buffer(s.width);
+    const Scratch<T> total(s.width);
     for (int64_t g = begin; g < end; ++g) {
-      decode<T>(s.in + s.order[s.starts[g]] * s.width, s.width, total);
-      for (int64_t i = s.starts[g] + 1; i < s.starts[g + 1]; ++i) {
-        add_to<T>(total, s.in + s.order[i] * s.width, s.width, buffer);
-      }
+      sum_rows<T>(s, s.starts[g], s.starts[g + 1], total);
       encode<T>(total, s.width, s.out + s.targets[g] * s.width);
     }
   });

@@ -170,6 +170,8 @@ HWY_INLINE void prefetch(const Array& from, int64_t count) {
 
 /// Elementwise kernels widen this many elements at a time, which stay in L1.
 inline constexpr int64_t strip = 512;
+/// The most rows that a sum of rows adds one after another, as a lane does in a strip.
+inline constexpr int64_t longest_running_total = 16;
 /// Enough elements for a task to outweigh handing it to a thread.
 inline constexpr int64_t task_size = 8192;
 inline int64_t rows_per_task(int64_t width) { return ceil_div(task_size, width); }

@@ -30,8 +30,9 @@ constexpr bool reuse = true;
 #endif
 
 [[noreturn]] void out_of_memory(int64_t bytes) {
-  fail("out of memory: {} more were needed. Lower --micro-batch or --seq-len, or add --recompute.",
-       byte_size(double(bytes)));
+  throw OutOfMemory(fmt::format(
+      "out of memory: {} more were needed. Lower --micro-batch or --seq-len, or add --recompute.",
+      byte_size(double(bytes))));
 }
 
 void* allocate_alone(int64_t bytes) {
@@ -86,6 +87,11 @@ class Pool {
       munmap(mapping.first, remove(mapping.first));
       return true;
     });
+    // The system would promise any amount, and kill the process once that was touched.
+    int64_t in_use = 0;
+    for (const auto& [start, size] : mappings_) in_use += size;
+    for (const auto& [start, size] : by_start_) in_use -= size;
+    if (bytes > host_memory_limit() - in_use) out_of_memory(bytes);
     // Large, so that the untouched end is the worst fit, and is taken only when no hole will do.
     const int64_t size = round_up(std::max(bytes, host_memory_limit() / 4), 2 << 20);
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,

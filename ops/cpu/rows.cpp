@@ -14,6 +14,9 @@ namespace {
 
 constexpr auto plus = [](auto a, auto b) HWY_ATTR { return hn::Add(a, b); };
 
+// A longer sum is halved first, so that its error grows with the logarithm of its length.
+constexpr int64_t longest_fold = 2048;
+
 // Element i goes to lane i % 32, and the lanes are folded in halves. `step(lane, x, y)` takes in
 // one vector; a short last group is filled up with `neutral`.
 template <class T, class Step, class Join>
@@ -61,12 +64,20 @@ HWY_INLINE T fold(const T* x, const T* y, int64_t count, T neutral, const Step& 
 
 template <class T>
 T sum_of(const T* x, int64_t count) {
+  if (count > longest_fold) {
+    const int64_t half = round_up(count / 2, sum_lanes);
+    return sum_of(x, half) + sum_of(x + half, count - half);
+  }
   const auto step = [](auto total, auto a, auto) HWY_ATTR { return hn::Add(total, a); };
   return fold(x, x, count, T(0), step, plus);
 }
 
 template <class T>
 T dot(const T* x, const T* y, int64_t count) {
+  if (count > longest_fold) {
+    const int64_t half = round_up(count / 2, sum_lanes);
+    return dot(x, y, half) + dot(x + half, y + half, count - half);
+  }
   const auto step = [](auto total, auto a, auto b)
                         HWY_ATTR { return hn::Add(total, hn::Mul(a, b)); };
   return fold(x, y, count, T(0), step, plus);
@@ -151,21 +162,25 @@ T summed_exponentials(const T* x, int64_t count, T top, T* to) {
   return sum_of(to, count);
 }
 
-// Reduces `count` neighbouring columns of one [length, inner] slab.
+constexpr int64_t columns_per_task = 128;
+
+// Reduces `rows` rows of `count` neighbouring columns, by halves, as `reduce_run` does a row.
 template <class T>
-void reduce_columns(const Reduce& r, Array in, int64_t count, Array out) {
-  alignas(64) T total[strip], buffer[strip];
-  decode(in, count, total);
-  for (int64_t i = 1; i < r.length; ++i) {
-    const T* row = read(in + i * r.inner, count, buffer);
-    const bool maximum = r.maximum;
+void reduce_columns(const Reduce& r, Array in, int64_t rows, int64_t count, T* total) {
+  alignas(64) T buffer[columns_per_task];
+  const auto take = [&, maximum = r.maximum](const T* row) HWY_ATTR {
 #pragma omp simd
     for (int64_t j = 0; j < count; ++j) {
       total[j] = maximum ? math::maximum(total[j], row[j]) : total[j] + row[j];
     }
+  };
+  if (rows > longest_running_total) {
+    reduce_columns(r, in, rows / 2, count, total);
+    reduce_columns(r, in + rows / 2 * r.inner, rows - rows / 2, count, buffer);
+    return take(buffer);
   }
-  for (int64_t j = 0; j < count; ++j) total[j] /= T(r.divisor);
-  encode(total, count, out);
+  decode(in, count, total);
+  for (int64_t i = 1; i < rows; ++i) take(read(in + i * r.inner, count, buffer));
 }
 
 // Halves the run until it is one strip, so that a long sum's error grows with its logarithm.
@@ -187,7 +202,7 @@ T reduce_run(Array in, int64_t count, bool maximum) {
 
 template <class T>
 void reduce_as(const Reduce& r) {
-  constexpr int64_t width = 128;
+  constexpr int64_t width = columns_per_task;
   const int64_t across = ceil_div(r.inner, width);
   const int64_t grain = rows_per_task(r.length * std::min(width, r.inner));
   parallel_for(r.outer * across, grain, [&](int64_t begin, int64_t end) HWY_ATTR {
@@ -196,7 +211,11 @@ void reduce_as(const Reduce& r) {
       const Array in = r.in + (task / across * r.length * r.inner + column);
       const Array out = r.out + (task / across * r.inner + column);
       if (r.inner > 1) {
-        reduce_columns<T>(r, in, std::min(width, r.inner - column), out);
+        alignas(64) T total[width];
+        const int64_t count = std::min(width, r.inner - column);
+        reduce_columns(r, in, r.length, count, total);
+        for (int64_t j = 0; j < count; ++j) total[j] /= T(r.divisor);
+        encode(total, count, out);
       } else {
         const T total = reduce_run<T>(in, r.length, r.maximum) / T(r.divisor);
         encode(&total, 1, out);

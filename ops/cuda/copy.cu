@@ -126,12 +126,16 @@ __global__ void scatter(Slot in, Slot out, const int32_t* targets, const int32_t
                         const int32_t* order, int64_t groups, int64_t width) {
   const int64_t index = thread_number() * N, group = index / width, column = index % width;
   if (group >= groups) return;
-  Pack<T, N> sum{};
+  // One thread adds all of a row's terms, and an fp32 total would drop digits of a row taken often.
+  double wide[N]{};
   for (int32_t j = starts[group]; j < starts[group + 1]; ++j) {
     const Pack<T, N> x = load<T, N>(in, order[j] * width + column);
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum[i] += x[i];
+    for (int i = 0; i < N; ++i) wide[i] += x[i];
   }
+  Pack<T, N> sum;
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum[i] = T(wide[i]);
   store(out, targets[group] * width + column, sum);
 }
 

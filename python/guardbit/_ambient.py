@@ -5,13 +5,17 @@ from __future__ import annotations
 import itertools
 import operator
 import os
+import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _engine
+from ._arrays import text_of
+from ._engine import InputError
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
@@ -50,10 +54,23 @@ def seeds_from(seed: int) -> Iterator[tuple[int, int]]:
 
 BARE = Ambient(recording=False)
 current = ContextVar("guardbit", default=Ambient())  # noqa: B039 (it is frozen)
-_seeds = seeds_from(0)
+_seed, _forks = 0, 0
+_seeds = seeds_from(_seed)
 
-# A forked child has none of its parent's helper threads, and must not wait for them.
-os.register_at_fork(after_in_child=lambda: _engine.set_thread_count(1))
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _start_child() -> None:
+    # It has none of its parent's helper threads, and must not wait for them.
+    _engine.set_thread_count(1)
+    # Each child draws its own random numbers, and the same ones when the program is run again.
+    manual_seed(hash((_seed, _forks)))
+
+
+os.register_at_fork(before=_count_fork, after_in_child=_start_child)
 
 
 @contextmanager
@@ -71,22 +88,67 @@ def next_seed() -> tuple[int, int]:
 
 def manual_seed(seed: int) -> None:
     """Restarts the random numbers of stochastic rounding. A process starts at seed 0."""
-    global _seeds
-    _seeds = seeds_from(seed)
+    global _seed, _seeds, _forks
+    _seed, _seeds, _forks = operator.index(seed), seeds_from(seed), 0
+
+
+@contextmanager
+def under(precision: str) -> Iterator[set[str]]:
+    """Ops in the block follow this recipe. It yields the paths of the scopes that they enter."""
+    recipe, paths = _engine.Recipe(text_of(precision, "the recipe")), {current.get().path}
+    with using(recipe=recipe, paths=paths):
+        yield paths
+    # Ops check their own formats. A full check would also refuse what only a LoRA layer cannot do.
+    if ":" in precision:
+        recipe.check(sorted(paths))
+
+
+def _refuse_transformer_roles(precision: str, paths: set[str]) -> None:
+    """No op here knows that it makes attention's scores, or adds to the residual stream."""
+    entries = precision.split(",")
+    for index, role in enumerate(("scores", "residual")):
+        if role not in precision.lower():
+            continue
+        others = [e for e in entries if not re.search(rf"(^|:)\s*{role}\s*=", e, re.IGNORECASE)]
+        asked, without = _engine.Recipe(precision), _engine.Recipe(",".join(others))
+        for path in paths:
+            if asked.transformer_formats(path)[index] != without.transformer_formats(path)[index]:
+                raise InputError(
+                    f"autocast cannot obey `{role}`, which only the commands' transformers have. "
+                    "Put those ops in a scope, and give that its own `compute`."
+                )
+
+
+def _refuse_torch_layer(module: Any, _inputs: object) -> None:
+    is_layer = type(module).forward.__module__.startswith("torch.") and not [*module.children()]
+    if is_layer and current.get().recipe is not None:
+        raise InputError(
+            f"autocast cannot apply a recipe to PyTorch's {type(module).__name__}. Call it outside "
+            "the block, or compute it with guardbit.matmul."
+        )
+
+
+def _refusing_torch_layers() -> AbstractContextManager[object]:
+    if "torch.nn" not in sys.modules:
+        return nullcontext()
+    hooks = sys.modules["torch.nn"].modules.module
+    handle: AbstractContextManager[object] = hooks.register_module_forward_pre_hook(
+        _refuse_torch_layer
+    )
+    return handle
 
 
 @contextmanager
 def autocast(precision: str = "bf16-mixed") -> Iterator[None]:
     """Ops in the block follow this recipe, and so will their gradients.
 
-    A glob that has matched no `scope` when the block ends is an InputError.
+    What it cannot obey is an InputError: `scores`, `residual`, a PyTorch layer, and a glob that has
+    matched no `scope` when the block ends.
     """
-    recipe, paths = _engine.Recipe(precision), {current.get().path}
-    with using(recipe=recipe, paths=paths):
+    with under(precision) as paths, _refusing_torch_layers():
+        _refuse_transformer_roles(precision, paths)
         yield
-    # Ops check their own formats. A full check would also refuse what only a LoRA layer cannot do.
-    if ":" in precision:
-        recipe.check(sorted(paths))
+        _refuse_transformer_roles(precision, paths)
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """Other libraries' arrays, into the engine and back. Neither way rounds."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from ._engine import InputError, Values, holds, is_double
+from ._engine import InputError, Values, from_narrow_dlpack, holds, is_double
 
 _FORMATS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
@@ -19,14 +20,35 @@ def _dtype_name(array: Any) -> str:
     return array.dtype.name if isinstance(array.dtype, np.dtype) else str(array.dtype)[6:]
 
 
+def text_of(name: object, what: str) -> str:
+    if not isinstance(name, str):
+        raise InputError(f'{what} is {name!r:.60}. Give it by name, as text such as "bf16".')
+    return name
+
+
+def _from_dlpack(data: Any) -> Any:
+    try:
+        return np.from_dlpack(data)
+    except (BufferError, RuntimeError):
+        if data.__dlpack_device__()[0] != 1:
+            raise InputError("the array is not on the CPU. Copy it there first.") from None
+        return to_numpy(from_narrow_dlpack(data))
+
+
 def as_numpy(data: Any) -> Any:
     """The same numbers, in a type that NumPy has."""
     if _is_torch(data):
         narrow = data.is_floating_point() and data.element_size() < 4
         return (data.float() if narrow else data).numpy(force=True)
-    if hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
-        return np.from_dlpack(data)
-    return np.asarray(data)
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise InputError("a masked array would lose its mask. Give .filled(0) or .compressed().")
+    if not hasattr(data, "__dlpack__"):
+        return np.asarray(data)
+    # Only `__array__` can bring an array from another device, but it may refuse a narrow type.
+    if hasattr(data, "__array__"):
+        with suppress(TypeError, ValueError, RuntimeError, BufferError):
+            return np.asarray(data)
+    return _from_dlpack(data)
 
 
 def _rounded_to_odd(exact: Any) -> Any:
@@ -62,14 +84,15 @@ def to_numpy(values: Values) -> Any:
 
 def like(model: Any, values: Values) -> Any:
     """`values` as the kind of array that `model` is, in its dtype if that holds their format."""
-    own = _FORMATS.get(_dtype_name(model)) if hasattr(model, "dtype") else None
-    keeps = own is not None and holds(own, values.format)
     array = to_numpy(values)
+    if isinstance(model, int | float | list | tuple) and not isinstance(model, np.generic):
+        return array.tolist()
+    typed = model if _is_torch(model) else as_numpy(model)
+    own = _FORMATS.get(_dtype_name(typed))
+    keeps = own is not None and holds(own, values.format)
     if _is_torch(model):
         result = sys.modules["torch"].from_numpy(array)
         return result.to(model.device, model.dtype if keeps else result.dtype)
-    if isinstance(model, int | float | list | tuple) and not isinstance(model, np.generic):
-        return array.tolist()
-    if keeps and isinstance(model.dtype, np.dtype):
-        array = array.astype(model.dtype, copy=False)
+    if keeps:
+        array = array.astype(typed.dtype, copy=False)
     return array[()] if isinstance(model, np.generic) else array

@@ -48,7 +48,9 @@ def _new_folder() -> Path:
 def _with_own_template(flags: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The flags, with rows that the model's Jinja template has laid out."""
     origin = folder if flags.get("resume") else flags.get("from_")
-    stored = json.loads(Path(origin, "run.json").read_bytes())["settings"] if origin else {}
+    files = [Path(origin, name) for name in ("run.json", "progress.json")] if origin else []
+    found = [json.loads(file.read_bytes())["settings"] for file in files if file.is_file()]
+    stored = found[0] if found else {}
     reading = {name: flags.get(name) or stored.get(name) for name in _rows.READING_FLAGS}
     changed = {**flags, "columns": None}
     for name in _DATA:
@@ -107,12 +109,12 @@ def train(**flags: object) -> Result:
     """Runs `guardbit train`, with keywords for flags: `lora_rank=8` is `--lora-rank 8`.
 
     `data` and `eval_data` take a path, a list of paths, or any iterable of rows.
-    Ctrl-C saves a checkpoint before it raises KeyboardInterrupt.
+    Ctrl-C, and any other signal that ends Python, saves a checkpoint first.
     """
     return _command(["train"], flags)
 
 
-def compare(*, precision: list[str] | tuple[str, ...], **flags: object) -> Result:
+def compare(*, precision: list[str] | tuple[str, ...] = (), **flags: object) -> Result:
     """Runs `guardbit compare` on the recipes in `precision`, with keywords for its other flags."""
     recipes = [precision] if isinstance(precision, str) else precision
     return _command(["compare", *(f"--precision={recipe}" for recipe in recipes)], flags)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from . import _arrays
-from ._ambient import autocast, current, seeds_from, using
+from ._ambient import current, seeds_from, under, using
 from ._engine import InputError
-from ._tensor import Tensor, apply, as_tensor, indices
+from ._tensor import Tensor, apply, indices, operands, whole
 
 Array = TypeVar("Array")
 
@@ -34,6 +34,7 @@ def round(array: Array, value: str, *, seed: int | None = None) -> Array:
     if that holds every value of the format, and otherwise in float32 or float64.
     Without a `seed`, each call draws new random numbers. A Tensor's gradient passes unchanged.
     """
+    value = _arrays.text_of(value, "the format")
     with _seeded(seed):
         return _as_given(array, apply("round", _exactly(array, value), format=value))
 
@@ -48,8 +49,10 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
 
     Under `autocast`, a weight that does not require a gradient is first rounded to `frozen`.
     """
-    w, start = as_tensor(weight), None if bias is None else as_tensor(bias)
-    return _linear(as_tensor(input), w, start, w.requires_grad)
+    x, w, *start = operands(input, weight, *([] if bias is None else [bias]))
+    if w.ndim == 2 and 0 in w.shape:
+        return _product(x, w.T, start[0] if start else None)
+    return _linear(x, w, start[0] if start else None, w.requires_grad)
 
 
 def _expand(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -60,20 +63,22 @@ def _product(a: Tensor, b: Tensor, start: Tensor | None) -> Tensor:
     """The shapes are NumPy's. Each matrix of `b` is the weight of one layer."""
     try:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        fits = a.shape[-1] == b.shape[-min(2, b.ndim)] and 0 not in a.shape + b.shape
+        fits = a.shape[-1] == b.shape[-min(2, b.ndim)]
     except (ValueError, IndexError):
         fits = False
     if not fits:
         raise InputError(
-            f"matmul: {list(a.shape)} x {list(b.shape)} is not [..., m, k] x [..., k, n] "
-            "with no size zero."
+            f"matmul: {list(a.shape)} x {list(b.shape)} is not [..., m, k] x [..., k, n]."
         )
     rows, columns = a.shape[-2:-1], b.shape[-1:] * (b.ndim > 1)
     shape, k, n = batch + rows + columns, a.shape[-1], math.prod(columns)
     layers = math.prod(batch) if b.ndim > 2 else 1
-    x = _expand(a, (*batch, *rows, k)).reshape(layers, -1, k)
+    height = math.prod(rows if b.ndim > 2 else batch + rows)
+    x = _expand(a, (*batch, *rows, k)).reshape(layers, height, k)
     w = (_expand(b, (*batch, k, n)) if b.ndim > 2 else b).reshape(layers, k, n)
-    c = None if start is None else _expand(start, shape).reshape(layers, -1, n)
+    c = None if start is None else _expand(start, shape).reshape(layers, height, n)
+    if 0 in a.shape + b.shape:
+        return (x @ w if c is None else x @ w + c).reshape(shape)
     parts = [
         _linear(x[i], w[i].T, None if c is None else c[i], b.requires_grad) for i in range(layers)
     ]
@@ -90,7 +95,7 @@ def matmul(
     The result is the kind of array that `a` is, in its dtype if that holds `compute`.
     """
     if precision is not None:
-        with autocast(precision):
+        with under(precision):
             return matmul(a, b, start=start, seed=seed)
     with _seeded(seed):
         result = _product(_exactly(a), _exactly(b), None if start is None else _exactly(start))
@@ -99,15 +104,15 @@ def matmul(
 
 def gelu(input: Tensor) -> Tensor:
     """The tanh form, as in GPT-2."""
-    return apply("gelu", as_tensor(input))
+    return apply("gelu", *operands(input))
 
 
 def silu(input: Tensor) -> Tensor:
-    return apply("silu", as_tensor(input))
+    return apply("silu", *operands(input))
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return apply("concatenate", *map(as_tensor, tensors), integers=[dim])
+    return apply("concatenate", *operands(*tensors), integers=[whole(dim)])
 
 
 def cross_entropy(input: Tensor, target: Any) -> Tensor:
@@ -116,4 +121,4 @@ def cross_entropy(input: Tensor, target: Any) -> Tensor:
     counted = int((targets >= 0).sum())
     if targets.ndim != 1 or counted == 0:
         raise InputError("cross_entropy: give a class for each row, at least one not negative.")
-    return apply("cross_entropy", as_tensor(input), number=1 / counted, integers=targets.tolist())
+    return apply("cross_entropy", *operands(input), number=1 / counted, integers=targets.tolist())

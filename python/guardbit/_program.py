@@ -1,17 +1,30 @@
 """Runs the package's own copy of the program."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from ._engine import Diverged, InputError
 
 PROGRAM = Path(__file__).resolve().parent / "bin" / "guardbit"
+
+# Those of dist/signals.h, but for SIGINT, which Python makes a KeyboardInterrupt.
+_ENDING_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGQUIT,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
 
 
 def words_for(flags: Mapping[str, object]) -> list[str]:
@@ -35,8 +48,49 @@ def _relay(progress: IO[str]) -> str:
     for line in progress:
         if line.startswith("guardbit: "):
             return (line.removeprefix("guardbit: ") + progress.read()).strip()
-        print(line, end="", file=sys.stderr, flush=True)
+        # A log that cannot be written must not end the run.
+        with suppress(OSError, ValueError):
+            print(line, end="", file=sys.stderr, flush=True)
     return ""
+
+
+@contextmanager
+def _passing_signals_to(process: "subprocess.Popen[str]") -> Iterator[None]:
+    """A signal that would end Python goes to the program first, so that it can save its work."""
+    caught: list[int] = []
+
+    def pass_on(number: int, _frame: object) -> None:
+        caught.append(number)
+        process.send_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    # One that the user's program handles or ignores is theirs to act on.
+    taken = [n for n in _ENDING_SIGNALS if is_main and signal.getsignal(n) is signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, pass_on)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+        if caught:
+            signal.raise_signal(caught[0])
+
+
+def _wait_for(process: "subprocess.Popen[str]") -> str:
+    """Returns the program's complaint. Whatever interrupts the wait lets the program save first."""
+    assert process.stderr is not None
+    try:
+        complaint = _relay(process.stderr)
+        process.wait()
+        return complaint
+    except BaseException as interrupt:
+        process.send_signal(signal.SIGINT)
+        if complaint := _relay(process.stderr):
+            interrupt.add_note(complaint)
+        raise
+    finally:
+        process.kill()
 
 
 def run(words: list[str]) -> Any:
@@ -52,20 +106,11 @@ def run(words: list[str]) -> Any:
             encoding="utf-8",
             errors="replace",
             process_group=0,
+            env={**os.environ, "GUARDBIT_STOP_WITH_PARENT": "1"},
         ) as process,
+        _passing_signals_to(process),
     ):
-        assert process.stderr is not None
-        try:
-            try:
-                complaint = _relay(process.stderr)
-            except KeyboardInterrupt as interrupt:
-                process.send_signal(signal.SIGINT)
-                if complaint := _relay(process.stderr):
-                    interrupt.add_note(complaint)
-                raise
-            status = process.wait()
-        finally:
-            process.kill()
+        complaint, status = _wait_for(process), process.returncode
         if status != 0:
             ending = signal.strsignal(-status) if status < 0 else f"status {status}"
             error = {2: InputError, 3: Diverged}.get(status, RuntimeError)

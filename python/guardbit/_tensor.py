@@ -11,16 +11,23 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+import os
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from . import _arrays, _engine
+from . import _arrays, _engine, _numpy
 from ._ambient import BARE, Event, current, next_seed, seeds_from, using
 from ._engine import InputError, Values
 
 _order = itertools.count()
+# Threads may add to one tensor's `grad` at the same time.
+_grad_lock = threading.Lock()
+os.register_at_fork(
+    before=_grad_lock.acquire, after_in_parent=_grad_lock.release, after_in_child=_grad_lock.release
+)
 
 
 class _Node:
@@ -96,14 +103,23 @@ def _backward(root: _Node | Tensor, dy: Values) -> None:
         node.step, node.sources = None, []
     for leaf in leaves:
         total = _engine.total(terms[id(leaf)])
-        if leaf.grad is not None:
-            total = _engine.total([total, leaf.grad._values])
-        leaf.grad = Tensor._of(total)
+        with _grad_lock:
+            if leaf.grad is not None:
+                total = _engine.total([total, leaf.grad._values])
+            leaf.grad = Tensor._of(total)
+
+
+def whole(index: Any) -> int:
+    """Python takes True for 1, which to NumPy and PyTorch is a mask."""
+    is_bool = isinstance(index, bool) or "bool" in str(getattr(index, "dtype", ""))
+    if is_bool or not hasattr(index, "__index__"):
+        raise TypeError(f"an index, axis or size is {index!r:.60}. Give an integer.")
+    return operator.index(index)
 
 
 def _sizes(shape: tuple[Any, ...]) -> list[int]:
     spread = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-    return [operator.index(size) for size in spread]
+    return [whole(size) for size in spread]
 
 
 class Tensor:
@@ -114,8 +130,6 @@ class Tensor:
     """
 
     __slots__ = ("_values", "_node", "_is_watched", "grad", "__weakref__")
-    # NumPy then leaves `array + tensor` to this class.
-    __array_priority__ = 1000
 
     _values: Values
     _node: _Node | None
@@ -164,7 +178,7 @@ class Tensor:
 
     def to(self, dtype: str) -> Tensor:
         """Rounded once to the nearest value of a format. Its gradient has this tensor's format."""
-        return apply("cast", self, format=dtype)
+        return apply("cast", self, format=_arrays.text_of(dtype, "the dtype"))
 
     def numpy(self) -> Any:
         """A copy, as float32 if that holds the format, and otherwise as float64."""
@@ -187,9 +201,13 @@ class Tensor:
             raise TypeError("a tensor with no axes has no length.")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
     def __eq__(self, other: object) -> bool:
         # Python's own answer would be False for equal numbers.
-        if isinstance(other, Tensor | numbers.Real) and other is not self:
+        has_values = isinstance(other, numbers.Number | list | tuple) or hasattr(other, "__array__")
+        if has_values and other is not self:
             raise TypeError("To compare values, use .numpy() or .item().")
         return other is self
 
@@ -200,10 +218,18 @@ class Tensor:
             raise ValueError("a Guardbit tensor leaves only as a copy.")
         return np.asarray(self.numpy(), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return _numpy.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, options: Any) -> Any:
+        return _numpy.call(function, args, options)
+
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         if copy is False:
             raise BufferError("a Guardbit tensor leaves only as a copy.")
-        return self._values.export().__dlpack__(**options)
+        capsule = self._values.export().__dlpack__(**options)
+        _engine.mark_as_copy(capsule)
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (1, 0)  # The CPU.
@@ -218,7 +244,7 @@ class Tensor:
     def _combine(self, op: str, other: Any) -> Tensor:
         if isinstance(other, numbers.Real):
             return apply(f"{op}_number", self, number=float(other))
-        return apply(op, self, as_tensor(other))
+        return apply(op, *operands(self, other))
 
     def __add__(self, other: Any) -> Tensor:
         return self._combine("add", other)
@@ -240,7 +266,7 @@ class Tensor:
     def __rtruediv__(self, other: Any) -> Tensor:
         if isinstance(other, numbers.Real):
             return apply("reciprocal", self, number=float(other))
-        return as_tensor(other) / self
+        return apply("divide", *operands(other, self))
 
     def __neg__(self) -> Tensor:
         return apply("negate", self)
@@ -248,13 +274,13 @@ class Tensor:
     def __pow__(self, exponent: float) -> Tensor:
         if exponent != 2:
             raise InputError(f"x ** {exponent}: only squares are built in. Use sqrt, exp and log.")
-        return self * self
+        return apply("square", self)
 
     def __matmul__(self, other: Any) -> Tensor:
-        return apply("matmul", self, as_tensor(other))
+        return apply("matmul", *operands(self, other))
 
     def __rmatmul__(self, other: Any) -> Tensor:
-        return as_tensor(other) @ self
+        return apply("matmul", *operands(other, self))
 
     # These give the tensor new memory, so what a recorded op has saved stays as it was.
     def _update(self, op: str, other: Any) -> Tensor:
@@ -264,7 +290,10 @@ class Tensor:
             result = self._combine(op, other).to(self.dtype)
         if result.shape != self.shape:
             raise InputError(f"an update cannot turn {list(self.shape)} into {list(result.shape)}.")
-        self._values, self._node = result._values, result._node
+        self._values = result._values
+        # Under no_grad the update is not recorded, but what led to the tensor still is.
+        if current.get().recording:
+            self._node = result._node
         return self
 
     def __iadd__(self, other: Any) -> Tensor:
@@ -303,7 +332,7 @@ class Tensor:
     def _reduce(self, op: str, dim: int | None, keepdim: bool) -> Tensor:
         if dim is None:
             return apply(op, self).reshape([1] * self.ndim) if keepdim else apply(op, self)
-        result = apply(op, self, integers=[operator.index(dim)])
+        result = apply(op, self, integers=[whole(dim)])
         return result if keepdim else result._without(dim)
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
@@ -316,7 +345,7 @@ class Tensor:
         return self._reduce("max", dim, keepdim)
 
     def _along(self, op: str, dim: int) -> Tensor:
-        if dim in (-1, self.ndim - 1):
+        if whole(dim) in (-1, self.ndim - 1):
             return apply(op, self)
         return apply(op, self.transpose(dim, -1)).transpose(dim, -1)
 
@@ -330,7 +359,7 @@ class Tensor:
         return apply("reshape", self, integers=_sizes(shape))
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
-        return apply("transpose", self, integers=[dim0, dim1])
+        return apply("transpose", self, integers=[whole(dim0), whole(dim1)])
 
     @property
     def T(self) -> Tensor:
@@ -341,14 +370,15 @@ class Tensor:
         """Integers and slices with no step; or one array of row numbers, as in an embedding."""
         if not isinstance(key, tuple | slice) and np.ndim(_arrays.as_numpy(key)) > 0:
             rows = indices(key)
-            taken = apply("take_rows", self, integers=rows.ravel().tolist())
+            rows = np.where((rows < 0) & (rows >= -len(self)), rows.astype("i8") + len(self), rows)
+            taken = apply("take_rows", self, integers=rows.astype("i8").ravel().tolist())
             return taken.reshape(*rows.shape, self.shape[1])
         parts = key if isinstance(key, tuple) else (key,)
         if len(parts) > self.ndim:
             raise IndexError(f"{len(parts)} indices are too many for the shape {list(self.shape)}.")
         result = self
         for axis, part in reversed(list(enumerate(parts))):
-            span = range(self.shape[axis])[part]
+            span = range(self.shape[axis])[part if isinstance(part, slice) else whole(part)]
             if isinstance(span, int):
                 result = apply("slice", result, integers=[axis, span, span + 1])._without(axis)
             elif span.step == 1:
@@ -365,8 +395,19 @@ def indices(data: Any) -> Any:
     return array
 
 
-def as_tensor(data: Any) -> Tensor:
-    return data if isinstance(data, Tensor) else tensor(data)
+def operands(*data: Any) -> list[Tensor]:
+    """An op's inputs as tensors. Lists and integers are rounded once, to the format of the work."""
+    if any(_numpy.is_tracked(x) for x in data if not isinstance(x, Tensor)):
+        raise InputError("a list would cut its tensors off from their gradients. Join them by cat.")
+    given = [x if isinstance(x, Tensor) or _has_no_format(x) else tensor(x) for x in data]
+    formats = [x.dtype for x in given if isinstance(x, Tensor)]
+    # Under a recipe the op casts its inputs itself.
+    is_wide = current.get().recipe is not None or not all(_engine.holds("fp32", f) for f in formats)
+    return [x if isinstance(x, Tensor) else tensor(x, "fp64" if is_wide else "fp32") for x in given]
+
+
+def _has_no_format(data: Any) -> bool:
+    return type(data) in (float, list, tuple) or _arrays.as_numpy(data).dtype.kind in "biu"
 
 
 def tensor(data: Any, dtype: str | None = None, requires_grad: bool = False) -> Tensor:
@@ -374,10 +415,10 @@ def tensor(data: Any, dtype: str | None = None, requires_grad: bool = False) -> 
 
     By default a floating array keeps its format, and anything else becomes fp32.
     """
-    if dtype is None and not isinstance(data, Tensor):
-        array = _arrays.as_numpy(data)
-        if type(data) in (float, list, tuple) or array.dtype.kind in "biu":
-            dtype = "fp32"
+    if dtype is not None:
+        dtype = _arrays.text_of(dtype, "the dtype")
+    elif not isinstance(data, Tensor) and _has_no_format(data):
+        dtype = "fp32"
     values = data._values if isinstance(data, Tensor) else _arrays.load(data, dtype or "fp64")
     result = Tensor._of(values)
     if dtype is not None:

@@ -23,6 +23,7 @@ foreach name : [
   '_engine.pyi',
   '_functions.py',
   '_jinja.py',
+  '_numpy.py',
   '_program.py',
   '_rows.py',
   '_tensor.py',

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -9,15 +11,33 @@ from pathlib import Path
 from . import _rows
 from ._engine import InputError
 
+_OWN_START = b'{"input_ids":['
+
+
+def _check_output(data: list[str], out: Path, overwrite: bool) -> None:
+    """The program's own rule for a result that is one file."""
+    if not out.exists():
+        return
+    if any(os.path.exists(path) and out.samefile(path) for path in data):
+        raise InputError(f"--out {out} is the data. Choose another.")
+    if not out.is_file():
+        raise InputError(f"cannot write {out}: it is a folder, pipe or device.")
+    with open(out, "rb") as file:
+        start = file.read(len(_OWN_START))
+    if start and start != _OWN_START:
+        raise InputError(f"{out} is in the way, and is not this command's own output.")
+    if start and not overwrite:
+        raise InputError(f"{out} is already there. Add --overwrite, or choose another --out.")
+
 
 def _prepare(data: list[str], out: Path, overwrite: bool, flags: dict[str, object]) -> None:
-    if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in data):
-        raise InputError(f"--out {out} is the data. Choose another.")
-    if os.path.lexists(out) and not overwrite:
-        raise InputError(f"{out} is already there. Add --overwrite, or choose another --out.")
+    _check_output(data, out, overwrite)
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         draft = Path(scratch, "rows")
         _rows.write(_rows.laid_out(data, flags), draft)
+        _check_output(data, out, overwrite)  # Another command may have come first.
+        if out.exists():
+            shutil.copymode(out, draft)
         draft.replace(out)
 
 
@@ -30,6 +50,8 @@ def main() -> None:
         parser.add_argument("--" + name.replace("_", "-"), help="as for guardbit train")
     flags = vars(parser.parse_args())
     out = flags.pop("out")
+    # As an exception, it leaves no draft behind.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     try:
         _prepare(flags.pop("data"), out, flags.pop("overwrite"), flags)
     except (InputError, OSError, RuntimeError) as error:

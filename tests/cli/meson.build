@@ -1,4 +1,5 @@
-names = ['commands', 'compare', 'formats', 'microscope', 'mishaps', 'profile', 'releases', 'rows', 'training']
+names = ['commands', 'compare', 'formats', 'inputs', 'microscope', 'mishaps', 'outputs', 'profile']
+names += ['releases', 'rows', 'saved_models', 'stopping', 'training']
 # A lesson takes no input, and trains for too long to run under a sanitizer.
 names += get_option('b_sanitize') == 'none' ? ['lessons'] : []
 foreach name : names

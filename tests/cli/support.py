@@ -1,11 +1,14 @@
 """Runs the program in a scratch folder, and reads what it wrote."""
 
+import contextlib
 import json
 import os
 import random
+import re
 import struct
 import subprocess
 import tempfile
+import time
 import unittest
 from pathlib import Path
 
@@ -47,16 +50,15 @@ class ProgramTest(unittest.TestCase):
     def read(self, name):
         return json.loads((self.folder / name).read_text())
 
-    def start(self, command, env=(), **options):
+    def start(self, command, env=(), launcher=(), **options):
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
-            [PROGRAM, *command.split()],
+            [*launcher, PROGRAM, *command.split()],
             cwd=self.folder,
             env={**os.environ, **dict(env)},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
-            **options,
+            **streams | options,
         )
 
     def call(self, command, status=0, **options):
@@ -81,6 +83,30 @@ class ProgramTest(unittest.TestCase):
         """Without the times, which are all that two equal runs may differ in."""
         lines = (self.folder / run / "metrics.jsonl").read_text().splitlines()
         return [{**json.loads(line), "seconds": None} for line in lines]
+
+    def page(self, folder):
+        """A report's headline and its data."""
+        text = (self.folder / folder / "report.html").read_text()
+        data = re.search(r'application/json">(.*?)</script>', text, re.DOTALL)[1]
+        return re.search("<h1>(.*)</h1>", text)[1], json.loads(data)
+
+    def files(self, folder="."):
+        """The bytes of every file there."""
+        paths = [path for path in (self.folder / folder).rglob("*") if path.is_file()]
+        return {str(path.relative_to(self.folder)): path.read_bytes() for path in paths}
+
+    def checkpoints(self, run="run"):
+        names = os.listdir(self.folder / run / "checkpoints")
+        return sorted(int(name.removeprefix("step-")) for name in names)
+
+    def wait_for(self, name, process, lines=0):
+        """Until the file has this many lines, or the process has ended."""
+        path = self.folder / name
+        while process.poll() is None:
+            with contextlib.suppress(FileNotFoundError):
+                if path.read_bytes().count(b"\n") >= lines:
+                    return
+            time.sleep(0.001)
 
     def tensors(self, name):
         """Each tensor of a safetensors file, as its dtype and its bytes."""

@@ -81,7 +81,9 @@ class Commands(ProgramTest):
         for job in ["", "--lora-rank 2 --seed 5 --precision int8"]:
             run = self.train(f"{TEXT} --steps 5 --eval-data text.txt {job}")
             model = "--adapter run --precision int8" if job else "--model run"
-            result = self.result(f"eval {model} --data text.txt --seq-len 24 --logprobs each.txt")
+            result = self.result(
+                f"eval {model} --data text.txt --seq-len 24 --logprobs each.txt --overwrite"
+            )
             self.assertEqual(result["loss"], run["eval_loss"])
             each = [float(line) for line in (self.folder / "each.txt").read_text().split()]
             self.assertEqual(len(each), len((self.folder / "text.txt").read_text()) - 1)

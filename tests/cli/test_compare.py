@@ -1,6 +1,5 @@
 """The command compare, and what the reports hold. tests/peers has them in a browser."""
 
-import json
 import math
 import re
 import statistics
@@ -13,15 +12,7 @@ DIVERGES = "fp16-mixed,scale=1e12"
 STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
 
 
-class ReportTest(ProgramTest):
-    def page(self, folder):
-        """A report's headline and its data."""
-        text = (self.folder / folder / "report.html").read_text()
-        data = re.search(r'application/json">(.*?)</script>', text, re.DOTALL)[1]
-        return re.search("<h1>(.*)</h1>", text)[1], json.loads(data)
-
-
-class Compare(ReportTest):
+class Compare(ProgramTest):
     def compare(self, flags, *recipes, **options):
         flags += "".join(f" --precision {recipe}" for recipe in recipes)
         return self.result(f"compare {flags} --out c --overwrite", **options)
@@ -121,15 +112,16 @@ class Compare(ReportTest):
         self.compare(f"{HELD_OUT} --seeds 1", "fp32", "bf16")
         names = sorted(path.name for path in (self.folder / "c").iterdir())
         self.assertEqual(
-            names, ["compare.json", "notes.txt", "recipe-1", "recipe-2", "report.html"]
+            names,
+            ["compare.json", "notes.txt", "progress.json", "recipe-1", "recipe-2", "report.html"],
         )
 
-        self.refused(f"train {HELD_OUT} --out c", "report.html")
+        self.refused(f"train {HELD_OUT} --out c", "holds a comparison")
         self.train(HELD_OUT)
         self.refused(f"compare {HELD_OUT} --config flags.toml --out run --overwrite", "holds a")
 
 
-class Reports(ReportTest):
+class Reports(ProgramTest):
     def test_a_run_s_report_has_its_losses(self):
         summary = self.train(HELD_OUT)
         headline, data = self.page("run")

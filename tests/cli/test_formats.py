@@ -64,7 +64,6 @@ class Runs(ProgramTest):
             ("bf16-mixed,moments=int8", "e5m2/block256/stochastic"),
             ("bf16-mixed,accumulate=fp16", "promote128"),
             ("bf16-mixed,matmul=e4m3", "matmul=e4m3/tensor"),
-            ("bf16-mixed,moments=mxfp8 --lora-rank 2", "change nothing"),
         ]:
             self.assertIn(words, str(self.result(f"plan {TEXT} --precision {recipe}")["warnings"]))
         cured = "bf16-mixed,weights=bf16,update=kahan,moments=bf16/stochastic"

@@ -56,8 +56,8 @@ class Files(ProgramTest):
         self.assertEqual(self.result(f"eval {flags}")["tokens"], 2)
 
     def test_nothing_is_cut_unless_seq_len_asks(self):
-        self.write("long.jsonl", (json.dumps({"text": "abcdefghi " * 100}) + "\n") * 3)
-        self.assertEqual(self.result("eval --model tiny --data long.jsonl")["tokens"], 3000)
+        self.write("long.jsonl", (json.dumps({"text": "abcdefghi " * 1000}) + "\n") * 10)
+        self.assertEqual(self.result("eval --model tiny --data long.jsonl")["tokens"], 100000)
         self.write("a.jsonl", json.dumps({"prompt": "q" * 200, "completion": "a" * 300}))
         flags = "--model tiny --data a.jsonl --template none --batch 1"
         self.assertEqual(self.train(flags)["cut_rows"], 0)

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -118,7 +119,7 @@ class SameBits(ProgramTest):
         for recipe in ["bf16-mixed", "bf16-true", "fp64"]:
             whole = self.train(f"{TEXT} --steps 9 --save-every 3 --keep 0 --precision {recipe}")
             expected = self.metrics()
-            (self.folder / "run/checkpoints/step-9").rename(self.folder / "run/checkpoints/lost")
+            shutil.rmtree(self.folder / "run/checkpoints/step-9")
             with (self.folder / "run/metrics.jsonl").open("a") as file:
                 file.write('{"step": 10, "lo')
             self.assertEqual(
@@ -158,7 +159,7 @@ class RunFolder(ProgramTest):
         self.train(f"{TEXT} --steps 2")
         self.write("run/notes.txt", "mine")
         self.refused(f"train {TEXT} --out run", "--overwrite", "--resume")
-        self.refused(f"train {TEXT} --model run --out run --overwrite", "would remove")
+        self.refused(f"train {TEXT} --model run --out run --overwrite", "is an input")
         self.refused("train --resume --out run --lr 0.5", "--lr", "--from")
         self.train(f"{TEXT} --steps 1")
         self.assertEqual((self.folder / "run/notes.txt").read_text(), "mine")

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "dist/job.h"
 #include "models/json.h"
 #include "tests/support/models.h"
 #include "tests/support/scratch.h"
@@ -182,6 +183,14 @@ TEST_CASE("bad input and divergence give one message and their own status") {
   CHECK(result.status == status);
   CHECK(result.messages() == 1);
   CHECK_THAT(result.err, Contains(words));
+}
+
+TEST_CASE("Slurm's list of tasks gives each node its own count") {
+  const std::vector<int> expected{1, 3, 3, 3, 12, 2, 2};
+  for (int node = 0; node < std::ssize(expected); ++node) {
+    CHECK(detail::slurm_tasks_on_node("1,3(x3),12,2(x2)", node) == expected[node]);
+  }
+  CHECK(detail::slurm_tasks_on_node("", 0) == 1);
 }
 
 TEST_CASE("a rank that dies or hangs ends the job with one message") {

@@ -17,8 +17,8 @@
 #include "tests/support/scratch.h"
 #include "train/data/questions.h"
 #include "train/data/read_text.h"
-#include "train/provenance.h"
-#include "train/run_folder.h"
+#include "train/run/provenance.h"
+#include "train/run/run_folder.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);
 

@@ -7,7 +7,7 @@ endif
 
 sanitizers = ['-fsanitize=fuzzer,address,undefined', '-fno-sanitize-recover=all']
 compile = [clang, sanitizers, '-std=c++20', '-O1', '-gline-tables-only', '-w']
-compile += ['-D_GLIBCXX_ASSERTIONS', '-D__SANITIZE_ADDRESS__', '-I' + meson.project_source_root()]
+compile += [version_define, '-D_GLIBCXX_ASSERTIONS', '-D__SANITIZE_ADDRESS__', '-I' + meson.project_source_root()]
 parsers = []
 foreach source : [
   'dist/layout.cpp',
@@ -33,7 +33,7 @@ foreach source : [
   'models/unicode.cpp',
   'ops/cpu/memory.cpp',
   'tests/fuzz/fuzz.cpp',
-  'train/checkpoint.cpp',
+  'train/run/checkpoint.cpp',
   'train/data/chat_template.cpp',
   'train/data/columns.cpp',
   'train/data/dataset.cpp',
@@ -44,10 +44,11 @@ foreach source : [
   'train/data/rows.cpp',
   'train/data/table.cpp',
   'train/data/token_store.cpp',
-  'train/provenance.cpp',
-  'train/run_folder.cpp',
+  'train/run/paths.cpp',
+  'train/run/provenance.cpp',
+  'train/run/run_folder.cpp',
   'train/settings.cpp',
-  'train/shard_files.cpp',
+  'train/run/shard_files.cpp',
 ]
   parsers += custom_target(
     input: meson.project_source_root() / source,

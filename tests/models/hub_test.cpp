@@ -342,6 +342,19 @@ TEST_CASE("a revision is a branch, a tag or a commit") {
     CHECK(!is_hub_id(id));
 }
 
+TEST_CASE("an adapter is fetched with its tokenizer") {
+  Hub hub;
+  hub.files = {{"adapter_config.json", "{}"}, {"tokenizer.json", "{}"}};
+  CHECK_THAT(refusal([] { fetch_adapter("owner/name"); }), Contains("adapter_model.safetensors"));
+  fs::remove_all(hub.cached(""));
+  hub.files["adapter_model.safetensors"] = hub.weights;
+  CHECK(fetch_adapter("owner/name") == hub.snapshot());
+  for (const auto& [name, bytes] : hub.files) CHECK(read_file(hub.snapshot() / name) == bytes);
+  hub.site.take_requests();
+  fetch_adapter("owner/name");
+  CHECK(hub.site.take_requests().empty());
+}
+
 TEST_CASE("several at once can fill a cold cache") {
   const Hub hub;
   for (int trial = 0; trial < 10; ++trial) {

@@ -279,7 +279,6 @@ TEST_CASE("arguments that do not fit are refused with the op's name or the culpr
       {"6", [&] { take_rows(x, past_the_end); }},
       {"-1", [&] { embedding(x, negative); }},
       {"matmul", [&] { matmul(x, x); }},
-      {"matmul", [&] { matmul(t({3, 0}), t({0, 3})); }},
       {"matmul", [&] { matmul(t({6}), t({6})); }},
       {"matmul", [&] { matmul(t({2, 4, 6}), t({3, 6, 4})); }},
       {"linear", [&] { linear(x, {}); }},

@@ -4,7 +4,11 @@ import html
 import inspect
 import io
 import json
+import os
 import signal
+import subprocess
+import sys
+import time
 from contextlib import redirect_stderr
 from pathlib import Path
 
@@ -50,7 +54,7 @@ Tensor.tolist(self)
 Tensor.transpose(self, dim0, dim1)
 autocast(precision='bf16-mixed')
 cat(tensors, dim=0)
-compare(*, precision, **flags)
+compare(*, precision=(), **flags)
 cross_entropy(input, target)
 diagnose(**flags)
 gelu(input)
@@ -127,6 +131,22 @@ def test_ctrl_c_leaves_a_checkpoint():
     assert "--resume" in interrupt.value.__notes__[0]
     done = len(Path("run/metrics.jsonl").read_text().splitlines())
     assert gb.train(resume=True, out="run", steps=done + 1)["steps"] == done + 1
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGKILL"])
+def test_a_signal_that_ends_python_saves_the_run(name):
+    script = f"import guardbit; guardbit.train(**{SMALL}, steps=10**6, save_every=0, out='run')"
+    environment = {**os.environ, "PYTHONPATH": str(Path(gb.__file__).parent.parent)}
+    python = subprocess.Popen([sys.executable, "-c", script], env=environment)
+    metrics = Path("run/metrics.jsonl")
+    while python.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+        time.sleep(0.01)
+    python.send_signal(signal.Signals[name])
+    assert python.wait() == -signal.Signals[name]
+    # A killed Python cannot wait for the program.
+    for _ in range(1000 if name == "SIGKILL" else 0):
+        time.sleep(0 if Path("run/report.html").exists() else 0.01)
+    assert os.listdir("run/checkpoints") == [f"step-{len(metrics.read_text().splitlines())}"]
 
 
 def test_each_result_shows_its_report():

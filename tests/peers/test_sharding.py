@@ -118,6 +118,7 @@ def test_scaled_and_stochastic_recipes_keep_their_bits_on_a_mesh_and_through_a_r
     guardbit, tmp_path, recipe, family, mode
 ):
     mode = "lora" if mode == "full" and recipe in ("nf4", "llm-int8") else mode
+    mode = "full" if "moments.first=int8" in recipe else mode
     flags = [*in_whole_blocks(tmp_path, family), *MODES[mode], "--precision", recipe]
     flags += ["--steps", 4, "--save-every", 2]
     found = same_bits_on([(1, 1), (3, 1), (1, 2), (2, 2)], guardbit, flags, tmp_path)

@@ -22,8 +22,8 @@ inline const Tokenizer& bytes() {
   return tokenizer;
 }
 
-inline Dataset load(std::string_view name, std::string_view content, const DataOptions& options = bare,
-             const Tokenizer& tokenizer = bytes()) {
+inline Dataset load(std::string_view name, std::string_view content,
+                    const DataOptions& options = bare, const Tokenizer& tokenizer = bytes()) {
   return Dataset::load(std::array{Scratch().write(name, content)}, tokenizer, options);
 }
 
@@ -44,10 +44,12 @@ inline Lines show(const Dataset& data, const Tokenizer& tokenizer = bytes()) {
   return lines;
 }
 
-inline Lines rows(std::string_view name, std::string_view content) { return show(load(name, content)); }
+inline Lines rows(std::string_view name, std::string_view content) {
+  return show(load(name, content));
+}
 
 inline std::string fault(std::string_view name, std::string_view content,
-                  const DataOptions& options = bare) {
+                         const DataOptions& options = bare) {
   return refusal([&] { load(name, content, options); });
 }
 

@@ -180,6 +180,19 @@ TEST_CASE("block-scaled moments hold codes times their own block's scale") {
   CHECK(rig.first_moment() == before);
 }
 
+TEST_CASE("a parameter with no gradient is not moved, and its Adam clock stands still") {
+  Rig rig(1, {.schedule = {.peak = 0.1}, .weight_decay = 0.1}, {},
+          GENERATE("fp32", "fp32,update=kahan"));
+  rig.step({1});
+  CHECK_THAT(rig.weight(), WithinRel(0.89, few_roundings));
+  const double after_one = rig.weight();
+  rig.optimizer.step(Tensor::zeros({1}, fp64));
+  CHECK(rig.weight() == after_one);
+  // With a steady gradient and the right bias correction, Adam moves by the rate.
+  rig.step({1});
+  CHECK_THAT(rig.weight(), WithinRel(0.89 * 0.99 - 0.1, few_roundings));
+}
+
 TEST_CASE("a zero gradient under fp16-mixed leaves its weight alone") {
   Rig rig(1, {.schedule = {.peak = 0.1}}, dynamic_from(65536), "fp16-mixed");
   CHECK_FALSE(rig.step({0}).skipped);

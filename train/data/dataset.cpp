@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 
 #include "engine/error.h"
+#include "engine/hash.h"
 #include "models/unicode.h"
 #include "train/data/examples.h"
 
@@ -95,6 +97,30 @@ std::pair<Dataset, Dataset> Dataset::split(double share, Seed seed) const {
     return Dataset(state_, std::make_shared<const std::vector<int64_t>>(std::move(places)));
   };
   return {subset(trained), subset(held_out)};
+}
+
+int64_t Dataset::rows_also_in(const Dataset& other) const {
+  // Calls `visit` with a hash of each row. The windows of a document follow each other.
+  const auto for_each_row = [](const Dataset& data, const auto& visit) {
+    Hash hash;
+    for (int64_t i = 0; i < data.size_; ++i) {
+      const auto [file, index] = data.state_->locate(data.selection_ ? (*data.selection_)[i] : i);
+      if (!file.row) continue;
+      Example example = file.example(index);
+      example.inputs.push_back(example.targets.back());
+      hash.add({reinterpret_cast<const char*>(example.inputs.data()), 4 * example.inputs.size()});
+      const bool ends_row = index + 1 == file.size || file.row(index + 1) != file.row(index);
+      if (ends_row) visit(std::exchange(hash, {}).hex());
+    }
+  };
+  std::unordered_map<std::string, int64_t> copies;
+  for_each_row(*this, [&](const std::string& hash) { ++copies[hash]; });
+  int64_t shared = 0;
+  if (copies.empty()) return 0;
+  for_each_row(other, [&](const std::string& hash) {
+    if (const auto found = copies.extract(hash)) shared += found.mapped();
+  });
+  return shared;
 }
 
 void Dataset::save(const fs::path& path) const {

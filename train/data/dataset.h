@@ -76,6 +76,8 @@ class Dataset {
   /// The examples to train on, and those of this share of the rows, which the seed chooses. The
   /// windows of a file of text count as rows.
   std::pair<Dataset, Dataset> split(double share, Seed seed) const;
+  /// How many of these rows `other` has too, token for token. Windows of a text are left out.
+  int64_t rows_also_in(const Dataset& other) const;
   /// Writes JSONL that loads as these examples: each row as its file has it, or a window's ids.
   void save(const fs::path& path) const;
 

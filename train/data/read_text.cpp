@@ -94,7 +94,7 @@ std::string read_unpacked(const fs::path& path) {
       path.string(), encoding, static_cast<uint8_t>(bytes[offset]), offset);
 }
 
-std::string to_utf8(std::string bytes, const std::string& encoding, const fs::path& path) {
+auto open_converter(const std::string& encoding) {
   iconv_t handle = iconv_open("UTF-8", encoding.c_str());
   if (reinterpret_cast<intptr_t>(handle) == -1) {
     refuse(
@@ -102,8 +102,11 @@ std::string to_utf8(std::string bytes, const std::string& encoding, const fs::pa
         "utf-8, utf-16, gbk, latin1 or cp1252.",
         encoding);
   }
-  const std::unique_ptr<void, decltype(&iconv_close)> converter(handle, iconv_close);
+  return std::unique_ptr<void, decltype(&iconv_close)>(handle, iconv_close);
+}
 
+std::string to_utf8(std::string bytes, const std::string& encoding, const fs::path& path) {
+  const auto converter = open_converter(encoding);
   std::string text;
   text.reserve(bytes.size() * 3 / 2);
   std::array<char, 1 << 16> piece{};
@@ -114,7 +117,7 @@ std::string to_utf8(std::string bytes, const std::string& encoding, const fs::pa
     is_last = in_left == 0;
     char* out = piece.data();
     size_t out_left = piece.size();
-    if (iconv(handle, is_last ? nullptr : &in, &in_left, &out, &out_left) == size_t(-1) &&
+    if (iconv(converter.get(), is_last ? nullptr : &in, &in_left, &out, &out_left) == size_t(-1) &&
         errno != E2BIG) {
       undecodable(path, encoding, bytes, bytes.size() - in_left);
     }
@@ -132,6 +135,8 @@ std::string read_text(const fs::path& path, std::string_view encoding) {
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return text;
 }
+
+void check_encoding(const std::string& encoding) { open_converter(encoding); }
 
 std::string extension_of(const fs::path& path) {
   const std::string last = lower_case(path.extension().string());

@@ -12,6 +12,9 @@ namespace guardbit {
 /// InputError with their offset.
 std::string read_text(const fs::path& path, std::string_view encoding);
 
+/// Refuses a name that iconv does not know.
+void check_encoding(const std::string& encoding);
+
 /// The file name's extension in lower case, with its dot, and before any that compression added.
 std::string extension_of(const fs::path& path);
 

@@ -17,10 +17,12 @@ struct NamedShard {
   Tensor shard;
 };
 
-/// Each rank writes `rank-R.safetensors`. Returns, on every rank and once all have written, the
-/// index that says where each element is.
-Json write_shards(const fs::path& folder, const Shards& shards,
-                  std::span<const NamedShard> tensors);
+/// Writes this rank's `rank-R.safetensors`, and returns its checksum.
+std::string write_shard(const fs::path& folder, const Shards& shards,
+                        std::span<const NamedShard> tensors);
+/// Says where in those files each element is. `checksums` has one for each rank.
+Json index_of_shards(const Shards& shards, std::span<const NamedShard> tensors,
+                     const std::vector<std::string>& checksums);
 
 /// Copies share their open files.
 class ShardFiles {

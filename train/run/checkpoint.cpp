@@ -1,10 +1,13 @@
-#include "train/checkpoint.h"
+#include "train/run/checkpoint.h"
 
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
 #include "engine/text.h"
 #include "models/json_object.h"
+#include "train/run/machine.h"
+#include "train/run/outputs.h"
+#include "train/run/paths.h"
 
 namespace guardbit {
 namespace {
@@ -39,9 +42,33 @@ std::optional<double> read_loss(const detail::JsonObject& file, const char* key)
   return file.number(key, -INFINITY, INFINITY);
 }
 
-// Calls `read` on a file's JSON, and blames the file for whatever it lacks.
-template <class Read>
-void read_versioned(const fs::path& file, const Read& read) {
+// JSON has null for a NaN.
+Json state_to_json(const Progress& progress, const Optimizer& optimizer) {
+  const Progress::Best best = progress.best.value_or(Progress::Best{.eval_loss = NAN});
+  return {{"format_version", format_version},
+          {"step", progress.step},
+          {"position", progress.position},
+          {"skipped", progress.skipped},
+          {"first_loss", progress.first_loss.value_or(NAN)},
+          {"loss", progress.loss.value_or(NAN)},
+          {"first_eval_loss", progress.first_eval_loss.value_or(NAN)},
+          {"first_eval_step", progress.first_eval_step},
+          {"eval_loss", progress.eval_loss.value_or(NAN)},
+          {"best_eval_loss", best.eval_loss},
+          {"best_step", best.step},
+          {"best_is_extra", best.is_extra},
+          {"earlier_steps", progress.earlier_steps},
+          {"earlier_updates", progress.earlier_updates},
+          {"updates", optimizer.updates},
+          {"dynamic_scale", optimizer.scaler.dynamic},
+          {"loss_scale", optimizer.scaler.scale},
+          {"clean_steps", optimizer.scaler.clean_steps}};
+}
+
+}  // namespace
+
+void read_versioned(const fs::path& file,
+                    const std::function<void(const Json&, const detail::JsonObject&)>& read) {
   require_as_saved(file);
   const Json json = read_json(file);
   const detail::JsonObject fields(json, file.string());
@@ -53,22 +80,25 @@ void read_versioned(const fs::path& file, const Read& read) {
     read(json, fields);
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();  // "[json.exception.KIND] CAUSE"
-    refuse("{} is damaged: {}. Use another checkpoint.", file.string(),
+    refuse("{} is damaged: {}. Restore it from a copy, or use another checkpoint.", file.string(),
            cause.substr(cause.find(' ') + 1));
   }
 }
 
-}  // namespace
-
-void write_run_info(const fs::path& file, const RunInfo& info) {
-  write_json(file, {{"format_version", format_version},
-                    {"settings", settings_to_json(info.settings)},
-                    {"recipe", Recipe(info.settings.precision).spelled_out()},
-                    {"inputs", info.inputs},
-                    {"base_seed", info.base_seed},
-                    {"has_chats", info.has_chats},
-                    {"end_tokens", info.end_tokens},
-                    {"pass_tokens", info.pass_tokens}});
+Json run_info_to_json(const RunInfo& info, const fs::path& folder) {
+  Json json{{"format_version", format_version},
+            {"base_seed", info.base_seed},
+            {"settings", settings_to_json(info.settings)},
+            {"recipe", Recipe(info.settings.precision).spelled_out()},
+            {"from", text_to_json(info.from)},
+            {"inputs", info.inputs},
+            {"has_chats", info.has_chats},
+            {"end_tokens", info.end_tokens},
+            {"pass_tokens", info.pass_tokens}};
+  for (const fs::path& path : paths_of(info.settings)) RelativePaths::add(json, path, folder);
+  RelativePaths::add(json, info.from, folder);
+  add_version_and_machine(json, info.device);
+  return json;
 }
 
 std::string recipe_of_version_1(const std::string& recipe) {
@@ -92,13 +122,31 @@ RunInfo read_run_info(const fs::path& file) {
     if (json.at("format_version") == 1) {
       info.settings.layout_version = 1;
       info.settings.precision = recipe_of_version_1(info.settings.precision);
+      // A run on text had no use for a template, and stored none.
+      info.has_chats =
+          !info.settings.template_name.empty() && info.settings.template_name != "none";
       return;
     }
+    const RelativePaths moved(json, file.parent_path());
+    change_paths(info.settings, [&](const fs::path& path) { return moved.find(path); });
+    info.from = moved.find(text_from_json(json.value("from", Json(""))));
     info.has_chats = fields.flag("has_chats", false);
     json.at("end_tokens").get_to(info.end_tokens);
     info.pass_tokens = read_count(fields, "pass_tokens");
   });
   return info;
+}
+
+void write_together(const Group& world, const std::function<void()>& write) {
+  std::string failure;
+  try {
+    write();
+  } catch (const WriteError& error) {
+    failure = error.what();
+  }
+  for (const std::string& message : world.gather_text(failure)) {
+    if (!message.empty()) throw WriteError(message);
+  }
 }
 
 Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::move(folder)) {
@@ -108,6 +156,12 @@ Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::mov
                  read_loss(state, "loss"),     read_loss(state, "first_eval_loss"),
                  read_loss(state, "eval_loss")};
     updates_ = read_count(state, "updates");
+    progress_.first_eval_step = state.integer("first_eval_step", 0, progress_.step, 0);
+    progress_.earlier_steps = state.integer("earlier_steps", 0, progress_.step, 0);
+    progress_.earlier_updates = state.integer("earlier_updates", 0, updates_, 0);
+    if (const std::optional<double> best = read_loss(state, "best_eval_loss")) {
+      progress_.best = {read_count(state, "best_step"), *best, state.flag("best_is_extra", false)};
+    }
     scaler_ =
         LossScaler({json.at("dynamic_scale"), state.number("loss_scale", 0x1p-1074, INFINITY)});
     scaler_.clean_steps = read_count(state, "clean_steps");
@@ -125,29 +179,25 @@ void Checkpoint::save(const fs::path& folder, const RunInfo& info, const Progres
                    {{p, "", p->master}, {p, first_suffix, first}, {p, second_suffix, second}});
     if (p->remainder) tensors.push_back({p, remainder_suffix, p->remainder});
   }
+  const Mesh& mesh = shards.mesh();
   std::optional<OutputFolder> draft;
-  if (shards.mesh().leads()) draft.emplace(folder);
-  shards.mesh().world.barrier();
-  const Json index = detail::write_shards(OutputFolder::draft_of(folder), shards, tensors);
-  if (!draft) return;
-  const fs::path run = draft->path() / "run.json", state = draft->path() / "state.json";
-  write_run_info(run, info);
-  // JSON has null for a NaN.
-  write_json(state, {{"format_version", format_version},
-                     {"step", progress.step},
-                     {"position", progress.position},
-                     {"skipped", progress.skipped},
-                     {"first_loss", progress.first_loss.value_or(NAN)},
-                     {"loss", progress.loss.value_or(NAN)},
-                     {"first_eval_loss", progress.first_eval_loss.value_or(NAN)},
-                     {"eval_loss", progress.eval_loss.value_or(NAN)},
-                     {"updates", optimizer.updates},
-                     {"dynamic_scale", optimizer.scaler.dynamic},
-                     {"loss_scale", optimizer.scaler.scale},
-                     {"clean_steps", optimizer.scaler.clean_steps},
-                     {"shards", index}});
-  write_file(draft->path() / checksum_file, checksum_line(run) + checksum_line(state));
-  draft->commit();
+  write_together(mesh.world, [&] {
+    if (mesh.leads()) draft.emplace(folder, checkpoint_folder);
+  });
+  std::string checksum;
+  write_together(mesh.world, [&] {
+    checksum = detail::write_shard(OutputFolder::draft_of(folder), shards, tensors);
+  });
+  Json state = state_to_json(progress, optimizer);
+  state["shards"] = detail::index_of_shards(shards, tensors, mesh.world.gather_text(checksum));
+  write_together(mesh.world, [&] {
+    if (!draft) return;
+    const fs::path run_file = draft->path() / "run.json", state_file = draft->path() / "state.json";
+    write_json(run_file, run_info_to_json(info, folder));
+    write_json(state_file, state);
+    write_file(draft->path() / checksum_file, checksum_line(run_file) + checksum_line(state_file));
+    draft->commit();
+  });
 }
 
 void Checkpoint::supply_weights(Module& model) const {

@@ -1,8 +1,10 @@
-#include "train/export.h"
+#include "train/run/export.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "models/adapter.h"
+#include "train/run/outputs.h"
 
 namespace guardbit {
 
@@ -15,7 +17,7 @@ void adopt_end_tokens(const std::vector<int32_t>& ids, ModelSpec& spec, Tokenize
 }
 
 fs::path export_trained(const Assembly& a, const Shards& shards, const RunInfo& info,
-                        const fs::path& run) {
+                        const fs::path& run, bool is_finished) {
   const std::string& dtype = info.settings.dtype;
   const Whole master = [&](const Parameter& p) {
     const Tensor whole = shards.whole(p, p.master);
@@ -33,8 +35,12 @@ fs::path export_trained(const Assembly& a, const Shards& shards, const RunInfo& 
   Tokenizer tokenizer = a.tokenizer;
   adopt_end_tokens(info.end_tokens, spec, tokenizer);
   Provenance provenance = Provenance::of(info);
-  if (!a.lora || spec.has_weights()) provenance.base_seed.reset();
-  OutputFolder draft(folder);
+  provenance.is_unfinished = !is_finished;
+  if (!a.lora || a.is_pretrained) provenance.base_seed.reset();
+  if (a.lora) provenance.base_hash = info.inputs.at("model");
+  Json fields = provenance.json();
+  if (a.lora) RelativePaths::add(fields, spec.name, folder);
+  OutputFolder draft(folder, export_folder);
   if (a.lora) {
     save_adapter(*a.model, *a.lora, spec, draft.path(), master);
     tokenizer.save(draft.path());
@@ -42,7 +48,7 @@ fs::path export_trained(const Assembly& a, const Shards& shards, const RunInfo& 
   } else {
     save_model(*a.model, spec, tokenizer, draft.path(), master);
   }
-  provenance.write(draft.path());
+  Provenance::write(draft.path(), fields);
   draft.commit();
   return folder;
 }

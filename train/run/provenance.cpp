@@ -1,4 +1,4 @@
-#include "train/provenance.h"
+#include "train/run/provenance.h"
 
 #include <nlohmann/json.hpp>
 
@@ -20,7 +20,9 @@ void complete_version_1(Provenance& p, const fs::path& folder) {
     if (!fs::exists(folder / "adapter_config.json")) p.precision.clear();
     return;
   }
-  const Settings s = read_run_info(run).settings;
+  RunInfo info = read_run_info(run);
+  const Settings& s = info.settings;
+  if (own.filename() == "adapter") p.base_hash = info.inputs["model"];
   // "none" also stood for a run on text, which had no use for a template.
   if (p.continues_text && s.template_name != "none") p.template_name.clear();
   p.seq_len = s.seq_len;
@@ -40,6 +42,7 @@ std::optional<Provenance> Provenance::read(const fs::path& folder) {
   const detail::JsonObject file(json, (folder / file_name).string());
   const int64_t version = file.integer("format_version", 1, INT32_MAX, 1);
   if (version > format_version) file.reject("format_version", "Use a newer Guardbit.");
+  if (!json.contains("template") && version > 1) return {};
   Provenance p{.template_name = file.text("template", ""),
                .template_date = file.text("template_date", ""),
                .continues_text = file.flag("continues_text", false),
@@ -48,7 +51,14 @@ std::optional<Provenance> Provenance::read(const fs::path& folder) {
                .fits_rows = file.flag("fits_rows", false),
                .pass_tokens = file.integer("pass_tokens", 0, int64_t{1} << 50, 0),
                .layout_version = file.integer("layout_version", 1, format_version, version),
-               .tokenizer = file.text("tokenizer", "")};
+               .tokenizer = file.text("tokenizer", ""),
+               .base_hash = file.text("base_hash", ""),
+               .is_unfinished = file.flag("unfinished", false)};
+  try {
+    p.moved = RelativePaths(json, folder);
+  } catch (const Json::exception&) {
+    file.reject("relative_paths", "Each must be a path.");
+  }
   if (file.find("seq_len") != nullptr) p.seq_len = file.integer("seq_len", 1, 1 << 24);
   if (file.find("base_seed") != nullptr)
     p.base_seed = file.integer("base_seed", INT64_MIN, INT64_MAX);
@@ -56,9 +66,8 @@ std::optional<Provenance> Provenance::read(const fs::path& folder) {
   return p;
 }
 
-void Provenance::write(const fs::path& folder) const {
-  Json json{{"format_version", format_version},
-            {"template", template_name.empty() ? Json() : Json(template_name)},
+Json Provenance::json() const {
+  Json json{{"template", template_name.empty() ? Json() : Json(template_name)},
             {"continues_text", continues_text},
             {"precision", precision.empty() ? Json() : Json(precision)},
             {"columns", columns},
@@ -68,6 +77,14 @@ void Provenance::write(const fs::path& folder) const {
             {"layout_version", layout_version}};
   if (!template_date.empty()) json["template_date"] = template_date;
   if (base_seed) json["base_seed"] = *base_seed;
+  if (!base_hash.empty()) json["base_hash"] = base_hash;
+  if (is_unfinished) json["unfinished"] = true;
+  return json;
+}
+
+void Provenance::write(const fs::path& folder, const Json& fields) {
+  Json json{{"format_version", format_version}, {"version", GUARDBIT_VERSION}};
+  json.update(fields);
   write_json(folder / file_name, json);
 }
 

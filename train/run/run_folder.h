@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "train/checkpoint.h"
+#include "train/run/checkpoint.h"
+#include "train/run/outputs.h"
 #include "train/step.h"
 
 namespace guardbit {
@@ -23,6 +24,10 @@ struct Summary {
   int64_t cut_rows = 0, dropped_rows = 0;
   /// The file with the rows that `--eval-split` held out, if it did.
   fs::path held_out;
+  /// The held-out rows that are training rows too.
+  int64_t held_out_in_training = 0;
+  /// The description of the device.
+  std::string device;
 
   /// The text of summary.json.
   std::string json() const;
@@ -30,39 +35,30 @@ struct Summary {
 
 inline constexpr const char* held_out_file = "held_out.jsonl";
 
-/// The files and folders that a run with these settings reads.
-std::vector<fs::path> inputs_of(const Settings& settings, const fs::path& from);
-
 fs::path checkpoint_path(const fs::path& run, int64_t step);
 
+/// A run's checkpoints, by their steps.
+std::map<int64_t, fs::path> checkpoints_of(const fs::path& run);
 /// The checkpoint in a run's folder with the highest step.
 std::optional<fs::path> latest_checkpoint(const fs::path& run);
 
-/// Refuses a folder that holds a run, or files that a run would replace.
-void require_unused(const fs::path& run);
+/// Where a run's trained weights are: its export if it has finished, or else its latest checkpoint.
+fs::path weights_of_run(const fs::path& run);
 
-/// A run's folder, which no other process can open while this lives.
-class RunFolder {
+/// The lines of metrics.jsonl, in order.
+void for_each_metric(const fs::path& run, const std::function<void(const Json&)>& visit);
+
+/// The folder of a run that this process trains.
+class RunFolder : public LockedFolder {
  public:
-  explicit RunFolder(fs::path path);
-  ~RunFolder();
-  RunFolder(const RunFolder&) = delete;
-  RunFolder& operator=(const RunFolder&) = delete;
+  explicit RunFolder(fs::path path) : LockedFolder(std::move(path), run_folder) {}
 
-  const fs::path& path() const { return path_; }
-
-  /// Removes what an earlier run wrote, and nothing else. Refuses if one of `inputs` is among it.
-  void clear(const std::vector<fs::path>& inputs) const;
-  /// Writes run.json, cuts the metrics back to `step`, and removes half-written checkpoints.
-  void begin(const RunInfo& info, int64_t step) const;
+  /// Writes run.json, and cuts the metrics back to `step`.
+  void begin(const RunInfo& info, int64_t step);
   void append(const StepRecord& record) const;
-  /// Removes all but the newest `keep` checkpoints; none, if that is 0.
-  void prune(int64_t keep) const;
+  /// Removes all but the best checkpoint and the newest `keep`; none, if that is 0.
+  void prune(int64_t keep, const std::optional<Progress::Best>& best);
   void finish(const Summary& summary) const;
-
- private:
-  fs::path path_;
-  int lock_;
 };
 
 }  // namespace guardbit

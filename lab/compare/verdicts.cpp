@@ -7,7 +7,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "lab/compare.h"
+#include "lab/compare/compare.h"
 
 namespace guardbit {
 namespace {
@@ -141,7 +141,8 @@ Comparison summarise(std::vector<ComparedRun> runs, size_t recipes, bool held_ou
       }
       losses.push_back(*loss_of(i));
       if (loss_of(i - r)) differences.push_back(*loss_of(i) - *loss_of(i - r));
-      speeds.push_back(c.runs[i].tokens_per_second);
+      // A run that was resumed at its last step has no speed.
+      if (c.runs[i].tokens_per_second > 0) speeds.push_back(c.runs[i].tokens_per_second);
       row.peak_memory_bytes = std::max(row.peak_memory_bytes, c.runs[i].peak_memory_bytes);
     }
     row.skipped_steps = mean_of(skips);

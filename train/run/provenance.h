@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "train/checkpoint.h"
+#include "train/run/checkpoint.h"
+#include "train/run/paths.h"
 
 namespace guardbit {
 
@@ -25,11 +26,19 @@ struct Provenance {
   /// tokenizer with an adapter, and named it instead.
   std::optional<int64_t> base_seed;
   std::string tokenizer;
+  /// For an adapter: the hash of its base's files, and the way from the adapter to a local base.
+  std::string base_hash;
+  RelativePaths moved;
+  /// Whether a run that could write no more left it before the last step.
+  bool is_unfinished = false;
 
   static Provenance of(const RunInfo& run);
-  /// Nothing for a folder that Guardbit did not write.
+  /// Nothing for weights that Guardbit did not train.
   static std::optional<Provenance> read(const fs::path& folder);
-  void write(const fs::path& folder) const;
+  Json json() const;
+  /// Writes guardbit.json with these fields, which may be none, and the format's and Guardbit's
+  /// versions.
+  static void write(const fs::path& folder, const Json& fields);
 };
 
 }  // namespace guardbit

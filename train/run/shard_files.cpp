@@ -1,4 +1,4 @@
-#include "train/shard_files.h"
+#include "train/run/shard_files.h"
 
 #include <climits>
 #include <nlohmann/json.hpp>
@@ -19,25 +19,32 @@ fs::path file_of(const fs::path& folder, int64_t rank) {
 
 }  // namespace
 
-Json write_shards(const fs::path& folder, const Shards& shards,
-                  std::span<const NamedShard> tensors) {
+std::string write_shard(const fs::path& folder, const Shards& shards,
+                        std::span<const NamedShard> tensors) {
   const Mesh& mesh = shards.mesh();
-  Json index{{"fsdp", mesh.data.size()}, {"tp", mesh.tensor.size()}};
   std::vector<TensorEntry> entries;
+  for (const auto& [p, suffix, shard] : tensors) {
+    // Of a tensor that is not cut, every tensor-parallel rank has the same copy.
+    if (shard.count() == 0 || mesh.tensor.rank() >= shards.placement(*p).cut.parts) continue;
+    entries.push_back({p->name + std::string(suffix), shard.shape(), shard.format(),
+                       [shard = shard] { return shard; }});
+  }
+  const fs::path file = file_of(folder, mesh.world.rank());
+  write_safetensors(file, entries);
+  return hash_file(file);
+}
+
+Json index_of_shards(const Shards& shards, std::span<const NamedShard> tensors,
+                     const std::vector<std::string>& checksums) {
+  Json index{{"fsdp", shards.mesh().data.size()}, {"tp", shards.mesh().tensor.size()}};
   for (const auto& [p, suffix, shard] : tensors) {
     const Placement& place = shards.placement(*p);
     const Cut& cut = place.cut;
     index["tensors"][p->name] = {{"shape", cut.whole},     {"axis", cut.axis},
                                  {"parts", cut.parts},     {"fused", cut.fused},
                                  {"offset", place.offset}, {"chunk", shards.chunk(*p)}};
-    // Of a tensor that is not cut, every tensor-parallel rank has the same copy.
-    if (shard.count() == 0 || mesh.tensor.rank() >= cut.parts) continue;
-    entries.push_back({p->name + std::string(suffix), shard.shape(), shard.format(),
-                       [shard = shard] { return shard; }});
   }
-  const fs::path file = file_of(folder, mesh.world.rank());
-  write_safetensors(file, entries);
-  index["checksums"] = mesh.world.gather_text(hash_file(file));
+  index["checksums"] = checksums;
   return index;
 }
 

@@ -11,11 +11,13 @@ namespace guardbit {
 
 struct CompareRequest {
   /// What every run shares. Its `precision` is ignored, and its `seed` is the first. `out` gets
-  /// compare.json, report.html and a run folder `recipe-R/seed-S` for each run.
+  /// compare.json, report.html and a run folder `recipe-R/seed-S` for each run. With `resume`,
+  /// the runs that had ended are kept.
   TrainRequest train;
   /// The first is the one that the others are measured against.
   std::vector<std::string> recipes;
-  int64_t seeds = 3;
+  /// By default 3, or as many as the comparison that is resumed has.
+  std::optional<int64_t> seeds;
 };
 
 /// One recipe with one seed.
@@ -33,6 +35,10 @@ struct ComparedRun {
   /// Measured on the CPU; on a card, what `plan` expects.
   int64_t peak_memory_bytes = 0;
   std::string fingerprint;
+
+  /// As compare.json has it, for a comparison in the folder `out`.
+  Json json(const fs::path& out) const;
+  static ComparedRun from_json(const Json& json, const fs::path& out);
 };
 
 /// One recipe over all seeds: a row of the table.
@@ -61,6 +67,10 @@ struct Comparison {
   std::vector<ComparedRecipe> recipes;
   /// Seed by seed, each in the order of the recipes.
   std::vector<ComparedRun> runs;
+  /// Whether it was stopped. The rest is then of the runs that had ended, and may be empty.
+  bool is_stopped = false;
+  /// The description of the device.
+  std::string device;
 
   /// The text of compare.json.
   std::string json() const;
@@ -68,9 +78,10 @@ struct Comparison {
 
 /// All are optional.
 struct CompareCallbacks {
-  /// Before a run, when only its recipe, seed and folder are set; and after it.
-  std::function<void(const ComparedRun&)> on_begin, on_end;
-  /// For each run. If `should_stop` ends one, the comparison fails.
+  /// Before a run, when only its recipe, seed and folder are set. It is run `number` of `count`.
+  std::function<void(const ComparedRun&, int64_t number, int64_t count)> on_begin;
+  std::function<void(const ComparedRun&)> on_end;
+  /// For each run. `should_stop` stops the comparison too.
   TrainCallbacks train;
 };
 

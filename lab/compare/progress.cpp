@@ -1,0 +1,91 @@
+#include "lab/compare/progress.h"
+
+#include <nlohmann/json.hpp>
+
+#include "engine/error.h"
+#include "models/json_object.h"
+#include "train/run/paths.h"
+
+namespace guardbit {
+namespace {
+
+constexpr std::string_view file_name = "progress.json";
+
+std::optional<double> optional_number(const Json& json) {
+  return json.is_null() ? std::nullopt : std::optional(json.get<double>());
+}
+
+}  // namespace
+
+// A NaN is written as null.
+Json ComparedRun::json(const fs::path& out) const {
+  return {{"recipe", recipe},
+          {"seed", seed},
+          {"folder", folder.lexically_relative(out).string()},
+          {"diverged", !failure.empty()},
+          {"failure", failure.empty() ? Json() : Json(failure)},
+          {"steps", steps},
+          {"skipped_steps", skipped_steps},
+          {"loss", loss.value_or(NAN)},
+          {"eval_loss", eval_loss.value_or(NAN)},
+          {"tokens_per_second", tokens_per_second},
+          {"peak_memory_bytes", peak_memory_bytes},
+          {"fingerprint", fingerprint}};
+}
+
+ComparedRun ComparedRun::from_json(const Json& json, const fs::path& out) {
+  const detail::JsonObject run(json, (out / file_name).string());
+  return {.recipe = run.text("recipe"),
+          .seed = run.integer("seed", INT64_MIN, INT64_MAX),
+          .folder = out / run.text("folder"),
+          .failure = run.text("failure", ""),
+          .steps = run.integer("steps", 0, INT64_MAX),
+          .skipped_steps = run.integer("skipped_steps", 0, INT64_MAX),
+          .loss = optional_number(json.at("loss")),
+          .eval_loss = optional_number(json.at("eval_loss")),
+          .tokens_per_second = run.number("tokens_per_second", 0, INFINITY),
+          .peak_memory_bytes = run.integer("peak_memory_bytes", 0, INT64_MAX),
+          .fingerprint = run.text("fingerprint")};
+}
+
+namespace detail {
+
+CompareProgress CompareProgress::read(const fs::path& out) {
+  if (!comparison_folder.describes(out) || !fs::exists(out / file_name)) {
+    refuse("--resume: {} holds no comparison to carry on. Give the --out of one.", out.string());
+  }
+  CompareProgress progress{{{.out = out}}};
+  read_versioned(out / file_name, [&](const Json& json, const JsonObject& fields) {
+    const RelativePaths moved(json, out);
+    TrainRequest& train = progress.request.train;
+    train.settings = settings_from_json(json.at("settings"));
+    change_paths(train.settings, [&](const fs::path& path) { return moved.find(path); });
+    train.given = fields.texts("given");
+    train.from = moved.find(text_from_json(json.at("from")));
+    json.at("inputs").get_to(train.pinned);
+    progress.request.recipes = fields.texts("recipes");
+    progress.request.seeds = fields.integer("seeds", 1, INT32_MAX);
+    for (const Json& run : json.at("runs"))
+      progress.runs.push_back(ComparedRun::from_json(run, out));
+  });
+  return progress;
+}
+
+void CompareProgress::write() const {
+  const TrainRequest& train = request.train;
+  Json json{{"format_version", format_version},
+            {"recipes", request.recipes},
+            {"seeds", *request.seeds},
+            {"settings", settings_to_json(train.settings)},
+            {"given", train.given},
+            {"from", text_to_json(train.from)},
+            {"inputs", train.pinned},
+            {"runs", Json::array()}};
+  for (const ComparedRun& run : runs) json["runs"].push_back(run.json(train.out));
+  for (const fs::path& path : paths_of(train.settings)) RelativePaths::add(json, path, train.out);
+  RelativePaths::add(json, train.from, train.out);
+  write_json(train.out / file_name, json);
+}
+
+}  // namespace detail
+}  // namespace guardbit
