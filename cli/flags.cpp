@@ -105,6 +105,10 @@ CLI::Option* bind(CLI::App& app, const std::string& name, T& value) {
     return app.add_option(name, value)->delimiter(',');
   } else if constexpr (std::is_same_v<T, int64_t> || std::is_same_v<T, std::optional<int64_t>>) {
     return app.add_option(name, value)->take_last()->transform(CLI::Validator(as_decimal, ""));
+  } else if constexpr (std::is_same_v<T, double> || std::is_same_v<T, std::optional<double>>) {
+    // A shell variable that was never set must not pass for zero, or for the default.
+    const auto is_there = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
+    return app.add_option(name, value)->take_last()->check(is_there);
   } else {
     // The last wins, so that a flag can be changed by adding it to the end of a command.
     return app.add_option(name, value)->take_last();

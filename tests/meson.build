@@ -24,6 +24,13 @@ subdir('cuda')
 subdir('dist')
 subdir('fuzz')
 
+executable(
+  'replay',
+  ['peers/replay.cpp', '../python/ops.cpp'],
+  dependencies: guardbit,
+  override_options: test_options,
+)
+
 foreach name, suite : suites
   runner = executable('test_' + name, suite, dependencies: testing, override_options: test_options)
   test(name, runner, timeout: 1200)

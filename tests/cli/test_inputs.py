@@ -211,6 +211,8 @@ class Typing(ProgramTest):
         self.assertEqual(resumed["fingerprint"], unclipped["fingerprint"])
         for number in ("0x10", "1.5", "9" * 20, "1e3", "1_000"):
             self.refused(f"train {TEXT} --seed {number}", "--seed", "whole number")
+        for flag in ("--lr", "--clip", "--steps"):
+            self.refused(f"train {TEXT} {flag}", flag, launcher=["sh", "-c", '"$@" ""', "sh"])
 
     def test_a_name_that_is_not_utf8_can_be_resumed(self):
         name = os.fsdecode(b"caf\xe9")

@@ -74,6 +74,12 @@ class Releases(ProgramTest):
                     self.assertAlmostEqual(loss, saved["eval_loss"], delta=1e-5)
                     ask = f"generate --{kind} {run} --prompt Hi --max-tokens 4 --precision fp32"
                     self.assertEqual(self.result(ask)["ids"], answer["ids"])
+                    early = f"{run}/checkpoints/step-{self.checkpoints(run)[0]}"
+                    show = f"eval --data held.jsonl --show 9 --{kind}"
+                    rows = [
+                        self.call(f"{show} {name}")[0].split("loss ")[0] for name in (run, early)
+                    ]
+                    self.assertEqual(*rows)
 
                     self.result(f"train --resume --out {run}")
                     for now, then in zip(self.metrics(run), steps, strict=True):

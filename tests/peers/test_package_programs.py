@@ -1,11 +1,14 @@
 """Random programs of the documented ops, beside PyTorch, forward and backward.
 
-In fp64 the whole program is compared. In a narrower format each op is, on the inputs that it
-really got, so that the bound is that of one rounding.
+In fp64 the whole program is compared, from Python and from C++. In a narrower format each op is,
+on the inputs that it really got, so that the bound is that of one rounding.
 """
 
+import json
 import math
 import random
+import subprocess
+from types import SimpleNamespace
 
 import guardbit as gb
 import numpy as np
@@ -50,7 +53,8 @@ def update(lib, x, y, method, recorded):
 class Program:
     """Draws one op at a time, as a function of the library and a list of shapes for new inputs."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, has_no_grad=True):
+        self.has_no_grad = has_no_grad
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
 
     def size(self):
@@ -74,7 +78,7 @@ class Program:
         total = choice(["__add__", "__sub__", "__mul__", "__radd__", "__rsub__", "__rmul__"])
         number, listed = self.values([]).item(), self.values(shape[-1:]).round(0).tolist()
         unary, function = choice(["relu", "sigmoid", "tanh", "__neg__"]), choice(["gelu", "silu"])
-        in_place, recorded = choice(["__iadd__", "__isub__"]), choice([True, False])
+        in_place, recorded = choice(["__iadd__", "__isub__"]), choice([True, not self.has_no_grad])
 
         def as_operand(lib):
             return listed if lib is gb else torch.tensor(listed, dtype=torch.float64)
@@ -145,35 +149,77 @@ def twins(arrays, dtype):
     return ours, [torch.tensor(x.numpy(), dtype=torch.float64, requires_grad=True) for x in ours]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_whole_program_in_fp64(seed):
-    for program in map(Program, range(100 * seed, 100 * seed + 100)):
-        arrays, steps = [program.values(program.shape())], []
+def draw_whole(program):
+    """Six ops, as a function that gives one number; and the values of its inputs."""
+    arrays, steps = [program.values(program.shape())], []
 
-        def whole(lib, *inputs, steps=steps):
-            made = [inputs[0]]
-            for op, source, own in steps:
-                made.append(op(lib, made[source], *(inputs[i] for i in own)))
-            # Every result counts, so that most tensors are used more than once.
-            return sum((x.tanh().sum() for x in made[1:]), made[0].sum()), made
+    def results(lib, *inputs):
+        made = [inputs[0]]
+        for op, source, own in steps:
+            made.append(op(lib, made[source], *(inputs[i] for i in own)))
+        return made
 
-        for _ in range(6):
-            made = whole(Torch, *twins(arrays, "fp64")[1])[1]
-            source = program.random.choice(
-                [i for i, x in enumerate(made) if not i or x.numel() < 5000]
-            )
-            op, shapes, *_ = program.op(list(made[source].shape))
-            steps.append((op, source, range(len(arrays), len(arrays) + len(shapes))))
-            arrays += map(program.values, shapes)
+    def total(lib, *inputs):
+        # Every result counts, so that most tensors are used more than once.
+        return sum(x.tanh().sum() for x in results(lib, *inputs))
 
-        def total(lib, *inputs):
-            return whole(lib, *inputs)[0]
+    for _ in range(6):
+        made = results(Torch, *twins(arrays, "fp64")[1])
+        source = program.random.choice([i for i, x in enumerate(made) if not i or x.numel() < 5000])
+        op, shapes, *_ = program.op(list(made[source].shape))
+        steps.append((op, source, range(len(arrays), len(arrays) + len(shapes))))
+        arrays += map(program.values, shapes)
+    return total, arrays
 
-        ours, theirs = twins(arrays, "fp64")
-        expected = run(Torch, total, theirs, np.ones(()))
-        # Half of fp64's digits are left to what six ops in a row make of each other's roundings.
-        for got, exact in zip(run(gb, total, ours, np.ones(())), expected, strict=True):
-            np.testing.assert_allclose(got, exact, rtol=2**-26, atol=2**-26, strict=True)
+
+def check_whole(results, total, arrays):
+    expected = run(Torch, total, twins(arrays, "fp64")[1], np.ones(()))
+    # Half of fp64's digits are left to what six ops in a row make of each other's roundings.
+    for got, exact in zip(results, expected, strict=True):
+        np.testing.assert_allclose(
+            np.ravel(got), exact.ravel(), rtol=2**-26, atol=2**-26, strict=True
+        )
+
+
+def test_a_whole_program_in_python():
+    for seed in range(1000):
+        total, arrays = draw_whole(Program(seed))
+        check_whole(run(gb, total, twins(arrays, "fp64")[0], np.ones(())), total, arrays)
+
+
+def trace(total, arrays, monkeypatch):
+    """The engine's ops that a program comes to, as replay.cpp takes them."""
+    steps, made, real_step = [], [], gb._engine.Step
+
+    def place_of(values, is_watched=False):
+        if not any(values is x for x in made):
+            numbers = np.asarray(values.to("fp64").export()).ravel().tolist()
+            steps.append({"values": numbers, "shape": values.shape, "is_watched": is_watched})
+            made.append(values)
+        return next(place for place, x in enumerate(made) if x is values)
+
+    def step(op, inputs, wanted, number, integers, format, *rest):
+        result = real_step(op, inputs, wanted, number, integers, format, *rest).result
+        places = list(map(place_of, inputs))
+        steps.append(dict(op=op, inputs=places, number=number, integers=integers, format=format))
+        made.append(result)
+        return SimpleNamespace(result=result)
+
+    inputs = twins(arrays, "fp64")[0]
+    for x in inputs:
+        place_of(x._values, is_watched=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(gb._engine, "Step", step)
+        return {"result": place_of(total(gb, *inputs)._values), "steps": steps}
+
+
+def test_a_whole_program_on_one_tape_in_cpp(guardbit, monkeypatch):
+    programs = [draw_whole(Program(seed, has_no_grad=False)) for seed in range(1000, 1500)]
+    lines = [json.dumps(trace(*program, monkeypatch)) for program in programs]
+    replay = guardbit.program.parent / "tests" / "replay"
+    answers = subprocess.check_output(replay, input="\n".join(lines), text=True).splitlines()
+    for answer, program in zip(answers, programs, strict=True):
+        check_whole(json.loads(answer), *program)
 
 
 @pytest.mark.parametrize("dtype", FORMATS)

@@ -48,7 +48,7 @@ constexpr const char* inner_draft = "guardbit.partial";
 constexpr std::string_view draft_ending = "@(.guardbit|.+([0-9])).partial";
 
 std::string start_of(const fs::path& file) {
-  std::string text(size_t{1} << 20, '\0');
+  std::string text(size_t{1} << 17, '\0');
   if (std::error_code absent; !fs::is_regular_file(file, absent)) return {};
   text.resize(std::ifstream(file).read(text.data(), std::ssize(text)).gcount());
   return text;
@@ -222,6 +222,7 @@ void require_room(const fs::path& path, double bytes, std::string_view advice) {
 
 std::unique_ptr<OutputFile> open_output(const fs::path& path, const OutputRules& rules,
                                         const std::function<bool(std::string_view)>& is_own) {
+  if (path.empty()) refuse("the name of the file to write is empty.");
   Identities inputs;
   for (const fs::path& input : rules.inputs) inputs.add(input);
   for (const fs::path& written : {path, OutputFile::draft_of(path)}) {

@@ -118,9 +118,10 @@ void RunFolder::append(const StepRecord& r) const {
 
 void RunFolder::prune(int64_t keep, const std::optional<Progress::Best>& best) {
   restore_permissions();
+  if (keep == 0) return;
   auto found = checkpoints_of(path());
   if (best && best->is_extra) found.erase(best->step);
-  while (keep > 0 && std::ssize(found) > keep) {
+  while (std::ssize(found) > keep) {
     const auto old = found.extract(found.begin());
     if (!best || old.key() != best->step) remove_output(old.mapped(), checkpoint_folder);
   }
