@@ -23,6 +23,7 @@ dependencies:
   - xxhash
   - libiconv
   - libarchive
+  - libboost-headers
   - openmpi
   - catch2=2
   - benchmark

@@ -43,6 +43,7 @@ if not get_option('engine_only')
     dependency('iconv'),
     dependency('libarchive'),
     dependency('zlib'),
+    dependency('boost', include_type: 'system'),
   ]
 endif
 

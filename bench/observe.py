@@ -31,15 +31,17 @@ def main() -> None:
         data, out = Path(folder, "text.txt"), Path(folder, "run")
         data.write_text("".join(random.Random(0).choices("abcdefgh ", k=1 << 14)))
         flags = [f"--model={args.config}", f"--data={data}", f"--precision={args.precision}"]
-        flags += ["--seq-len=256", "--threads=2"]
+        flags += ["--threads=2"]
 
-        start = time.monotonic()
-        found = json.loads(output_of([args.guardbit, "diagnose", *flags, "--batch=1", "--json"]))
-        memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-        print(
-            f"diagnose, every weight, 256 tokens: {time.monotonic() - start:.0f} s, "
-            f"{memory / 1e9:.1f} GB, {found['passes']} passes"
-        )
+        # The second has a tolerance that the recipe misses, so that it has to search.
+        for more in ([], ["--tolerance=0.005"]):
+            start = time.monotonic()
+            found = json.loads(output_of([args.guardbit, "diagnose", *flags, *more, "--json"]))
+            memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+            name, seconds = " ".join(more) or "with its defaults", time.monotonic() - start
+            print(f"diagnose {name}: {seconds:.0f} s, {memory / 1e9:.1f} GB")
+            print(f"  {found['passes']} passes of {found['tokens']} tokens. {found['finding']}")
+        flags += ["--seq-len=256"]
 
         # Observed and plain steps take turns in one run, so that the machine's drift hits both.
         train = [args.guardbit, "train", *flags]

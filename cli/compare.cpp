@@ -45,6 +45,7 @@ void print_table(const Comparison& c) {
   const auto line = [&](auto&&... cells) {
     fmt::print("{1:{0}}  {2:>13}  {3:>22}  {4:>8}  {5:>8}  {6:>7}  {7}\n", width, cells...);
   };
+  fmt::print("{}\n\n", c.finding[0]);
   line("recipe", c.held_out ? "held-out loss" : "training loss", "difference (95%)", "tokens/s",
        "memory", "skipped", "verdict");
   for (const ComparedRecipe& row : c.recipes) {
@@ -55,7 +56,7 @@ void print_table(const Comparison& c) {
          fmt::format("{:g}", std::round(10 * row.skipped_steps) / 10), row.verdict);
   }
   fmt::print("\n");
-  for (const std::string& sentence : c.finding) fmt::print("{}\n", sentence);
+  for (size_t i = 1; i < c.finding.size(); ++i) fmt::print("{}\n", c.finding[i]);
   fmt::print("\nThe report is {}\n", (c.folder / "report.html").string());
 }
 
@@ -63,7 +64,7 @@ void print_table(const Comparison& c) {
 
 int compare_command(Options& o) {
   if (o.out.empty() && o.resume) refuse("--resume needs the --out of the comparison to carry on.");
-  CompareRequest request{o, split_recipes(o.recipes), o.seeds};
+  CompareRequest request{o, split_recipes(o.recipes), o.seeds, o.margin};
   const Settings asked = settings_of(request);
   const std::optional<Member> member = join_or_launch(o, asked);
   if (!member) return 0;

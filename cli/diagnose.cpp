@@ -1,6 +1,6 @@
 // The command diagnose.
 
-#include "lab/diagnose.h"
+#include "lab/diagnose/diagnose.h"
 
 #include "cli/console.h"
 #include "cli/options.h"
@@ -14,16 +14,20 @@ int diagnose_command(Options& o) {
            o.out.string());
   }
   std::optional<LockedFolder> folder;
-  std::optional<RemovedAtSignal> litter;
+  Stopping stopping;
   const auto open_folder = [&](const std::vector<fs::path>& inputs) {
+    stopping.listen();
     if (o.out.empty()) return;
-    if (!fs::exists(o.out)) litter.emplace(std::vector{o.out});
     folder.emplace(o.out, diagnosis_folder);
     check_output(o.out, diagnosis_folder, {inputs, o.overwrite});
     constexpr double usual_bytes = 1e6;
     require_room(o.out, usual_bytes);
   };
-  DiagnoseRequest request{.run = o, .on_progress = show_status, .on_start = open_folder};
+  DiagnoseRequest request{.run = o,
+                          .batches = o.batches,
+                          .should_stop = [&] { return stopping.is_asked(); },
+                          .on_progress = show_status,
+                          .on_start = open_folder};
   if (o.has("reference")) request.reference = o.reference;
   if (o.has("tolerance")) request.tolerance = o.tolerance;
   if (o.show != 0) show_rows(o, settings_of(request), Purpose::training);
@@ -35,6 +39,10 @@ int diagnose_command(Options& o) {
   }
   fmt::print("{}", o.json ? diagnosis.json() : diagnosis.text());
   if (folder) say(fmt::format("The report is {}", (o.out / "report.html").string()));
+  if (diagnosis.is_stopped) {
+    flush_results();
+    fail("stopped early, with what had been found so far.");
+  }
   return 0;
 }
 

@@ -58,6 +58,8 @@ constexpr Flag flags[] = {
   {"Numbers", "round", "X...", "Show what each number rounds to, and its bits"},
   {"Machine", "precision", "RECIPE", "PRESET{,[GLOB:]role=value}, such as fp16-mixed,frozen=int8 [the run's, else bf16-mixed]"},
   {"Machine", "seed", "N", "For fresh weights, shuffling, dropout and sampling [0]"},
+  {"Machine", "rounding-seed", "N", "For stochastic rounding alone: the weights, data order and dropout stay [0]"},
+  {"Machine", "batches", "N", "Batches to measure: half choose the cure, and the rest confirm it [4; 3 for a large model]"},
   {"Machine", "seeds", "N", "Runs of each recipe, with seeds from --seed up [3]"},
   {"Machine", "device", "NAME", "cpu, cuda or cuda:N [cpu]"},
   {"Machine", "threads", "N", "CPU threads for each rank; the results do not depend on it [all, shared out]"},
@@ -75,6 +77,7 @@ constexpr Flag flags[] = {
   {"Output", "from", "DIR", "Branch from a checkpoint into a new run; the recipe may change"},
   {"Output", "reference", "RECIPE", "The recipe to measure against; eval adds the KL divergence [for diagnose, fp64]"},
   {"Output", "tolerance", "X", "The largest healthy relative error of the gradient [by preset; 0.1 for bf16]"},
+  {"Output", "margin", "X", "Call a recipe equivalent if its loss is shown to lie within X of the first's"},
   {"Output", "logprobs", "FILE", "Save each counted token's log-probability, one a line"},
   {"Output", "dtype", "FORMAT", "Of the saved weights: fp32, bf16, fp16 or fp64 [as trained; for merge, fp32]"},
   {"Output", "filter", "TEXT", "Run only the checks with this in their name"},
@@ -124,7 +127,7 @@ CLI::Option* bind_flag(CLI::App& app, std::string_view name, Options& o) {
                       field.member);
   }
   const std::map<std::string_view, std::variant<std::string*, fs::path*, bool*, int64_t*, double*,
-                                                std::optional<int64_t>*>>
+                                                std::optional<int64_t>*, std::optional<double>*>>
       others{{"out", &o.out},
              {"overwrite", &o.overwrite},
              {"resume", &o.resume},
@@ -144,6 +147,8 @@ CLI::Option* bind_flag(CLI::App& app, std::string_view name, Options& o) {
              {"temperature", &o.temperature},
              {"card-memory", &o.card_memory},
              {"seeds", &o.seeds},
+             {"batches", &o.batches},
+             {"margin", &o.margin},
              {"filter", &o.filter}};
   return std::visit([&](auto* value) { return bind(app, flag, *value); }, others.at(name));
 }
@@ -260,8 +265,8 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
   options.arguments.assign(argv, argv + argc);
   std::vector<std::string_view> wanted = split(command.flags, ' ');
   if (name == "plan") wanted.emplace_back("card-memory");
-  if (name == "diagnose") wanted.insert(wanted.end(), {"reference", "tolerance"});
-  if (name == "compare") wanted.emplace_back("seeds");
+  if (name == "diagnose") wanted.insert(wanted.end(), {"reference", "tolerance", "batches"});
+  if (name == "compare") wanted.insert(wanted.end(), {"seeds", "margin"});
   if (name == "lesson") app.add_option("NAME", options.lesson, "With none, they are listed");
   std::vector<std::string> own;
   for (const Flag& flag : flags) {

@@ -18,7 +18,7 @@ constexpr std::string_view training_flags =
     "model tokenizer adapter data eval-data eval-split eval-every encoding columns template "
     "template-date seq-len show no-shuffle batch micro-batch steps epochs lr min-lr schedule "
     "warmup "
-    "betas eps weight-decay clip seed lora-rank lora-alpha lora-targets lora-dropout "
+    "betas eps weight-decay clip seed rounding-seed lora-rank lora-alpha lora-targets lora-dropout "
     "modules-to-save precision device threads fsdp tp timeout recompute observe out overwrite "
     "save-every keep dtype resume from profile json";
 

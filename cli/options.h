@@ -25,7 +25,8 @@ struct Options : TrainRequest {
   std::vector<std::string> formats, numbers;
   /// `compare` takes several recipes.
   std::vector<std::string> recipes;
-  std::optional<int64_t> seeds;
+  std::optional<int64_t> seeds, batches;
+  std::optional<double> margin;
   std::string lesson;
   /// In GB.
   double card_memory = 0;

@@ -59,7 +59,7 @@ def main() -> None:
     print("Tuning it with LoRA to say where an animal is, and then stop,")
     print(f"under {len(RECIPES)} recipes with 3 seeds each ...\n", flush=True)
     flags = "--data requests.jsonl --eval-data held-out.jsonl --template none --lora-rank 8"
-    flags += " --steps 40 --batch 6 --lr 2e-3 --observe 20 --out compare --precision"
+    flags += " --steps 40 --batch 6 --lr 2e-3 --observe 20 --margin 0.02 --out compare --precision"
     table = guardbit(program, folder, f"compare --model base {flags}", *RECIPES)
     print(textwrap.indent(table.rpartition("\n\n")[0], "  "))
 

@@ -138,6 +138,41 @@ bool BadValueWatch::see(const Event& event, int64_t micro_batch) {
   return true;
 }
 
+std::optional<NonFinite> BadValueWatch::near_limit(const Event& event, int64_t micro_batch) const {
+  if (event.pass != Pass::forward || is_view(event)) return {};
+  const Call& call = event.call;
+  std::optional<NonFinite> found;
+  const auto check = [&](std::string_view what, std::string_view role, const Format& format,
+                         const auto& measure) {
+    if (found || !has_short_range(format)) return;
+    const double size = measure(), limit = largest_finite(format);
+    if (size <= limit / 2) return;
+    found = {std::string(event.scope),
+             std::string(event.op.name),
+             "forward",
+             std::string(role),
+             std::string(format.name),
+             size,
+             limit};
+    found->finding = fmt::format("{} reached {}, over half of the {} that {} holds.", what,
+                                 magnitude(size), magnitude(limit), format.name);
+  };
+  const Tensor& result = event.results[0];
+  check("Its result", role_of(result.format(), event), result.format(),
+        [&] { return peak(result); });
+  if (event.op.name == "attention") {
+    check("A score q.k", "scores", call.formats.scores,
+          [&] { return largest_score(call, batches_[micro_batch], model_.config().head_size); });
+  }
+  if (is_head(event))
+    check("A logit", "logits", call.formats.logits, [&] { return largest_logit(call); });
+  if (event.op.name == "linear" && call.formats.matmul.forward_input != call.inputs[0].format()) {
+    check("Its input", "matmul", call.formats.matmul.forward_input,
+          [&] { return peak(call.inputs[0]); });
+  }
+  return found;
+}
+
 NonFinite BadValueWatch::explain(const Event& event, size_t result) const {
   const Call& call = event.call;
   const Formats& f = call.formats;

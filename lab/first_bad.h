@@ -14,6 +14,8 @@ class BadValueWatch {
 
   /// Returns whether the step has gone bad by now.
   bool see(const Event& event, int64_t micro_batch);
+  /// For a forward op that `see` has passed: a value of it that is over half its format's limit.
+  std::optional<NonFinite> near_limit(const Event& event, int64_t micro_batch) const;
   /// After a whole backward pass: looks at the parameters' summed gradients.
   void see_gradients();
 

@@ -1,12 +1,10 @@
-// The JSON of telemetry and of a diagnosis, and reading it back from a run's folder.
+// The JSON of telemetry, and reading it back from a run's folder.
 
 #include <algorithm>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "lab/diagnose.h"
 #include "lab/records.h"
-#include "train/run/machine.h"
 
 namespace guardbit {
 namespace {
@@ -86,75 +84,6 @@ void from_json(const Json& j, NonFinite& v) {
        .step = j.at("step"),
        .loss_scale = j.at("loss_scale"),
        .finding = j.at("finding")};
-}
-
-std::string Diagnosis::json() const {
-  Json all{{"finding", finding},
-           {"healthy", healthy},
-           {"first_nonfinite", first_nonfinite ? Json(*first_nonfinite) : Json()},
-           {"gradient_error", gradient_error},
-           {"tolerance", tolerance},
-           {"sites", Json::array()},
-           {"fix", fix ? Json(*fix) : Json()},
-           {"cure", nullptr},
-           {"typical_error", typical_error},
-           {"typical_tolerance", typical_tolerance},
-           {"bias", bias.value_or(NAN)},
-           {"noise", noise.value_or(NAN)},
-           {"reduction_error", reduction_error},
-           {"update",
-            {{"error", update.error}, {"tolerance", update.tolerance}, {"erased", update.erased}}},
-           {"pytorch", Json::array()},
-           {"not_modelled", not_modelled},
-           {"model", model},
-           {"recipe", recipe},
-           {"reference", reference},
-           {"step", step},
-           {"rows", rows},
-           {"tokens", tokens},
-           {"loss", loss},
-           {"reference_loss", reference_loss},
-           {"loss_scale", loss_scale},
-           {"passes", passes},
-           {"seconds", seconds},
-           {"map", Json::array()},
-           {"tensors", tensors}};
-  add_version_and_machine(all, device);
-  for (const Site& s : sites) {
-    all["sites"].push_back({{"name", s.name},
-                            {"module", s.module.empty() ? Json() : Json(s.module)},
-                            {"role", s.role},
-                            {"error", s.error},
-                            {"finding", s.finding},
-                            {"overrides", s.overrides}});
-  }
-  if (cure) {
-    all["cure"] = {
-        {"gradient_error", cure->gradient_error},   {"typical_error", cure->typical_error},
-        {"update_error", cure->update_error},       {"loss_scale", cure->loss_scale},
-        {"bytes_before", cure->bytes_before},       {"bytes_after", cure->bytes_after},
-        {"parameter_share", cure->parameter_share}, {"minimal", cure->minimal}};
-  }
-  for (const EagerCheck& c : pytorch) {
-    all["pytorch"].push_back({{"role", c.role},
-                              {"format", c.format},
-                              {"largest", c.largest},
-                              {"module", c.module},
-                              {"limit", c.limit},
-                              {"gradient_error", c.gradient_error},
-                              {"verdict", c.verdict},
-                              {"finding", c.finding}});
-  }
-  for (const OpError& e : map) {
-    all["map"].push_back({{"module", e.module},
-                          {"op", e.op},
-                          {"pass", e.pass},
-                          {"layer", e.layer},
-                          {"column", e.column},
-                          {"added", e.added},
-                          {"inherited", e.inherited}});
-  }
-  return all.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
 std::vector<Observation> read_telemetry(const fs::path& run, int64_t most) {

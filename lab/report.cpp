@@ -298,6 +298,7 @@ std::string Comparison::json() const {
                                {"loss", row.loss.value_or(NAN)},
                                {"difference", row.difference.value_or(NAN)},
                                {"margin", row.margin.value_or(NAN)},
+                               {"p_value", row.p_value.value_or(NAN)},
                                {"verdict", row.verdict},
                                {"diverged_runs", row.diverged_runs},
                                {"skipped_steps", row.skipped_steps},
@@ -331,7 +332,10 @@ fs::path write_compare_report(const fs::path& folder) {
 
 void write_diagnose_report(const fs::path& file, std::string_view diagnosis_json) {
   const Json diagnosis = parse_json(diagnosis_json, "the diagnosis");
-  write_page(file, {diagnosis.at("finding").get<std::string>()},
+  // The first sentence is the headline.
+  const std::string finding = diagnosis.at("finding");
+  const size_t end = std::min(finding.find(". "), finding.size() - 1) + 1;
+  write_page(file, {finding.substr(0, end), finding.substr(std::min(end + 1, finding.size()))},
              {{"kind", "diagnose"}, {"diagnosis", diagnosis}}, {diagnosis.value("model", "")});
 }
 

@@ -14,14 +14,8 @@ using namespace detail;
 
 // The command that examines the latest state from which the run could still take a step.
 std::string diagnose_command(const TrainRequest& request, const Divergence& event) {
-  const std::string command = "guardbit diagnose --from ";
-  if (event.save) return command + shell_word((request.out / diverged_folder).string());
-  if (request.from.empty() || latest_checkpoint(request.out)) {
-    return command + shell_word(request.out.string());
-  }
-  const Settings& s = event.step.settings;
-  return command + fmt::format("{} --precision {} --lr {}", shell_word(request.from.string()),
-                               shell_word(s.precision), *s.lr);
+  const fs::path state = event.save ? request.out / diverged_folder : request.out;
+  return "guardbit diagnose --from " + shell_word(state);
 }
 
 class Microscope {

@@ -257,6 +257,23 @@ Prepared prepare(const TrainRequest& request, const Member& member) {
   return prepared;
 }
 
+Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards) {
+  const Settings& s = run.info.settings;
+  const Progress& at = run.progress;
+  Optimizer optimizer(
+      *run.assembly.model,
+      {{s.schedule, *s.lr, s.min_lr, s.warmup, *s.steps - at.earlier_steps, at.earlier_updates},
+       s.betas[0],
+       s.betas[1],
+       s.eps,
+       s.weight_decay,
+       s.clip,
+       s.seed_for("optimizer")},
+      LossScaler(recipe.loss_scaling()));
+  if (run.checkpoint) run.checkpoint->restore(shards, optimizer);
+  return optimizer;
+}
+
 DiskUse disk_use(const Prepared& run, int64_t existing) {
   const Settings& s = run.info.settings;
   const auto size = [](const Format& format) { return double(element_bytes(carrier(format))); };

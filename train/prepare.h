@@ -28,6 +28,11 @@ Prepared prepare(const TrainRequest& request, const Member& member);
 /// Chooses `micro_batch` and `lr` if they are open, and checks the result.
 void choose_defaults(Settings& settings, const Assembly& assembly, int64_t longest_row);
 
+/// For the model in `shards`, with the state of the run's checkpoint if it has one.
+Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards);
+
+inline bool has_blown_up(double loss, double first_loss) { return loss > 2 * first_loss + 1; }
+
 struct DiskUse {
   /// What the run adds at its peak, and once it has ended.
   double peak = 0, at_end = 0;
@@ -41,8 +46,6 @@ inline Order example_order(const Prepared& run) {
 }
 
 /// For the step that follows `done` others.
-inline Seed step_seed(const Settings& s, int64_t done) {
-  return Seed{uint64_t(s.seed)}.with("step").with(done);
-}
+inline Seed step_seed(const Settings& s, int64_t done) { return s.seed_for("step").with(done); }
 
 }  // namespace guardbit::detail

@@ -47,6 +47,7 @@ const std::vector<SettingField> fields{
     {"weight-decay", &Settings::weight_decay, in_a_branch},
     {"clip", &Settings::clip, in_a_branch},
     {"seed", &Settings::seed, in_a_branch},
+    {"rounding-seed", &Settings::rounding_seed, in_a_branch},
     {"lora-rank", &Settings::lora_rank, never},
     {"lora-alpha", &Settings::lora_alpha, never},
     {"lora-targets", &Settings::lora_targets, never},

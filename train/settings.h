@@ -36,7 +36,7 @@ struct Settings {
   int64_t warmup = 0;
   std::vector<double> betas{0.9, 0.999};
   double eps = 1e-8, weight_decay = 0, clip = 1;
-  int64_t seed = 0;
+  int64_t seed = 0, rounding_seed = 0;
 
   int64_t lora_rank = 0;
   std::optional<double> lora_alpha;
@@ -69,6 +69,10 @@ struct Settings {
   /// For each that is a hub id: the commit that it named when the run began.
   std::string model_commit, tokenizer_commit, adapter_commit;
 
+  /// For a purpose whose roundings may be stochastic.
+  Seed seed_for(std::string_view purpose) const {
+    return Seed{uint64_t(seed)}.with(purpose).with_rounding(rounding_seed);
+  }
   bool holds_out() const { return !eval_data.empty() || eval_split > 0; }
   MeshShape mesh() const { return {int(fsdp), int(tp)}; }
 };

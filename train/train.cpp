@@ -29,23 +29,6 @@ std::string fingerprint(const Shards& shards, const Optimizer& optimizer) {
   return hash.hex();
 }
 
-Optimizer make_optimizer(const detail::Prepared& run, const Shards& shards) {
-  const Settings& s = run.info.settings;
-  const Progress& at = run.progress;
-  Optimizer optimizer(
-      *run.assembly.model,
-      {{s.schedule, *s.lr, s.min_lr, s.warmup, *s.steps - at.earlier_steps, at.earlier_updates},
-       s.betas[0],
-       s.betas[1],
-       s.eps,
-       s.weight_decay,
-       s.clip,
-       Seed{uint64_t(s.seed)}.with("optimizer")},
-      LossScaler(run.recipe.loss_scaling()));
-  if (run.checkpoint) run.checkpoint->restore(shards, optimizer);
-  return optimizer;
-}
-
 // Hosts can have different files under one name. It also holds the first rank back from writing
 // until all have accepted their input.
 void require_same_run(const RunInfo& info, const Group& world) {
@@ -205,7 +188,7 @@ class Loop {
       if (callbacks_.on_step) callbacks_.on_step(record);
     });
     if (fatal) diverged(std::isfinite(record.loss) ? "a gradient" : "the loss");
-    if (!flagged_ && at_.first_loss && record.loss > 2 * *at_.first_loss + 1) {
+    if (!flagged_ && at_.first_loss && detail::has_blown_up(record.loss, *at_.first_loss)) {
       flagged_ = true;
       note(
           fmt::format("The loss has blown up, from {:.4g} to {:.4g} at step {}. The run goes on; a "
@@ -303,7 +286,7 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
   }
   Transformer& model = *run.assembly.model;
   Shards shards(model, sharding_plan(model), run.recipe, *member.device, mesh);
-  Optimizer optimizer = make_optimizer(run, shards);
+  Optimizer optimizer = detail::make_optimizer(run, run.recipe, shards);
   require_same_run(run.info, mesh.world);
 
   if (mesh.leads() && !folder) {

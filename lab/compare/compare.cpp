@@ -51,6 +51,7 @@ CompareProgress resumed(const CompareRequest& request) {
            *stored.seeds);
   }
   if (request.seeds) stored.seeds = request.seeds;
+  if (request.margin) stored.margin = request.margin;
 
   std::vector<std::string> given = asked.given;
   std::erase(given, "precision");
@@ -84,6 +85,11 @@ CompareProgress checked(const CompareRequest& request) {
   }
   if (seeds < 1 || seeds > most_runs / recipes) {
     refuse("--seeds is {}, and must be at least 1, for at most {} runs in all.", seeds, most_runs);
+  }
+  if (r.margin && !(*r.margin > 0 && std::isfinite(*r.margin))) {
+    refuse(
+        "--margin is {}. Give the largest difference in loss that is of no interest, such as 0.01.",
+        *r.margin);
   }
   // A slip in the last recipe should not wait for the first to train.
   for (const std::string& recipe : r.recipes) const Recipe parsed(recipe);
@@ -185,7 +191,8 @@ Comparison summarise(const CompareProgress& progress) {
   Comparison comparison;
   if (const size_t recipes = std::min(request.recipes.size(), runs.size()); recipes > 0) {
     runs.resize(runs.size() / recipes * recipes);
-    comparison = summarise(std::move(runs), recipes, request.train.settings.holds_out());
+    comparison =
+        summarise(std::move(runs), recipes, request.train.settings.holds_out(), request.margin);
   }
   comparison.folder = request.train.out;
   comparison.is_stopped = ended < all;

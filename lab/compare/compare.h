@@ -18,6 +18,8 @@ struct CompareRequest {
   std::vector<std::string> recipes;
   /// By default 3, or as many as the comparison that is resumed has.
   std::optional<int64_t> seeds;
+  /// The largest difference in loss that is of no interest.
+  std::optional<double> margin;
 };
 
 /// One recipe with one seed.
@@ -47,10 +49,11 @@ struct ComparedRecipe {
   /// The mean of the held-out loss or, with no held-out data, of `ComparedRun::loss`.
   std::optional<double> loss;
   /// The mean of its differences from the first recipe, seed by seed, and the half-width of that
-  /// mean's 95% interval.
-  std::optional<double> difference, margin;
-  /// "baseline", "worse", "better", "within seed noise", "identical", "noise unknown", "diverged"
-  /// or "no baseline".
+  /// mean's interval. The interval and the p-value allow for the number of recipes, by Holm's
+  /// method.
+  std::optional<double> difference, margin, p_value;
+  /// "baseline", "worse", "better", "equivalent", "within seed noise", "identical", "noise
+  /// unknown", "diverged" or "no baseline".
   std::string verdict;
   int64_t diverged_runs = 0;
   /// Means over the runs, and the largest peak.
@@ -95,6 +98,7 @@ Comparison compare(const CompareRequest& request, const CompareCallbacks& callba
                    const Member& member);
 
 /// The table and the finding, from runs in the order of `Comparison::runs`.
-Comparison summarise(std::vector<ComparedRun> runs, size_t recipes, bool held_out);
+Comparison summarise(std::vector<ComparedRun> runs, size_t recipes, bool held_out,
+                     std::optional<double> margin = {});
 
 }  // namespace guardbit

@@ -65,6 +65,7 @@ CompareProgress CompareProgress::read(const fs::path& out) {
     json.at("inputs").get_to(train.pinned);
     progress.request.recipes = fields.texts("recipes");
     progress.request.seeds = fields.integer("seeds", 1, INT32_MAX);
+    progress.request.margin = optional_number(json.at("margin"));
     for (const Json& run : json.at("runs"))
       progress.runs.push_back(ComparedRun::from_json(run, out));
   });
@@ -76,6 +77,7 @@ void CompareProgress::write() const {
   Json json{{"format_version", format_version},
             {"recipes", request.recipes},
             {"seeds", *request.seeds},
+            {"margin", request.margin.value_or(NAN)},
             {"settings", settings_to_json(train.settings)},
             {"given", train.given},
             {"from", text_to_json(train.from)},

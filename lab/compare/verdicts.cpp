@@ -3,8 +3,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <boost/math/distributions/students_t.hpp>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
 #include "lab/compare/compare.h"
@@ -25,44 +25,54 @@ double deviation_of(const std::vector<double>& x) {
   return std::sqrt(squares / double(x.size() - 1));
 }
 
-// P(|T| < sqrt(n) tan(angle)) for Student's T with n degrees of freedom: a finite series.
-double student_mass(int64_t n, double angle) {
-  const double cos = std::cos(angle);
-  double term = n % 2 == 0 ? 1 : cos, series = 0;
-  for (int64_t power = n % 2; power <= n - 2; power += 2) {
-    series += term;
-    term *= cos * cos * double(power + 1) / double(power + 2);
-  }
-  series *= std::sin(angle);
-  return n % 2 == 0 ? series : (angle + series) * 2 / std::numbers::pi;
-}
+// The chance, in a comparison of equal recipes, that any of them is called different.
+constexpr double false_alarms = 0.05;
 
-// The half-width of the 95% interval for the mean of two values or more.
-double margin_of(const std::vector<double>& x) {
-  const int64_t n = std::ssize(x) - 1;
-  double low = 0, high = std::numbers::pi / 2;
-  for (int i = 0; i < 60; ++i) {
-    const double middle = (low + high) / 2;
-    (student_mass(n, middle) < 0.95 ? low : high) = middle;
-  }
-  return std::sqrt(double(n)) * std::tan(low) * deviation_of(x) / std::sqrt(double(x.size()));
-}
+// Student's test of one recipe's differences from the first.
+struct Test {
+  ComparedRecipe* row;
+  boost::math::students_t distribution;
+  double standard_error;
 
-void judge(ComparedRecipe& row, const std::vector<double>& differences) {
+  double p_value() const {
+    return 2 * cdf(complement(distribution, std::fabs(*row->difference) / standard_error));
+  }
+};
+
+// Gives the verdict at once where there is no noise to test against.
+std::optional<Test> test_of(ComparedRecipe& row, const std::vector<double>& differences) {
   if (differences.empty()) {
     row.verdict = "no baseline";
-    return;
+    return {};
   }
   row.difference = mean_of(differences);
   // Where a seed changes nothing, as in a branch with --no-shuffle, its runs are one sample.
   if (deviation_of(differences) == 0) {
     row.verdict = *row.difference == 0 ? "identical" : "noise unknown";
-    return;
+    return {};
   }
-  row.margin = margin_of(differences);
-  row.verdict = std::fabs(*row.difference) <= *row.margin ? "within seed noise"
-                : *row.difference > 0                     ? "worse"
-                                                          : "better";
+  const auto count = double(differences.size());
+  return Test{&row, {count - 1}, deviation_of(differences) / std::sqrt(count)};
+}
+
+// Holm's method. The clearest difference is tested at 5% over the number of tests, the next over
+// one fewer, and so on until one fails. Each interval has the level at which its test was decided,
+// so it leaves out zero exactly when the difference counts.
+void judge(std::vector<Test> tests, std::optional<double> of_no_interest) {
+  std::stable_sort(tests.begin(), tests.end(),
+                   [](const Test& a, const Test& b) { return a.p_value() < b.p_value(); });
+  auto left = double(tests.size()), undecided = left;
+  double adjusted = 0;
+  for (const Test& test : tests) {
+    ComparedRecipe& row = *test.row;
+    row.p_value = adjusted = std::clamp(left-- * test.p_value(), adjusted, 1.0);
+    row.margin =
+        test.standard_error * quantile(complement(test.distribution, false_alarms / undecided / 2));
+    const bool differs = adjusted < false_alarms;
+    if (differs) --undecided;
+    row.verdict = !differs ? "within seed noise" : *row.difference > 0 ? "worse" : "better";
+    if (std::fabs(*row.difference) + *row.margin < of_no_interest) row.verdict = "equivalent";
+  }
 }
 
 // Recipes have commas of their own, so a list of them has none.
@@ -76,7 +86,8 @@ std::string named(const Comparison& c, std::string_view verdict, const char* one
   return fmt::format("{} {}", fmt::join(names, " and "), names.size() == 1 ? one : many);
 }
 
-std::vector<std::string> find(const Comparison& c, double seed_deviation) {
+std::vector<std::string> find(const Comparison& c, double seed_deviation,
+                              std::optional<double> margin) {
   const std::string& first = c.recipes[0].recipe;
   const int64_t seeds = std::ssize(c.runs) / std::ssize(c.recipes);
   const char* loss = c.held_out ? "held-out loss" : "training loss";
@@ -100,6 +111,10 @@ std::vector<std::string> find(const Comparison& c, double seed_deviation) {
       lines.push_back(fmt::format("{} {} {} by {:.3g} in {}, which may be noise.", row.recipe, verb,
                                   first, gap(row), loss));
     }
+  }
+  if (const std::string who = named(c, "equivalent", "is", "are"); !who.empty()) {
+    lines.push_back(
+        fmt::format("{} equivalent to {}, to within {:g} in {}.", who, first, *margin, loss));
   }
   if (const std::string who = named(c, "within seed noise", "is", "are"); !who.empty()) {
     lines.push_back(fmt::format("{} within seed noise of {}.", who, first));
@@ -126,10 +141,13 @@ std::vector<std::string> find(const Comparison& c, double seed_deviation) {
 
 }  // namespace
 
-Comparison summarise(std::vector<ComparedRun> runs, size_t recipes, bool held_out) {
+Comparison summarise(std::vector<ComparedRun> runs, size_t recipes, bool held_out,
+                     std::optional<double> margin) {
   Comparison c{.held_out = held_out, .runs = std::move(runs)};
   const auto loss_of = [&](size_t i) { return held_out ? c.runs[i].eval_loss : c.runs[i].loss; };
   double seed_deviation = 0;
+  std::vector<Test> tests;
+  c.recipes.reserve(recipes);  // The tests point to the rows.
   for (size_t r = 0; r < recipes; ++r) {
     ComparedRecipe& row = c.recipes.emplace_back(ComparedRecipe{c.runs[r].recipe});
     std::vector<double> losses, differences, speeds, skips;
@@ -154,13 +172,14 @@ Comparison summarise(std::vector<ComparedRun> runs, size_t recipes, bool held_ou
     }
     row.loss = mean_of(losses);
     if (r > 0) {
-      judge(row, differences);
+      if (const std::optional<Test> test = test_of(row, differences)) tests.push_back(*test);
     } else {
       row.verdict = "baseline";
       seed_deviation = deviation_of(losses);
     }
   }
-  c.finding = find(c, seed_deviation);
+  judge(std::move(tests), margin);
+  c.finding = find(c, seed_deviation, margin);
   return c;
 }
 

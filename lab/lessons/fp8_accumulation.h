@@ -42,9 +42,10 @@ inline void fp8_accumulation(Board& board) {
       "The cure is to keep the total small. After every 128 terms, the promoted run adds the "
       "tensor core's total to a true fp32 one and starts again from zero, so its error no longer "
       "grows with k. DeepSeek-V3 was trained this way (arXiv:2412.19437, section 3.3.2).");
-  board.try_next("see how much it matters to a gradient. Any text file will do as --data.",
-                 "diagnose --model tiny --data README.md --batch 2 "
-                 "--precision fp8,accumulate=h100 --reference fp8");
+  board.try_next(
+      "cut every sum of a model to 13 bits. Then add /promote128. Any text file will do.",
+      "diagnose --model tiny --data README.md --batch 2 --batches 2 "
+      "--precision fp32,accumulate=e8m13/zero");
 }
 
 }  // namespace guardbit::lesson

@@ -49,7 +49,7 @@ inline void outliers(Board& board) {
       "last run does so for any column that holds a value of 6 or more, and its small remaining "
       "error comes from the shrunken weights, which are still int8. It is the method of "
       "Dettmers et al., \"LLM.int8()\" (arXiv:2208.07339).");
-  board.try_next("find the layers where a real model has them. This downloads GPT-2.",
+  board.try_next("see which ops of a real model they harm most. This downloads GPT-2.",
                  "diagnose --model openai-community/gpt2 --data README.md --seq-len 64 --batch 1 "
                  "--precision fp32,matmul.forward=int8/tensor");
 }

@@ -77,7 +77,7 @@ function comparePage({ settings, comparison: { recipes, runs, held_out: heldOut 
     ({ ...s, points: s.points.map(([step, y], i) => [step, y - training[0].points[i][1]]) }));
   const held = rows.map((row) => ({ ...meanCurve(row, (run) => run.held_out), dots: true, ended: undefined }));
   const name = (row) => [swatch(row.paint), flowing(row.recipe)], seeds = rows[0].runs.length;
-  const tones = { diverged: "bad", worse: "bad", better: "good" };
+  const tones = { diverged: "bad", worse: "bad", better: "good", equivalent: "good" };
   const watched = rows.map((row, r) => [row.recipe, pooled(observed[r]?.tensors ?? [])]);
   const kinds = unique(["gradient", ...Object.keys(KINDS)])
     .filter((kind) => watched.some(([, pools]) => pools.some((pool) => pool.kind === kind)));
@@ -85,7 +85,8 @@ function comparePage({ settings, comparison: { recipes, runs, held_out: heldOut 
   return [
     facts([...runFacts(settings), ["steps", whole(settings.steps)], ["seeds", String(seeds)]]),
     section("Recipes", "Runs with one seed share their starting weights and the order of their data. " +
-      `A difference is the mean of the seeds' own differences from ${rows[0].recipe}, with its 95% interval.`,
+      `A difference is the mean of the seeds' own differences from ${rows[0].recipe}, with its 95% interval, ` +
+      "which is widened for the number of recipes.",
     table(["recipe", heldOut ? "#held-out loss" : "#training loss", "#difference", "verdict", "#tokens/s",
       "#memory", "#skipped steps"], rows.map((row) => [name(row), row.loss !== null && loss(row.loss),
       row.difference !== null && interval(row.difference, row.margin),
@@ -117,9 +118,11 @@ function comparePage({ settings, comparison: { recipes, runs, held_out: heldOut 
 
 function errorBudget(d) {
   const rows = [["gradient", d.gradient_error, d.tolerance, d.cure?.gradient_error],
+    d.batch_errors.length > 1 && [`worst of ${d.batch_errors.length} batches`,
+      d.batch_errors.includes(null) ? null : most(d.batch_errors), d.tolerance, d.cure ? most(d.cure.batch_errors) : undefined],
     d.bias !== null && ["its bias", d.bias], d.noise !== null && ["its noise", d.noise],
     d.reduction_error > 0 && ["reduction", d.reduction_error],
-    !d.first_nonfinite && ["update", d.update.error, d.update.tolerance, d.cure?.update_error]].filter(Boolean);
+    d.gradient_error !== null && ["update", d.update.error, d.update.tolerance, d.cure?.update_error]].filter(Boolean);
   const values = rows.flatMap((row) => row.slice(1)).filter((value) => value > 0);
   if (values.length === 0) return null;
   const dot = (cx, cy, paint, text) => [svg("circle", { cx, cy, r: 5, fill: paint }),
@@ -137,25 +140,62 @@ function errorBudget(d) {
   });
 }
 
+// Rows of [name, share, limit] along one axis of percentages.
+function shareStrips(title, note, rows) {
+  const top = most(rows.flatMap(([, share, limit]) => [share ?? 0, limit ?? 0]));
+  return top > 0 && strips(title, note, rows.map(([name, share, limit]) => ({ name, draw: (x, y) => [
+    limit > 0 && box(x(0), y - 6, x(limit) - x(0), 12, HEALTHY, `up to ${percent(limit)}`),
+    svg("circle", { cx: x(share ?? Infinity), cy: y, r: 5, fill: share === null ? BAD : INK }),
+    label(x(share ?? Infinity), y - 12, share === null ? "∞" : percent(share))] })),
+  (wanted) => {
+    const scale = linearScale(0, top * 1.1, wanted);
+    return { ...scale, ticks: scale.ticks.map(([value]) => [value, percent(value)]) };
+  });
+}
+
+function retrainingSection({ from_step: from, failing_step: failing, losses, fix_losses: fixed }) {
+  const points = (values) => values.map((value, i) => [from + i + 1, value ?? NaN]);
+  const series = [{ paint: BAD, points: points(losses), dots: true, ended: failing },
+    { paint: GOOD, points: points(fixed) }];
+  return section("Before and after the failure", `Training ran again from step ${from + 1}.`,
+    legend([[BAD, "the run"], [GOOD, "under the fix"]]),
+    panels(curves("Loss", "A cross marks the step that failed.", series, axisFor(series))));
+}
+
 function diagnosePage({ diagnosis: d }) {
   const cure = d.cure, tones = { fine: "good", inaccurate: "bad", overflows: "bad" };
+  const figures = {
+    retraining: d.retraining && retrainingSection(d.retraining),
+    updates: d.figure === "updates" && section("The updates",
+      "AdamW took 32 steps under the recipe and in fp64, with the same gradients.",
+      panels(shareStrips("Weight updates", "The band is the tolerance.", [["erased at first", d.update.erased],
+        ["error of the movement", d.update.error, d.update.tolerance],
+        ["under the fix", cure.update_error, d.update.tolerance]]))),
+    roles: d.roles.length > 0 && section("What each role costs", "The gradient's error with one role wider.",
+      panels(shareStrips("Error by role", "The band is the tolerance.", [["as it is", d.gradient_error, d.tolerance],
+        ...d.roles.map((role) => [role.overrides, role.gradient_error, d.tolerance])]))),
+    errors: section(`Distance from ${d.reference}`,
+      "An error is the norm of a difference over the norm of the reference.", panels(errorBudget(d))),
+    map: errorMaps(d.map, d.tolerance),
+    ranges: rangeSection(d.tensors, d.gradient_error === null ? "Up to the first bad value." : "", d.loss_scale,
+      d.sites[0]?.module),
+  };
+  const confirmed = cure && (cure.confirmed_on === 0 ? "It is unconfirmed on any other batch."
+    : `Of ${cure.batch_errors.length} batches, ${cure.confirmed_on} played no part in choosing it.`);
   return [
     facts([["recipe", d.recipe], ["model", d.model],
       ["reference", d.reference], ["batch", `${count(d.tokens, "token")} of step ${d.step}`],
       ["loss", d.loss !== null && loss(d.loss)], ["reference loss", loss(d.reference_loss)],
       ["loss scale", d.loss_scale !== 1 && number(d.loss_scale, 9)]]),
-    cure && section("The fix", `It was run on the same batch, where its gradient error is ` +
-      `${percent(cure.gradient_error)}. A rank needs ${bytes(cure.bytes_after)} with it, and ` +
+    figures[d.figure],
+    cure && section("The fix", `Its gradient error is at most ${percent(most(cure.batch_errors))}. ${confirmed} ` +
+      `A rank needs ${bytes(cure.bytes_after)} with it, and ` +
       `${bytes(cure.bytes_before)} without.${cure.minimal ? "" : " A smaller fix may exist."}`,
     html("pre", { class: "fix" }, flowing(`--precision '${d.fix.replaceAll("'", "'\\''")}'`))),
     d.sites.length > 0 && section("Where the bits are lost", "The worst site is first.",
       table(["site", "role", "#error", "evidence"],
         d.sites.map((site) => [site.module || "the whole model", code(site.role), percent(site.error), site.finding]))),
-    section(`Distance from ${d.reference}`, "An error is the norm of a difference over the norm of the reference.",
-      panels(errorBudget(d))),
-    errorMaps(d.map, d.tolerance),
-    rangeSection(d.tensors, d.first_nonfinite ? "Up to the first bad value." : "", d.loss_scale,
-      d.sites[0]?.module),
+    Object.entries(figures).filter(([name]) => name !== d.figure).map(([, figure]) => figure),
     d.pytorch.length > 0 && section("In eager PyTorch",
       "Guardbit keeps attention scores and logits wide. This is what rounding them would do.",
       table(["role", "verdict", "evidence"], d.pytorch.map((check) =>

@@ -13,6 +13,7 @@ import unittest
 from pathlib import Path
 
 PROGRAM = Path(os.environ.get("GUARDBIT", "build/guardbit")).resolve()
+README = Path(__file__).resolve().parents[2] / "README.md"
 
 LLAMA = {
     "model_type": "llama",

@@ -54,6 +54,33 @@ class Compare(ProgramTest):
         for row in cured:
             self.assertLess(abs(row["difference"]), plain["difference"] / 5)
 
+    def test_a_margin_can_show_that_two_recipes_are_equivalent(self):
+        table = self.call(f"compare {HELD_OUT} --precision fp32 bf16-mixed --margin 0.05 --out c")[
+            0
+        ]
+        self.assertRegex(
+            table, r"^bf16-mixed is equivalent to fp32, to within 0.05 [^\n]*\n\nrecipe"
+        )
+        strict = self.result("compare --resume --out c --margin 1e-9")
+        self.assertNotEqual(strict["recipes"][1]["verdict"], "equivalent")
+        self.refused("compare --resume --out c --margin 0", "--margin")
+
+    def test_the_rounding_seed_varies_stochastic_rounding_alone(self):
+        roles = ["update=stochastic,weights=bf16", "matmul=e4m3/tensor/stochastic"]
+        roles += [
+            f"{role}=bf16/stochastic" for role in ("compute", "grads", "moments", "accumulate")
+        ]
+        flags = f"{TEXT} --steps 2 --seeds 1 --lora-rank 2 --lora-dropout 0.1"
+        recipes = ["fp32", *(f"fp32,{role}" for role in roles)]
+        plain, zero, one = (
+            [run["fingerprint"] for run in self.compare(f"{flags} {more}", *recipes)["runs"]]
+            for more in ("", "--rounding-seed 0", "--rounding-seed 1")
+        )
+        self.assertEqual(plain, zero)
+        self.assertEqual(
+            [a == b for a, b in zip(zero, one, strict=True)], [True] + [False] * len(roles)
+        )
+
     def test_a_diverged_recipe_is_a_row(self):
         flags = f"compare {HELD_OUT} --seeds 2 --precision fp32,{DIVERGES},32-true --out c"
         table = self.call(flags)[0]

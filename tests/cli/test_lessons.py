@@ -1,9 +1,10 @@
-"""Each lesson's failure and cure, in the numbers that it prints."""
+"""Each lesson's failure and cure, in the numbers that it prints, and in its "try next" command."""
 
 import math
 import re
+import shutil
 
-from support import ProgramTest
+from support import README, ProgramTest
 
 FP16, BF16 = 2.0**-11, 2.0**-8  # Unit roundoffs.
 
@@ -14,16 +15,12 @@ class Lessons(ProgramTest):
         result = self.result(f"lesson {name}")
         self.assertLessEqual(max(map(len, result["text"].splitlines())), 80)
         command = re.search(r"Try next: .*\n  guardbit (.*)\n$", result["text"], re.DOTALL)[1]
-        self.check_command(command.replace("\\\n", ""))
+        self.next = " ".join(command.replace("\\\n", "").split())
+        shutil.copy(README, self.folder)
         return result["figures"]
 
-    def check_command(self, command):
-        """Runs a suggested command on a model that is smaller and needs no download."""
-        if command.startswith("lesson"):
-            return self.assertIn(command.split()[1], self.call("lesson")[0])
-        self.write("README.md", (self.folder / "text.txt").read_text())
-        more = " --model llama.json --seq-len 4"
-        return self.call(command + more + (" --steps 2" if "--steps" in command else ""))
+    def verdicts_of_next(self):
+        return [row["verdict"] for row in self.result(self.next)["recipes"]]
 
     def test_the_list_has_twelve_and_each_has_a_test(self):
         names = [lesson["name"] for lesson in self.result("lesson")["lessons"]]
@@ -46,6 +43,7 @@ class Lessons(ProgramTest):
             carried = f[f"{name} with Kahan's carry"]["sum"]
             self.assertAlmostEqual(carried, exact, delta=(3 * unit + 10000 * unit**2) * exact)
         self.assertIn("7.0859", self.call("lesson Harmonic")[0])
+        self.assertEqual(self.result(self.next)["figures"]["in fp16"]["result"], 1)
 
     def test_loss_scaling_has_a_window_that_a_dynamic_scale_finds(self):
         f = self.lesson("loss-scaling")
@@ -54,6 +52,10 @@ class Lessons(ProgramTest):
         self.assertIsNone(f["2^40"]["gradient error"])
         for cured in (f["2^24"], f["dynamic, from 2^40"]):
             self.assertLess(cured["gradient error"], 16 * FP16)
+        self.call(self.next)
+        flushed = self.page("runs/1")[1]["trends"]["flushed"]
+        self.call(self.next.replace("scale=none", "scale=dynamic"))
+        self.assertGreater(min(flushed), 10 * max(self.page("runs/2")[1]["trends"]["flushed"]))
 
     def test_bf16_scaler_changes_no_bit_while_fp16_needs_its_window(self):
         f = self.lesson("bf16-scaler")
@@ -62,6 +64,7 @@ class Lessons(ProgramTest):
         self.assertIsNone(f["2^24"]["fp16"])
         self.assertLess(f["2^8"]["fp16"], f["2^8"]["bf16"] / 4)
         self.assertEqual(f["bf16-mixed"], f["bf16-mixed,scale=dynamic"])
+        self.assertEqual(self.verdicts_of_next(), ["baseline", "identical"])
 
     def test_master_weights_keep_the_updates_that_fp16_erases(self):
         f = self.lesson("master-weights")
@@ -72,6 +75,7 @@ class Lessons(ProgramTest):
         self.assertGreater(half["updates erased"], 0.5)
         self.assertGreater(half["loss after"] - wide["loss after"], gain / 3)
         self.assertLess(abs(mixed["loss after"] - wide["loss after"]), gain / 10)
+        self.assertIn("bf16-true, stochastic", self.result(self.next)["figures"])
 
     def test_stochastic_rounding_is_unbiased_and_closes_the_gap(self):
         f = self.lesson("stochastic-rounding")
@@ -86,6 +90,9 @@ class Lessons(ProgramTest):
         self.assertGreater(gap["bf16-true"], 0.5)
         self.assertLess(abs(gap["bf16-true, stochastic"]), gap["bf16-true"] / 10)
         self.assertLess(abs(gap["bf16-true, Kahan"]), gap["bf16-true"] / 10)
+        _, plain, stochastic = self.result(self.next)["recipes"]
+        self.assertEqual(plain["verdict"], "worse")
+        self.assertLess(abs(stochastic["difference"]), plain["difference"] / 10)
 
     def test_trainable_half_blows_up_until_its_state_is_wide(self):
         f = self.lesson("trainable-half")
@@ -95,6 +102,7 @@ class Lessons(ProgramTest):
             self.assertEqual(cured["v = 0"], 0)
             self.assertGreater(broken["max |w|"], 10 * cured["max |w|"])
             self.assertGreater(broken["loss after"], 1.5 * cured["loss after"])
+        self.assertIn("second moment is fp16", str(self.result(self.next)["warnings"]))
 
     def test_outliers_ruin_int8_unless_they_are_split_off(self):
         f = self.lesson("outliers")
@@ -104,6 +112,7 @@ class Lessons(ProgramTest):
         self.assertGreater(large["by tensor"], large["by row"])
         self.assertGreater(large["by row"], 1.5 * large["fp32"])
         self.assertLess(large["split off"] - large["fp32"], (large["by row"] - large["fp32"]) / 10)
+        # Its command downloads a model, so tests/peers runs it.
 
     def test_fp8_accumulation_error_grows_with_k_unless_it_is_promoted(self):
         f = self.lesson("fp8-accumulation")
@@ -112,6 +121,9 @@ class Lessons(ProgramTest):
             self.assertGreater(long["tensor core"], 10 * short["tensor core"])
             self.assertLess(long["promoted"], 1.5 * short["tensor core"])
         self.assertGreater(f["k = 4096, positive"]["tensor core"], 0.01)
+        cut, promoted = self.result(self.next), self.result(self.next + "/promote128")
+        self.assertEqual(cut["sites"][0]["name"], "accumulate")
+        self.assertLess(promoted["gradient_error"], 0.75 * cut["gradient_error"])
 
     def test_upcast_shards_learn_and_cost_memory_but_no_traffic(self):
         f = self.lesson("upcast")
@@ -121,6 +133,9 @@ class Lessons(ProgramTest):
         self.assertGreater(half["loss"], wide["loss"] + 0.5)
         self.assertEqual(wide["held"], 3 * half["held"])
         self.assertEqual(wide["received"], half["received"])
+        wide, half = self.result(self.next), self.result(self.next + ",weights=bf16")
+        self.assertEqual(wide["memory"]["weights"], 2 * half["memory"]["weights"])
+        self.assertEqual(wide["traffic_per_rank"], half["traffic_per_rank"])
 
     def test_sharded_scaler_ranks_drift_apart_unless_they_decide_together(self):
         f = self.lesson("sharded-scaler")
@@ -131,6 +146,8 @@ class Lessons(ProgramTest):
         self.assertEqual(f["together, rank 0"], f["together, rank 1"])
         self.assertGreater(f["together, rank 0"]["skipped"], 0)
         self.assertEqual(f["together, rank 0"]["weights off by"], 0)
+        sharded, alone = self.result(self.next), self.result(self.next.replace(" --fsdp 2", ""))
+        self.assertEqual(sharded["fingerprint"], alone["fingerprint"])
 
     def test_fsdp_tp_halves_must_cross_ranks_wide(self):
         f = self.lesson("fsdp-tp")
@@ -140,6 +157,8 @@ class Lessons(ProgramTest):
         self.assertEqual(f["2x1"], f["1x1"])
         narrow, wide = f["2x2, fp16 halves"], f["2x2, fp32 halves"]
         self.assertGreater(narrow["states that differ"], 4 * wide["states that differ"])
+        split, whole = self.result(self.next), self.result(self.next + " --fsdp 1 --tp 1")
+        self.assertAlmostEqual(split["loss"], whole["loss"], delta=FP16 * whole["loss"])
 
     def test_ring_reduce_error_grows_with_ranks_and_the_owner_s_falls(self):
         f = self.lesson("ring-reduce")
@@ -147,3 +166,6 @@ class Lessons(ProgramTest):
         self.assertLess(f["256"]["bf16 to owner"], f["2"]["bf16 to owner"])
         self.assertLess(f["2"]["bf16 to owner"], BF16)
         self.assertLess(f["256"]["fp32 ring"], 256 * 2.0**-24)
+        found = self.result(self.next)
+        self.assertEqual([site["name"] for site in found["sites"]], ["grads", "reduce"])
+        self.assertGreater(found["sites"][0]["error"], 10 * found["sites"][1]["error"])

@@ -1,9 +1,14 @@
 """Telemetry, the first bad value and diagnose, as a user meets them."""
 
 import json
+import os
+import pty
+import select
 import shlex
+import shutil
+import signal
 
-from support import TEXT, ProgramTest
+from support import README, TEXT, ProgramTest
 
 WILD = f"{TEXT} --model wild.json --precision fp16-mixed,scale=none"
 
@@ -71,6 +76,42 @@ class Diagnose(ProgramTest):
         [fix] = [line for line in self.call(command)[0].splitlines() if "  --precision" in line]
         self.assertIsNotNone(self.train(f"{WILD} --steps 1 {' '.join(shlex.split(fix))}")["loss"])
 
+    def test_the_cause_of_a_wreck_is_named_and_its_fix_trains(self):
+        shutil.copy(README, self.folder)
+        flags = "--model tiny --data README.md --steps 20 --seq-len 32"
+        message = self.call(f"train {flags} --precision fp16-true --out bad", 3)[1]
+        found = self.result(message.splitlines()[-1].strip().removeprefix("guardbit ") + " --out d")
+        self.assertEqual(
+            (found["sites"][0]["name"], found["fix"]), ("moments", "fp16-true,moments=fp32")
+        )
+        self.assertEqual(found["figure"], "retraining")
+        self.assertNotIn("--lr", found["finding"])
+        self.train(f"{flags} --precision {found['fix']}")
+        losses = [line["loss"] for line in self.metrics()]
+        self.assertLess(losses[-1], losses[0])
+        tried = found["retraining"]["fix_losses"]
+        self.assertGreater(len(tried), found["retraining"]["failing_step"])
+        self.assertEqual(tried[:20], losses[: len(tried)])
+
+    def test_all_is_well_explains_a_large_number(self):
+        lossy = self.result(f"diagnose {TEXT} --precision mxfp4")["finding"]
+        self.assertRegex(lossy, "^All is well.* under the tolerance of 80%")
+        carried = self.result(f"diagnose {TEXT} --precision bf16-true,update=stochastic --lr 1e-5")
+        self.assertRegex(carried["finding"], "^All is well.* leave their weight as it was, later")
+
+    def test_ctrl_c_gives_what_was_found_so_far(self):
+        flags = "--model tiny --data text.txt --seq-len 64 --batch 2 --tolerance 1e-4 --batches 15"
+        process = self.start(f"diagnose {flags} --out d", stderr=(terminal := pty.openpty())[1])
+        shown = b""
+        while b"looking for the cause" not in shown and process.poll() is None:
+            shown += (
+                os.read(terminal[0], 4096) if select.select(terminal[:1], [], [], 1)[0] else b""
+            )
+        process.send_signal(signal.SIGINT)
+        self.assertIn("The gradient is off by", process.communicate()[0])
+        self.assertEqual((process.returncode, self.read("d/diagnosis.json")["stopped"]), (1, True))
+        os.close(terminal[0]), os.close(terminal[1])
+
     def test_a_finished_run_is_examined_under_another_recipe(self):
         self.train(f"{TEXT} --steps 3 --lora-rank 2 --lora-dropout 0.1")
         found = self.result("diagnose --from run --precision fp32 --out examined")
@@ -89,6 +130,7 @@ class Diagnose(ProgramTest):
     def test_mistakes_are_refused_with_the_fix(self):
         self.train(f"{TEXT} --steps 1")
         self.refused(f"diagnose {TEXT} --tolerance 0", "--tolerance", "0.05")
+        self.refused(f"diagnose {TEXT} --batches 0", "--batches")
         self.refused(f"diagnose {TEXT} --reference fp46", "fp64")
         self.refused(f"diagnose {TEXT} --out run", "--from run")
         self.refused("diagnose --from nowhere", "no checkpoint")

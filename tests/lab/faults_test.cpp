@@ -1,5 +1,6 @@
 // Twenty faults of each kind in each family. `diagnose` must name the place, and `train` itself,
-// not the diagnosis, is the judge of whether the fault was there and the fix cured it.
+// not the diagnosis, is the judge of whether the fault was there and the fix cured it, on text that
+// the diagnosis never saw.
 
 #include <algorithm>
 #include <catch2/catch.hpp>
@@ -32,6 +33,8 @@ class Dice {
 struct Fault {
   TrainRequest run;
   std::string site;
+  /// Whether it is trained first, and then diagnosed from its folder.
+  bool is_trained = false;
 };
 
 using Plant = Fault (*)(Patient&, Dice&);
@@ -43,6 +46,22 @@ using Judge = bool (*)(const Patient&, const TrainRequest&, double tolerance, Tr
 TrainRequest under(TrainRequest run, const std::string& recipe) {
   run.settings.precision = recipe;
   return run;
+}
+
+// With this many rows of 16 letters, which differ for each count.
+TrainRequest on_rows(TrainRequest run, const Patient& patient, int rows) {
+  const std::string name = fmt::format("{}.txt", rows);
+  run.settings.data = {patient.scratch.write(name, patient.letters(16 * rows + 1))};
+  return run;
+}
+
+Diagnosis diagnose_run(const TrainRequest& run) {
+  try {
+    train_observed(run);
+  } catch (const Diverged& error) {
+    UNSCOPED_INFO(error.what());
+  }
+  return diagnose({{.from = run.out}});
 }
 
 bool has_good_gradients(const Patient&, const TrainRequest& run, double tolerance, Truth& truth) {
@@ -60,11 +79,13 @@ bool has_good_gradients(const Patient&, const TrainRequest& run, double toleranc
   }
 }
 
-// The same, and it gets through batches that the diagnosis never saw.
+// It gets through a dozen new rows, and has good gradients on the batch that showed the overflow.
+// Values this large make the odd batch inaccurate in fp16, wherever they are widened.
 bool stays_finite(const Patient& patient, const TrainRequest& run, double tolerance, Truth& truth) {
-  if (!has_good_gradients(patient, run, tolerance, truth)) return false;
-  TrainRequest longer = run;
-  longer.settings.data = {patient.scratch.write("more.txt", patient.letters(200))};
+  TrainRequest first = run;
+  first.settings.data = patient.run(run.settings.precision).settings.data;
+  if (!has_good_gradients(patient, first, tolerance, truth)) return false;
+  const TrainRequest longer = on_rows(run, patient, 12);
   try {
     return train(longer).progress.skipped < *longer.settings.steps;
   } catch (const Diverged&) {
@@ -93,7 +114,11 @@ std::vector<double> movement(TrainRequest run) {
 // 2 sqrt(e / pi) in the movement: under a half for any healthy gradient.
 bool moves_its_weights(const Patient&, const TrainRequest& run, double, Truth& truth) {
   if (truth.empty()) truth = {movement(under(run, "fp64"))};
-  return relative_error(movement(run), truth[0]) < 0.5;
+  try {
+    return relative_error(movement(run), truth[0]) < 0.5;
+  } catch (const Diverged&) {
+    return false;
+  }
 }
 
 void check_faults(std::string_view kind, Plant plant, Judge is_well) {
@@ -105,13 +130,18 @@ void check_faults(std::string_view kind, Plant plant, Judge is_well) {
     Patient patient(family, seed);
     Dice dice(seed.with("dice"));
     const Fault fault = plant(patient, dice);
-    const Diagnosis found = diagnose({fault.run});
+    const int rows = 4 * int(fault.run.settings.batch);
+    TrainRequest seen = on_rows(fault.run, patient, rows);
+    seen.settings.data.insert(seen.settings.data.begin(), fault.run.settings.data[0]);
+    const TrainRequest unseen = on_rows(fault.run, patient, rows + 1);
+    const Diagnosis found = fault.is_trained ? diagnose_run(seen) : diagnose({seen});
     INFO("fault " << i << " at " << fault.site << "\n" << found.text());
     Truth truth;
-    CHECK_FALSE(is_well(patient, fault.run, found.tolerance, truth));
+    CHECK_FALSE(is_well(patient, seen, found.tolerance, truth));
+    truth.clear();
     const bool named = !found.sites.empty() && found.sites[0].name == fault.site;
-    const bool cured =
-        found.fix && is_well(patient, under(fault.run, *found.fix), found.tolerance, truth);
+    const bool cured = found.cure && found.cure->confirmed_on > 0 &&
+                       is_well(patient, under(unseen, *found.fix), found.tolerance, truth);
     right += named && cured;
     if (!(named && cured))
       misses += fmt::format("{}, cured: {}\n{}\n", fault.site, cured, found.text());
@@ -199,7 +229,65 @@ Fault erased_updates(Patient& p, Dice& dice) {
   return {run, "weights"};
 }
 
+Fault narrow_moments(Patient& p, Dice& dice) {
+  const std::array recipes{"fp16-true", "fp16-mixed,moments=fp16,scale=256",
+                           "bf16-mixed,moments.second=fp16", "fp32,moments.second=e5m2"};
+  TrainRequest run = p.run(recipes[dice.below(recipes.size())]);
+  run.settings.lr = dice.between(1e-3, 4e-3);
+  return {run, "moments", true};
+}
+
+// The other role is narrow too, but far less so.
+Fault narrow_reduction(Patient& p, Dice& dice, const std::string& role, const std::string& other) {
+  const std::array formats{"bf16", "e8m4", "e8m2"};
+  TrainRequest run =
+      p.run(fmt::format("fp32,{}={},{}={}", role, formats[dice.below(formats.size())], other,
+                        dice.below(2) == 0 ? "fp32" : "e8m12"));
+  run.settings.batch = 4;
+  run.settings.micro_batch = 1;
+  run.settings.steps = 1;
+  return {run, role, true};
+}
+
 }  // namespace
+
+TEST_CASE("moments that ruin a run are named from its folder, and cured") {
+  check_faults("moments", narrow_moments, moves_its_weights);
+}
+
+TEST_CASE("narrow grads and a narrow reduce are told apart from a run's folder, and cured") {
+  check_faults(
+      "grads", [](Patient& p, Dice& dice) { return narrow_reduction(p, dice, "grads", "reduce"); },
+      has_good_gradients);
+  check_faults(
+      "reduce", [](Patient& p, Dice& dice) { return narrow_reduction(p, dice, "reduce", "grads"); },
+      has_good_gradients);
+}
+
+TEST_CASE("an error that is spread evenly is blamed on no module, with or without other batches") {
+  const int rows = GENERATE(2, 8);
+  const std::array recipes{"fp8", "mxfp8", "bf16-mixed", "bf16-mixed,matmul=int8", "fp16-mixed"};
+  int blamed = 0;
+  std::string mistakes;
+  for (int i = 0; i < faults; ++i) {
+    const Patient patient(i % 2 == 0 ? Family::llama : Family::gpt2, Seed{3}.with(i));
+    const TrainRequest run = on_rows(patient.run(recipes[i % recipes.size()]), patient, rows);
+    const double error = diagnose({.run = run, .batches = 1}).gradient_error;
+    const Diagnosis found = diagnose({.run = run, .tolerance = 0.98 * error});
+    REQUIRE(found.fix);
+    const auto is_module = [](const Site& site) { return !site.module.empty(); };
+    if (std::any_of(found.sites.begin(), found.sites.end(), is_module)) {
+      ++blamed;
+      mistakes += found.text();
+      continue;
+    }
+    INFO(found.text());
+    CHECK(found.sites.at(0).role == found.roles.at(0).role);
+    CHECK(found.luck > 0);
+  }
+  INFO(mistakes);
+  CHECK(blamed <= faults - required);
+}
 
 TEST_CASE("an overflow in an MLP is named by its module, and cured") {
   check_faults("mlp", mlp_overflow, stays_finite);

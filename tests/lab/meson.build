@@ -1,1 +1,1 @@
-suites += {'microscope': files('faults_test.cpp', 'microscope_test.cpp')}
+suites += {'microscope': files('faults_test.cpp', 'microscope_test.cpp', 'verdicts_test.cpp')}

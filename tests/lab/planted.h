@@ -5,7 +5,7 @@
 #include <cmath>
 #include <functional>
 
-#include "lab/diagnose.h"
+#include "lab/diagnose/diagnose.h"
 #include "tests/support/models.h"
 #include "tests/support/scratch.h"
 

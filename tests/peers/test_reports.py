@@ -168,6 +168,18 @@ CASES = {
     "diagnose-healthy": ("diagnose --precision fp16-mixed", 0, "", MAPS + RANGES),
     "diagnose-exact": ("diagnose --precision fp64", 0, "", MAPS),
     "diagnose-local": ("diagnose --precision fp16-mixed,*.2.mlp:matmul=e2m1", 0, "2.mlp", MAPS),
+    "diagnose-spread": (
+        "diagnose --precision fp8 --tolerance 0.02",
+        0,
+        "spread",
+        ["Error by role"],
+    ),
+    "diagnose-updates": (
+        "diagnose --precision bf16-true --lr 1e-6",
+        0,
+        "erases",
+        ["Weight updates"],
+    ),
     "diagnose-overflow": ("diagnose --precision fp16-mixed,scale=1e9", 0, "", ["Relative error"]),
 }
 
@@ -202,6 +214,23 @@ def test_a_report_draws_itself_offline_at_any_width(guardbit, browser, flags, tm
     assert browser.heard("Runtime.exceptionThrown") + browser.heard("Log.entryAdded") == []
     requests = [event["request"]["url"] for event in browser.heard("Network.requestWillBeSent")]
     assert requests == [report.as_uri()]
+
+
+def test_a_diagnosis_leads_with_the_figure_that_shows_its_finding(
+    guardbit, browser, flags, tmp_path
+):
+    guardbit.run(
+        "train", *flags, "--steps", 30, "--precision", "fp16-true", "--out", tmp_path / "run"
+    )
+    for given, figure in [
+        (["--from", tmp_path / "run"], "Loss"),
+        ([*flags, "--precision", "bf16-true", "--lr", 1e-6], "Weight updates"),
+        ([*flags, "--precision", "fp16-mixed,*.2.mlp:matmul=e2m1"], "Forward pass"),
+    ]:
+        guardbit("diagnose", *given, "--out", tmp_path / "d", "--overwrite")
+        browser.open(tmp_path / "d" / "report.html", 1200)
+        assert browser.evaluate(SURVEY)["figures"][0] == figure
+    assert browser.heard("Runtime.exceptionThrown") == []
 
 
 def test_a_curve_and_a_table_show_the_run_s_own_numbers(guardbit, browser, flags, tmp_path):

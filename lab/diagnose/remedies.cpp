@@ -1,4 +1,4 @@
-#include "lab/remedies.h"
+#include "lab/diagnose/remedies.h"
 
 #include <fmt/ranges.h>
 
@@ -41,6 +41,9 @@ std::vector<Format> formats_of(std::string_view role, Transformer& model, const 
     if (role == "weights" && p->trainable) found.push_back(own.weights);
     if (role == "reduce" && p->trainable) found.push_back(own.reduce);
     if (role == "grads" && p->trainable) found.push_back(own.grads);
+    if (role == "moments" && p->trainable) {
+      found.insert(found.end(), {own.first_moment, own.second_moment});
+    }
   }
   return found;
 }
@@ -107,6 +110,17 @@ std::vector<std::string> full_widening(Transformer& model, Module& module,
                                       "accumulate", "frozen", "weights"};
   if (&module == &model) roles.insert(roles.end(), {"residual", "reduce", "grads"});
   return widening(model, module, recipe, roles, target);
+}
+
+std::vector<std::string> each_alone(Transformer& model, const std::string& recipe,
+                                    const std::vector<std::string_view>& roles) {
+  std::vector<std::string> entries;
+  for (const std::string_view role : roles) {
+    for (std::string& entry : widening(model, model, recipe, {role}, fp32)) {
+      entries.push_back(std::move(entry));
+    }
+  }
+  return entries;
 }
 
 std::vector<std::string> part_of(Transformer& model, Module& module, const std::string& recipe,

@@ -5,7 +5,7 @@
 #include <map>
 #include <tuple>
 
-#include "lab/diagnose.h"
+#include "lab/diagnose/diagnose.h"
 #include "lab/measure.h"
 
 namespace guardbit::detail {

@@ -2,7 +2,7 @@
 
 // The optimizer's part in a diagnosis: do the steps that AdamW asks for reach the weights?
 
-#include "lab/trials.h"
+#include "lab/diagnose/trials.h"
 
 namespace guardbit::detail {
 

@@ -38,6 +38,15 @@ std::vector<Module*> sites_of(Transformer& model);
 std::vector<std::string> full_widening(Transformer& model, Module& module,
                                        const std::string& recipe, const Format& target);
 
+/// The roles that decide the gradient.
+inline const std::vector<std::string_view> gradient_roles{
+    "compute", "matmul", "frozen",   "weights", "accumulate",
+    "scores",  "logits", "residual", "reduce",  "grads"};
+
+/// For each of these roles that is narrower than fp32 anywhere: the entry that widens it alone.
+std::vector<std::string> each_alone(Transformer& model, const std::string& recipe,
+                                    const std::vector<std::string_view>& roles);
+
 /// Those of a widening's entries that change something inside `module`.
 std::vector<std::string> part_of(Transformer& model, Module& module, const std::string& recipe,
                                  const std::vector<std::string>& entries);

@@ -1,7 +1,9 @@
-#include "lab/search.h"
-#include "train/warnings.h"
+#include "lab/diagnose/search.h"
 
 #include <algorithm>
+#include <numeric>
+
+#include "train/warnings.h"
 
 namespace guardbit::detail {
 namespace {
@@ -11,6 +13,8 @@ using Entries = std::vector<std::string>;
 
 // With more sites than this, one kind of widening is chosen for them all.
 constexpr size_t few_sites = 4;
+// The share of the squared error that makes a role its cause.
+constexpr double half = 0.5;
 
 Suspects joined(Suspects first, const Suspects& more, size_t count) {
   first.insert(first.end(), more.begin(), more.begin() + std::ptrdiff_t(count));
@@ -23,32 +27,101 @@ Suspect role_wide(Entries entries, double error) {
 
 class Search {
  public:
-  Search(Trials& trials, const SearchProblem& problem)
-      : trials_(trials), problem_(problem), model_(trials.model()), sites_(sites_of(model_)) {}
+  Search(Trials& trials, Judge& judge, const SearchProblem& problem)
+      : trials_(trials),
+        judge_(judge),
+        problem_(problem),
+        model_(trials.model()),
+        sites_(sites_of(model_)) {}
 
-  std::optional<Fix> run() {
+  std::optional<Fix> run() try {
+    while (find_sites()) {
+      trials_.set_purpose("confirming the fix");
+      if (judge_.confirms(text(chosen_))) return result();
+      if (!trials_.can_afford_more() || !judge_.learn_from(text(chosen_))) break;
+    }
+    return widen_everywhere();
+  } catch (const Stopped&) {
+    if (!last_passed_) throw;
+    return Fix{.suspects = *last_passed_, .minimal = false, .is_stopped = true};
+  }
+
+ private:
+  // Returns false if no few sites are to blame.
+  bool find_sites() {
+    chosen_.clear();
+    kind_.clear();
+    narrowed_ = false;
     trials_.set_purpose("looking for the cause");
     make_finite();
-    if (!passes(chosen_) && !bisect()) return widen_everywhere();
+    if (!passes(chosen_) && !bisect()) return false;
     trials_.set_purpose("making the fix smaller");
     drop_the_needless();
+    if (!each_site_counts()) return false;
+    const Suspects whole_sites = chosen_;
     if (chosen_.size() <= few_sites) {
       refine_each();
     } else if (kind_.empty()) {
       refine_together();
     }
-    std::stable_sort(chosen_.begin(), chosen_.end(),
-                     [](const Suspect& a, const Suspect& b) { return a.error > b.error; });
-    return Fix{chosen_, minimal_};
+    // A smaller widening may pass by a hair, and leave most of the site's error in place.
+    if (!each_site_counts()) chosen_ = whole_sites;
+    return true;
   }
 
- private:
+  // Widening any module lowers an error that is spread evenly, and may get it under the tolerance.
+  // A site is blamed only if it has eight times an even share of the squared error, or two thirds
+  // of it.
+  bool each_site_counts() {
+    const double share = std::min(2.0 / 3, 8 / double(sites_.size()));
+    std::vector<size_t> weakest_first(chosen_.size());
+    std::iota(weakest_first.begin(), weakest_first.end(), 0);
+    std::stable_sort(weakest_first.begin(), weakest_first.end(),
+                     [&](size_t a, size_t b) { return chosen_[a].error < chosen_[b].error; });
+    for (const size_t i : weakest_first) {
+      if (chosen_[i].overflow || chosen_[i].role() == "scale") continue;
+      const double needed = chosen_[i].site != nullptr ? share : half;
+      if (!judge_.gains(text(without(i)), text(chosen_), needed)) return false;
+      if (!trials_.can_afford_more()) break;
+    }
+    return true;
+  }
+
+  // Roles are told apart by what the fix would lose without each.
+  Fix result(std::optional<Suspect> covered = {}) {
+    const double left = trials_.run(text(chosen_)).error;
+    for (size_t i = 0; i < chosen_.size(); ++i) {
+      if (chosen_[i].site != nullptr || chosen_[i].overflow || chosen_[i].role() == "scale")
+        continue;
+      const double error = trials_.run(text(without(i))).error;
+      chosen_[i].error = std::sqrt(std::max(0.0, error * error - left * left));
+    }
+    std::stable_sort(chosen_.begin(), chosen_.end(),
+                     [](const Suspect& a, const Suspect& b) { return a.error > b.error; });
+    return {chosen_, minimal_, std::move(covered)};
+  }
+
+  Suspects without(size_t i) const {
+    Suspects fewer = chosen_;
+    fewer.erase(fewer.begin() + std::ptrdiff_t(i));
+    return fewer;
+  }
+
   std::string text(const Suspects& suspects) const {
     return with_remedies(problem_.recipe, {suspects.begin(), suspects.end()});
   }
-  const Outcome& outcome(const Suspects& suspects) { return trials_.run(text(suspects)); }
-  double excess(const Suspects& suspects) { return outcome(suspects).excess(problem_.tolerance); }
-  bool passes(const Suspects& suspects) { return excess(suspects) <= 1; }
+  const Outcome& outcome(const Suspects& suspects) { return judge_.outcome(text(suspects)); }
+  double excess(const Suspects& suspects) { return judge_.excess(text(suspects)); }
+  bool passes(const Suspects& suspects) {
+    const std::string recipe = text(suspects);
+    // A fix for the whole model has few rivals, so each is confirmed at once.
+    const bool passed =
+        !spread_over_ ? judge_.excess(recipe) <= 1
+                      : judge_.confirms(recipe) && (judge_.excess(*spread_over_) <= 1 ||
+                                                    judge_.gains(*spread_over_, recipe, half));
+    if (passed) last_passed_ = suspects;
+    return passed;
+  }
 
   // For trials that can only shorten a fix that already works.
   bool can_go_on() { return minimal_ = minimal_ && trials_.can_afford_more(); }
@@ -66,7 +139,7 @@ class Search {
   // Each overflow hides the next, so they are met one at a time, by passes that end early.
   void make_finite() {
     for (bool scale_tried = false; !passes(chosen_);) {
-      const std::optional<NonFinite> bad = outcome(chosen_).first_nonfinite;
+      const std::optional<NonFinite> bad = judge_.overflow(text(chosen_));
       if ((!bad || bad->pass != "forward") && !std::exchange(scale_tried, true)) {
         try_scales();
         continue;
@@ -83,22 +156,13 @@ class Search {
   std::optional<Suspect> suspect_for(const NonFinite& bad) const {
     const Format target = bad.limit < largest_finite(bf16) ? fp32 : fp64;
     const std::string name(target.name);
-    if (bad.role == "residual") return role_wide({"residual=" + name}, 0);
-    if (bad.op == "reduce") return role_wide(reduction_entries(), 0);
+    if (bad.role == "residual" || bad.op == "reduce") return role_wide({bad.role + "=" + name}, 0);
     for (Module* site : sites_) {
       if (!lies_in(bad.module, site->path())) continue;
       Suspect found = widened(*site, target);
       if (!found.entries.empty()) return found;
     }
     return std::nullopt;
-  }
-
-  Entries reduction_entries() const {
-    Entries entries = full_widening(model_, model_, problem_.recipe, fp32);
-    std::erase_if(entries, [](const std::string& entry) {
-      return !entry.starts_with("reduce") && !entry.starts_with("grads");
-    });
-    return entries.empty() ? Entries{"reduce=fp64", "grads=fp64"} : entries;
   }
 
   // A loss scale costs nothing, so it is tried before any module.
@@ -161,12 +225,13 @@ class Search {
         squares += cell.op == "add_residual" ? cell.weight() : 0;
       all.push_back(role_wide({"residual=fp32"}, std::sqrt(squares)));
     }
-    if (const Entries entries = reduction_entries(); entries[0].ends_with("fp32")) {
-      all.push_back(role_wide(entries, map.reduction_error()));
+    for (const std::string& entry : each_alone(model_, problem_.recipe, {"grads", "reduce"})) {
+      all.push_back(role_wide({entry}, map.reduction_error()));
     }
     std::erase_if(all, [&](const Suspect& s) { return s.entries.empty() || is_chosen(s); });
     std::stable_sort(all.begin(), all.end(),
                      [](const Suspect& a, const Suspect& b) { return a.error > b.error; });
+    if (!all.empty() && all[0].site != nullptr) likeliest_ = all[0];
     return all;
   }
 
@@ -191,8 +256,9 @@ class Search {
     }
   }
 
-  // The shortest run of the ranking that passes ends in a site that is needed. That one is kept,
-  // and the search goes on among those before it. False if half of all sites are not enough.
+  // Bisects for the fewest top-ranked sites that cure the error. The last of them must be needed,
+  // so it is kept, and the search goes on among the rest. False if half of all sites are not
+  // enough.
   bool bisect() {
     Suspects order = ranked();
     const auto passes_with = [&](size_t count) { return passes(joined(chosen_, order, count)); };
@@ -223,9 +289,7 @@ class Search {
 
   void drop_the_needless() {
     for (size_t i = chosen_.size(); i-- > 0 && chosen_.size() > 1 && can_go_on();) {
-      Suspects fewer = chosen_;
-      fewer.erase(fewer.begin() + std::ptrdiff_t(i));
-      if (passes(fewer)) chosen_ = std::move(fewer);
+      if (passes(without(i))) chosen_ = without(i);
     }
   }
 
@@ -298,18 +362,29 @@ class Search {
 
   // The error is spread over the model, so a role is at fault.
   std::optional<Fix> widen_everywhere() {
-    // The place of the first overflow is worth naming, even if the fix then covers it unnamed.
-    std::optional<Suspect> overflow;
-    if (!chosen_.empty() && chosen_[0].site != nullptr && chosen_.size() <= few_sites) {
-      overflow = chosen_[0];
+    // The place of the first overflow is worth naming, even if the fix then covers it unnamed. So
+    // is a site whose cure halves the error.
+    std::optional<Suspect> covered;
+    if (!chosen_.empty() && chosen_[0].site != nullptr && chosen_[0].overflow) {
+      const auto overflows =
+          std::count_if(chosen_.begin(), chosen_.end(), [](auto& s) { return s.overflow; });
+      if (size_t(overflows) <= few_sites) covered = chosen_[0];
     }
     std::erase_if(chosen_, [](const Suspect& s) { return s.site != nullptr; });
-    const Outcome& before = outcome(chosen_);
+    const Outcome before = outcome(chosen_);
+    const std::optional<NonFinite> overflow =
+        covered ? std::nullopt : judge_.overflow(text(chosen_));
+    if (!covered && !overflow && likeliest_ &&
+        judge_.gains(text(chosen_), text(joined(chosen_, {*likeliest_}, 1)), 0.75)) {
+      covered = likeliest_;
+    }
+    spread_over_ = text(chosen_);
+    trials_.set_purpose("widening a role in the whole model");
     const auto option = [&](const Entries& entries) {
       Suspects all = chosen_;
       for (const std::string& entry : entries) {
         all.push_back(role_wide({entry}, before.error));
-        if (!overflow) all.back().overflow = before.first_nonfinite;
+        all.back().overflow = overflow;
       }
       return all;
     };
@@ -317,32 +392,46 @@ class Search {
     for (const Entries& way : partial_widenings(model_, model_, problem_.recipe)) {
       options.push_back(option(way));
     }
+    for (const std::string& entry :
+         each_alone(model_, text(chosen_), {"residual", "reduce", "grads"})) {
+      options.push_back(option({entry}));
+    }
     const auto all_in = [&](const Format& target) {
-      return option(full_widening(model_, model_, text(chosen_), target));
+      Entries entries = full_widening(model_, model_, text(chosen_), target);
+      // Moments leave the gradient alone, but a run may not survive them.
+      for (const std::string& entry : each_alone(model_, text(chosen_), {"moments"}))
+        entries.push_back(entry);
+      return option(entries);
     };
     if (!take_cheapest(options) && !take_cheapest({all_in(fp32)}) &&
         !take_cheapest({all_in(fp64)})) {
       return std::nullopt;
     }
     drop_the_needless();
-    return Fix{chosen_, minimal_, overflow};
+    return result(covered);
   }
 
   Trials& trials_;
+  Judge& judge_;
   const SearchProblem& problem_;
   Transformer& model_;
   std::vector<Module*> sites_;
   std::vector<ErrorMap::Cell> cells_;
   Suspects chosen_;
+  std::optional<Suspects> last_passed_;
+  // The site whose ops add the most error.
+  std::optional<Suspect> likeliest_;
   bool minimal_ = true, narrowed_ = false;
-  // The widening that `narrow_down` found, if any.
+  // Once no few sites are to blame: the recipe in which a role is to be widened.
+  std::optional<std::string> spread_over_;
+  // The entries that cure the whole model with room to spare, once `narrow_down` has found some.
   Entries kind_;
 };
 
 }  // namespace
 
-std::optional<Fix> find_fix(Trials& trials, const SearchProblem& problem) {
-  return Search(trials, problem).run();
+std::optional<Fix> find_fix(Trials& trials, Judge& judge, const SearchProblem& problem) {
+  return Search(trials, judge, problem).run();
 }
 
 }  // namespace guardbit::detail

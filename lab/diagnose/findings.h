@@ -2,7 +2,7 @@
 
 // The sentences of a diagnosis. Every number in them was measured.
 
-#include "lab/search.h"
+#include "lab/diagnose/search.h"
 
 namespace guardbit::detail {
 
@@ -11,10 +11,10 @@ Site site_for(const Suspect& suspect, const Examination& seen, const Trials& tri
 Site update_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& diagnosis,
                      double lr);
 
-/// `unscaled` if it was measured without the recipe's scaled formats.
-std::string eager_finding(const EagerCheck& check, const Format& format, double wide_error,
-                          bool unscaled);
-std::vector<std::string> not_modelled();
+/// For a role that training again has shown to ruin the weights.
+Site ruinous_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& diagnosis);
+/// For the place that those weights then overflowed.
+Site wreck_site_for(const NonFinite& bad, Transformer& model);
 
 std::string verdict(const Diagnosis& diagnosis, const std::optional<NonFinite>& in_reference);
 

@@ -16,6 +16,10 @@ struct DiagnoseRequest {
   std::string reference = "fp64";
   /// The largest `gradient_error` that is healthy. By default, `default_tolerance` of the recipe.
   std::optional<double> tolerance;
+  /// How many batches to measure. Half choose the fix, and the rest confirm it.
+  std::optional<int64_t> batches;
+  /// Optional: asked often. True ends the work, with what has been found so far.
+  std::function<bool()> should_stop;
   /// Optional: told what is being run, as a short phrase.
   std::function<void(const std::string&)> on_progress;
   /// Optional: told the files and folders that it reads, once all has been checked.
@@ -73,6 +77,29 @@ struct Cure {
   double parameter_share = 0;
   /// False if the search used up its passes, so that a smaller fix may exist.
   bool minimal = true;
+  /// Its `gradient_error` on each batch, and how many of those played no part in choosing it.
+  std::vector<double> batch_errors;
+  int64_t confirmed_on = 0;
+};
+
+/// What one role costs, in the whole model.
+struct RoleCost {
+  std::string role;
+  /// The entry that widens it alone, and the gradient's error and a rank's memory with that.
+  std::string overrides;
+  double gradient_error = 0;
+  int64_t bytes = 0;
+};
+
+/// For a run that diverged or blew up: training again, from before the damage to past it.
+struct Retraining {
+  /// The steps that were done at its start, and the step on which the run failed.
+  int64_t from_step = 0, failing_step = 0;
+  /// From the step after `from_step`: the run's own losses, and those under the fix.
+  std::vector<double> losses, fix_losses;
+  /// Whether the loss blows up under fp32 too, and if so a lower rate under which it did not.
+  bool blows_up_in_fp32 = false;
+  std::optional<double> lower_lr;
 };
 
 /// What would happen if scores or logits were rounded to `compute`, as in eager PyTorch.
@@ -84,8 +111,11 @@ struct EagerCheck {
   double largest = 0;
   std::string module;
   double limit = 0;
-  /// Under the fix, less any scaled formats, with this role narrowed. Infinite if that overflows.
+  /// Under the recipe, less any scaled formats, with this role narrowed. Infinite if that
+  /// overflows.
   double gradient_error = 0;
+  /// The same with the remedy that the finding names.
+  double remedied_error = 0;
   /// "fine", "inaccurate" or "overflows".
   std::string verdict;
   std::string finding;
@@ -97,8 +127,12 @@ struct Diagnosis {
   int64_t step = 0, rows = 0, tokens = 0;
 
   bool healthy = false;
-  /// The verdict in one sentence, to lead with.
+  /// The verdict, to lead with.
   std::string finding;
+  /// What shows it: "map", "roles", "ranges", "updates", "retraining" or "errors".
+  std::string figure = "errors";
+  /// Whether `should_stop` cut the work short.
+  bool is_stopped = false;
   std::optional<NonFinite> first_nonfinite;
 
   double loss = 0, reference_loss = 0;
@@ -106,7 +140,11 @@ struct Diagnosis {
   double loss_scale = 1;
   /// Infinite with a `first_nonfinite`.
   double gradient_error = 0, tolerance = 0;
-  /// The same for the median tensor, whose error a huge tensor cannot hide.
+  /// `gradient_error` on each batch, starting with the one that is examined.
+  std::vector<double> batch_errors;
+  /// The share by which that error moves when roundings are only reshuffled, if it was measured.
+  std::optional<double> luck;
+  /// The error of the median tensor, whose error a huge tensor cannot hide.
   double typical_error = 0, typical_tolerance = 0;
   /// For a stochastic recipe: the part of the error that no averaging removes, and the rest.
   std::optional<double> bias, noise;
@@ -121,6 +159,9 @@ struct Diagnosis {
   std::optional<std::string> fix;
   /// There when `fix` differs from `recipe`.
   std::optional<Cure> cure;
+  /// Where a role of the whole model is at fault: every role that is narrow, the costliest first.
+  std::vector<RoleCost> roles;
+  std::optional<Retraining> retraining;
 
   /// Empty where `compute` is as wide as the scores and logits.
   std::vector<EagerCheck> pytorch;

@@ -2,8 +2,8 @@
 
 // From a recipe whose gradient is wrong to the fewest, deepest overrides that put it right.
 
-#include "lab/remedies.h"
-#include "lab/trials.h"
+#include "lab/diagnose/judge.h"
+#include "lab/diagnose/remedies.h"
 
 namespace guardbit::detail {
 
@@ -19,22 +19,24 @@ struct Fix {
   /// The worst first.
   std::vector<Suspect> suspects;
   bool minimal = true;
-  /// An overflow that needs no entry of its own, since the whole model is widened.
+  /// A site at fault that needs no entry of its own, since the whole model is widened.
   std::optional<Suspect> covered;
+  /// Whether the user stopped the search, so that this is only the last fix that passed.
+  bool is_stopped = false;
 
   Remedies remedies() const { return {suspects.begin(), suspects.end()}; }
 };
 
 struct SearchProblem {
   std::string recipe;
-  double tolerance = 0;
   /// Of the recipe, or of one with the same passes.
   const Examination& seen;
   /// What a rank would hold under a recipe.
   std::function<double(const std::string&)> bytes;
 };
 
-/// Whatever it returns has been run and has passed. Nothing, if no widening passes.
-std::optional<Fix> find_fix(Trials& trials, const SearchProblem& problem);
+/// The judge has confirmed whatever it returns, unless that is stopped. Nothing, if no widening
+/// passes.
+std::optional<Fix> find_fix(Trials& trials, Judge& judge, const SearchProblem& problem);
 
 }  // namespace guardbit::detail

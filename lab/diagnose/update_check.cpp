@@ -1,4 +1,4 @@
-#include "lab/update_check.h"
+#include "lab/diagnose/update_check.h"
 
 #include <deque>
 

@@ -1,4 +1,4 @@
-#include "lab/findings.h"
+#include "lab/diagnose/findings.h"
 
 #include <algorithm>
 
@@ -83,22 +83,28 @@ std::string underflow_finding(const Diagnosis& d) {
 std::string role_finding(const Suspect& suspect, const Diagnosis& d) {
   const std::string role = suspect.role();
   if (role == "scale") return underflow_finding(d);
-  if (role == "reduce" || role == "grads") {
-    return fmt::format("Rounding and summing the micro-batches' gradients adds an error of {}.",
-                       percent(d.reduction_error));
-  }
-  return fmt::format("The error is spread over the model, so {} has to be wider in all of it.",
-                     role);
+  const std::string adds = percent(suspect.error);
+  if (role == "reduce")
+    return fmt::format("Rounding each micro-batch's gradient adds an error of {}.", adds);
+  if (role == "grads")
+    return fmt::format("Summing the micro-batches' gradients adds an error of {}.", adds);
+  return fmt::format(
+      "It adds an error of {}, spread over the model, so it has to be wider in all of it.", adds);
 }
 
 std::string what_goes_wrong(const Diagnosis& d) {
   const Site& site = d.sites[0];
   const std::string more =
       d.sites.size() > 1 ? fmt::format(" and {}", counted(d.sites.size() - 1, "other site")) : "";
+  if (d.figure == "retraining") {
+    const char* what = site.role == "moments" ? "Adam's moments are too narrow, and ruin"
+                                              : "The role {0} is too narrow, and ruins";
+    return fmt::format(fmt::runtime(what), site.role) + " the weights";
+  }
   if (site.role == "scale") {
     return d.first_nonfinite ? "The loss scale makes gradients overflow" : "Gradients underflow";
   }
-  if (site.module.empty() && site.error == d.update.error) {
+  if (d.figure == "updates") {
     return site.role == "moments" ? "Adam's moments are too narrow"
                                   : "Rounding erases the weight updates";
   }
@@ -106,11 +112,90 @@ std::string what_goes_wrong(const Diagnosis& d) {
     return site.module.empty() ? fmt::format("The role {} overflows", site.role)
                                : fmt::format("A value overflows in {}{}", site.module, more);
   }
+  if (d.gradient_error <= d.tolerance && d.typical_error <= d.typical_tolerance) {
+    return fmt::format("Training does not survive the role {}", site.role);
+  }
   const bool hidden = d.gradient_error <= d.tolerance;
-  return fmt::format("{} gradient is off by {}, because of {}{}",
-                     hidden ? "A median tensor's" : "The",
-                     percent(hidden ? d.typical_error : d.gradient_error),
-                     site.module.empty() ? "the role " + site.role : site.module, more);
+  const bool is_spread = site.module.empty() && site.role != "grads" && site.role != "reduce";
+  return fmt::format(
+      "{} gradient is off by {}, {}because of {}{}", hidden ? "A median tensor's" : "The",
+      percent(hidden ? d.typical_error : d.gradient_error),
+      is_spread ? "spread over the model, " : "",
+      site.module.empty() ? "the role " + site.role : site.module, is_spread ? "" : more);
+}
+
+// What a reader would otherwise take for a contradiction of "All is well".
+std::string large_numbers(const Diagnosis& d, double worst) {
+  constexpr double large = 0.05;
+  std::string text;
+  if (worst > large) {
+    text += fmt::format(
+        " That is a large error, but it is under the tolerance of {}; compare measures what it "
+        "costs in loss.",
+        percent(d.tolerance));
+  }
+  if (d.typical_error > std::max(large, 2 * worst)) {
+    text += fmt::format(" A median tensor's is off by {}, under its limit of {}.",
+                        percent(d.typical_error), percent(d.typical_tolerance));
+  }
+  const auto op = std::max_element(d.map.begin(), d.map.end(),
+                                   [](auto& a, auto& b) { return a.added < b.added; });
+  if (op != d.map.end() && op->added > std::max(large, 2 * worst)) {
+    text += fmt::format(
+        " The {} pass of {} is off by {}, but of a result that is only a small part of the "
+        "gradient.",
+        op->pass, actor(op->module, op->op, nullptr), percent(op->added));
+  }
+  if (d.update.erased > large || d.update.error > large) {
+    text += fmt::format(
+        " Although {} of the first updates leave their weight as it was, later steps bring the "
+        "weights' movement to within {} of fp64's.",
+        percent(d.update.erased), percent(d.update.error));
+  }
+  return text;
+}
+
+std::string about_the_rate(const Retraining& r) {
+  return r.lower_lr ? fmt::format("With --lr {:.3g} it does not, and the recipe needs no change.",
+                                  *r.lower_lr)
+                    : "No lower --lr that was tried prevents that.";
+}
+
+std::string without_history(const Diagnosis& d) {
+  if (d.healthy) {
+    const double worst = *std::max_element(d.batch_errors.begin(), d.batch_errors.end());
+    std::string text = fmt::format(
+        "All is well: the gradient is within {} of {}'s{}, and the updates reach the weights.{}",
+        percent(worst), d.reference,
+        d.batch_errors.size() > 1 ? fmt::format(" on {} batches", d.batch_errors.size()) : "",
+        large_numbers(d, worst));
+    for (const EagerCheck& check : d.pytorch) {
+      if (check.verdict == "fine") continue;
+      text += fmt::format(" But in eager PyTorch the {} would {}.", check.role,
+                          check.verdict == "overflows" ? "overflow" : "lose accuracy");
+    }
+    return text;
+  }
+  if (!d.fix || d.sites.empty()) {
+    const std::string state =
+        std::isfinite(d.gradient_error)
+            ? fmt::format("The gradient is off by {}", percent(d.gradient_error))
+            : "The step overflows";
+    if (d.is_stopped) return state + ". The search was stopped before it had a fix.";
+    return fmt::format("{}, and no wider recipe that was tried {}.", state,
+                       d.retraining ? "is healthy and gets past the step that failed"
+                                    : "brings it and the updates within tolerance");
+  }
+  size_t entries = 0;
+  for (const Site& site : d.sites)
+    entries += std::count(site.overrides.begin(), site.overrides.end(), '=');
+  const bool is_unconfirmed = d.cure && d.cure->confirmed_on == 0 && !d.retraining;
+  return fmt::format(
+      "{}. {} it{}.", what_goes_wrong(d),
+      entries == 1 ? "One override cures" : fmt::format("{} overrides cure", entries),
+      !is_unconfirmed ? ""
+      : d.is_stopped  ? " so far, but the search was stopped, and this is unconfirmed"
+                      : " on this batch, but with no other batch this is unconfirmed");
 }
 
 }  // namespace
@@ -162,66 +247,42 @@ Site update_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& 
   return site;
 }
 
-std::string eager_finding(const EagerCheck& c, const Format& format, double wide_error,
-                          bool unscaled) {
-  const std::string reach = fmt::format("They reach {} in {}", magnitude(c.largest), c.module);
-  const char* advice =
-      c.role == "scores" ? "Use fused attention, or compute q.k in fp32." : "Run the head in fp32.";
-  if (c.largest > c.limit) {
-    return fmt::format("{}, and {} holds at most {}. {}", reach, c.format, magnitude(c.limit),
-                       advice);
+Site ruinous_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& d) {
+  Site site{
+      .name = remedy.role(), .role = remedy.role(), .error = INFINITY, .overrides = remedy.text()};
+  if (site.role == "moments" && !(d.update.error <= d.update.tolerance)) {
+    site.finding = update_site_for(remedy, model, d, 0).finding + " ";
   }
-  if (c.verdict == "overflows")
-    return fmt::format("{}, and in {} the step overflows.", reach, c.format);
-  const double gap = std::ldexp(2 * unit_roundoff(format), std::ilogb(std::max(c.largest, 1e-30)));
-  std::string text =
-      fmt::format("{}, where {} values lie {} apart. ", reach, c.format, magnitude(gap, 2));
-  text += unscaled ? "Without the scaled formats, the" : "The";
-  text += percent(wide_error) == percent(c.gradient_error)
-              ? fmt::format(" gradient error stays at {}.", percent(wide_error))
-              : fmt::format(" gradient error goes from {} to {}.", percent(wide_error),
-                            percent(c.gradient_error));
-  return c.verdict == "fine" ? text : text + " " + advice;
+  site.finding +=
+      fmt::format("Trained again from step {}, the run blows up unless this is wider.", d.step);
+  return site;
 }
 
-std::vector<std::string> not_modelled() {
-  return {"the roundings between the small ops of a norm, RoPE or an activation",
-          "the scores of masked pairs", "16-bit partial sums inside cuBLAS or NCCL"};
+Site wreck_site_for(const NonFinite& bad, Transformer& model) {
+  const std::vector<Module*> sites = sites_of(model);
+  const auto found = std::find_if(sites.begin(), sites.end(), [&](const Module* site) {
+    return lies_in(bad.module, site->path());
+  });
+  const Module* site = found != sites.end() ? *found : nullptr;
+  const std::string& module = site != nullptr ? site->path() : bad.module;
+  return {
+      .name = module.empty() ? bad.role : module,
+      .module = module,
+      .role = bad.role,
+      .error = INFINITY,
+      .finding = fmt::format("This is where the damage showed, at step {}, and needs no change. {}",
+                             bad.step, overflow_finding(bad, site))};
 }
 
 std::string verdict(const Diagnosis& d, const std::optional<NonFinite>& in_reference) {
   if (in_reference) {
-    return fmt::format("The reference, {}, is not finite either, so nothing can be compared. {} {}",
-                       d.reference, overflow_finding(*in_reference, nullptr),
-                       d.reference == "fp64"
-                           ? "Check the weights, and the learning rate that led to them."
-                           : "Try --reference fp64.");
+    return fmt::format("The reference, {}, is not finite either, so nothing can be compared. {}",
+                       d.reference, overflow_finding(*in_reference, nullptr));
   }
-  if (d.healthy) {
-    std::string text = fmt::format(
-        "All is well: the gradient is within {} of {}'s, and the updates reach the weights.",
-        percent(d.gradient_error), d.reference);
-    for (const EagerCheck& check : d.pytorch) {
-      if (check.verdict == "fine") continue;
-      text += fmt::format(" But in eager PyTorch the {} would {}.", check.role,
-                          check.verdict == "overflows" ? "overflow" : "lose accuracy");
-    }
-    return text;
-  }
-  if (!d.fix) {
-    return fmt::format(
-        "The gradient is off by {}, and no wider recipe brings it and the updates within "
-        "tolerance. {}",
-        percent(d.gradient_error),
-        d.reference == "fp64" ? "Try a larger --tolerance, or another --lr."
-                              : "The reference may be the less accurate: try --reference fp64.");
-  }
-  size_t entries = 0;
-  for (const Site& site : d.sites)
-    entries += std::count(site.overrides.begin(), site.overrides.end(), '=');
-  return fmt::format(
-      "{}. {} it.", what_goes_wrong(d),
-      entries == 1 ? "One override cures" : fmt::format("{} overrides cure", entries));
+  if (!d.retraining || !d.retraining->blows_up_in_fp32) return without_history(d);
+  return fmt::format("The loss blows up under fp32 too, so precision is not the cause. {}{}",
+                     about_the_rate(*d.retraining),
+                     d.cure ? " The fix below only keeps the blown-up run finite." : "");
 }
 
 }  // namespace guardbit::detail

@@ -1,4 +1,4 @@
-#include "lab/error_map.h"
+#include "lab/diagnose/error_map.h"
 
 #include <algorithm>
 

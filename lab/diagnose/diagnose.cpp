@@ -1,0 +1,318 @@
+#include "lab/diagnose/diagnose.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "lab/diagnose/eager.h"
+#include "lab/diagnose/findings.h"
+#include "lab/diagnose/history.h"
+#include "lab/diagnose/search.h"
+#include "lab/diagnose/update_check.h"
+
+namespace guardbit {
+namespace {
+
+using namespace detail;
+
+constexpr int64_t most_batches = 1000;
+
+// The run's length plays no part in its next step.
+TrainRequest for_one_step(TrainRequest r) {
+  r.settings.steps = 1'000'000'000'000;
+  r.settings.epochs.reset();
+  std::erase(r.given, "epochs");
+  r.given.emplace_back("steps");
+  return on_one_rank(r);
+}
+
+// A run's own step, or the batch that was asked for. Otherwise only as much of the default batch as
+// takes a few seconds in fp64.
+int64_t rows_to_run(const Prepared& run, const DiagnoseRequest& request) {
+  constexpr double operations = 3e11;
+  const Settings& s = run.info.settings;
+  const std::vector<std::string>& given = request.run.given;
+  const bool chosen =
+      s.batch != Settings().batch || std::count(given.begin(), given.end(), "batch") > 0;
+  if (chosen || !request.run.from.empty()) return s.batch;
+  double for_a_row = 0;
+  for (const ParameterGroup& group : run.plan.groups) {
+    for_a_row += 6 * double(group.count) * double(run.data.tokens()) / double(run.data.size());
+  }
+  return std::clamp<int64_t>(int64_t(operations / for_a_row), 1, s.batch);
+}
+
+// The entries, if any, that let the updates reach the weights. The cheapest that work are taken,
+// and they must show in the stored weights within a few steps, not only on average.
+Remedies cure_updates(const UpdateTrials& trials, const std::string& recipe,
+                      const std::function<double(const std::string&)>& bytes) {
+  std::vector<std::pair<double, Remedies>> options;
+  for (const std::string_view moments : {"", "moments=fp32"}) {
+    for (const std::string_view weights :
+         {"", "update=stochastic", "update=kahan", "weights=fp32", "weights=fp64"}) {
+      Remedies option;
+      for (const std::string_view entry : {weights, moments}) {
+        if (!entry.empty()) option.push_back({.entries = {std::string(entry)}});
+      }
+      if (!option.empty()) options.emplace_back(bytes(with_remedies(recipe, option)), option);
+    }
+  }
+  std::stable_sort(options.begin(), options.end(),
+                   [](const auto& a, const auto& b) { return a.first < b.first; });
+  for (const auto& [cost, option] : options) {
+    const UpdateTrials::Result result = trials.run(Recipe(with_remedies(recipe, option)));
+    const bool keeps_rule = option[0].role() == "moments";
+    if ((keeps_rule ? result.error : result.stored_error) <= result.tolerance / 2) return option;
+  }
+  return {};
+}
+
+double parameter_share(Transformer& model, const Remedies& remedies) {
+  double named = 0, all = 0;
+  for (const Parameter* p : model.parameters()) {
+    all += double(p->count());
+    const auto covers = [&](const Remedy& r) {
+      return r.module == nullptr ? r.role() != "scale" : lies_in(p->name, r.module->path());
+    };
+    if (std::any_of(remedies.begin(), remedies.end(), covers)) named += double(p->count());
+  }
+  return named / all;
+}
+
+// The examined run's settings, back on the mesh that was asked for.
+Settings on_mesh_of(const Settings& given, const Prepared& run) {
+  Settings s = run.info.settings;
+  s.fsdp = given.fsdp;
+  s.tp = given.tp;
+  return s;
+}
+
+std::vector<double> errors_of(const std::vector<Outcome>& outcomes) {
+  std::vector<double> errors;
+  errors.reserve(outcomes.size());
+  for (const Outcome& outcome : outcomes) errors.push_back(outcome.error);
+  return errors;
+}
+
+// Fills in a diagnosis part by part, so that one that is stopped has all that was found.
+class Diagnoser {
+ public:
+  Diagnoser(Diagnosis& d, Trials& trials, const Prepared& run, Settings on_mesh, History* history)
+      : d_(d), trials_(trials), run_(run), on_mesh_(std::move(on_mesh)), history_(history) {}
+
+  // `ruinous` are the roles that training again has shown to be at fault.
+  void run(const Remedies& ruinous) {
+    examine();
+    try {
+      if (trials_.reference().first_nonfinite) return;
+      measure();
+      if (!ruinous.empty() || !is_healthy()) prescribe(ruinous);
+      if (d_.is_stopped) return;
+      if (history_ != nullptr) d_.retraining = history_->describe(d_.fix);
+      if (run_.recipe.is_stochastic() && std::isfinite(d_.gradient_error)) {
+        trials_.set_purpose("the recipe under another rounding seed");
+        std::tie(d_.bias, d_.noise) = trials_.bias_and_noise(d_.recipe);
+      }
+      check_eager(trials_, d_);
+    } catch (const Stopped&) {
+      d_.is_stopped = true;
+    }
+  }
+
+ private:
+  double bytes(const std::string& recipe) const {
+    return make_plan(run_.assembly, Recipe(recipe), on_mesh_, run_.data.longest()).memory.total();
+  }
+
+  void examine() {
+    trials_.set_purpose("the recipe, with each op again in fp64");
+    seen_.emplace(trials_.examine(d_.recipe));
+    const Outcome& outcome = seen_->outcome;
+    d_.batch_errors = {outcome.error};
+    d_.step = trials_.step();
+    d_.rows = trials_.rows();
+    d_.tokens = trials_.tokens();
+    d_.first_nonfinite = outcome.first_nonfinite;
+    d_.loss = outcome.loss;
+    d_.reference_loss = trials_.reference().loss;
+    d_.loss_scale = outcome.loss_scale;
+    d_.gradient_error = outcome.error;
+    d_.typical_error = outcome.typical_error;
+    d_.reduction_error = outcome.first_nonfinite ? NAN : seen_->map.reduction_error();
+    d_.map = seen_->map.errors(outcome.first_nonfinite);
+    d_.tensors = seen_->tensors;
+  }
+
+  // A fault that spares the first batch is examined on the batch that has the worst of it.
+  void measure() {
+    trials_.set_purpose("the recipe on other batches");
+    const std::vector<Outcome> all = trials_.run_all(d_.recipe);
+    const auto worst = std::max_element(all.begin(), all.end(), [&](auto& a, auto& b) {
+      return a.excess(d_.tolerance) < b.excess(d_.tolerance);
+    });
+    if (all[0].excess(d_.tolerance) <= 1 && worst->excess(d_.tolerance) > 1) {
+      trials_.focus_on(worst - all.begin());
+      examine();
+    }
+    d_.batch_errors = errors_of(trials_.run_all(d_.recipe));
+    d_.update = updates_.emplace(trials_, run_.info.settings).run(run_.recipe);
+  }
+
+  bool is_healthy() {
+    d_.healthy = seen_->outcome.excess(d_.tolerance) <= 1 &&
+                 d_.update.error <= d_.update.tolerance &&
+                 (history_ == nullptr || history_->survives(d_.recipe));
+    if (d_.healthy) d_.fix = d_.recipe;
+    return d_.healthy;
+  }
+
+  void prescribe(const Remedies& ruinous) {
+    for (const Remedy& remedy : ruinous)
+      d_.sites.push_back(ruinous_site_for(remedy, trials_.model(), d_));
+    std::string recipe = with_remedies(d_.recipe, ruinous);
+    const auto bytes_of = [this](const std::string& text) { return bytes(text); };
+    const UpdateCheck update = updates_->run(Recipe(recipe));
+    const bool updates_fail = !(update.error <= update.tolerance);
+    const Remedies for_updates =
+        updates_fail ? cure_updates(*updates_, recipe, bytes_of) : Remedies();
+    if (updates_fail && for_updates.empty()) return;
+    recipe = with_remedies(recipe, for_updates);
+
+    Judge::Rules rules{d_.tolerance, d_.first_nonfinite.has_value()};
+    if (history_ != nullptr)
+      rules.survives = [this](const std::string& r) { return history_->survives(r); };
+    Judge judge(trials_, rules);
+    const std::optional<Fix> fix = find_fix(trials_, judge, {recipe, *seen_, bytes_of});
+    if (!fix) return;
+    list_sites(*fix, for_updates);
+    d_.fix = with_remedies(recipe, fix->remedies());
+    d_.is_stopped = fix->is_stopped;
+
+    Remedies all = fix->remedies();
+    for (const Remedies* more : {&ruinous, &for_updates})
+      all.insert(all.end(), more->begin(), more->end());
+    const Outcome& cured = trials_.run(*d_.fix);
+    d_.cure = {.gradient_error = cured.error,
+               .typical_error = cured.typical_error,
+               .update_error = updates_->run(Recipe(*d_.fix)).error,
+               .loss_scale = cured.loss_scale,
+               .bytes_before = int64_t(bytes(d_.recipe)),
+               .bytes_after = int64_t(bytes(*d_.fix)),
+               .parameter_share = parameter_share(trials_.model(), all),
+               .minimal = fix->minimal,
+               .batch_errors =
+                   fix->is_stopped ? std::vector{cured.error} : errors_of(trials_.run_all(*d_.fix)),
+               .confirmed_on = fix->is_stopped ? 0 : judge.kept_back()};
+    const bool blames_a_role = std::any_of(fix->suspects.begin(), fix->suspects.end(), [](auto& s) {
+      return s.site == nullptr && !s.overflow && s.role() != "scale";
+    });
+    if (blames_a_role && !fix->is_stopped && !d_.first_nonfinite) {
+      judge.measure_luck(d_.recipe);
+      measure_roles();
+    }
+    d_.luck = judge.luck();
+  }
+
+  void list_sites(const Fix& fix, const Remedies& for_updates) {
+    std::vector<Site> of_gradient, of_updates;
+    if (fix.covered) of_gradient.push_back(site_for(*fix.covered, *seen_, trials_, d_));
+    if (fix.covered) of_gradient.back().overrides.clear();
+    for (const Suspect& suspect : fix.suspects)
+      of_gradient.push_back(site_for(suspect, *seen_, trials_, d_));
+    for (const Remedy& remedy : for_updates) {
+      of_updates.push_back(update_site_for(remedy, trials_.model(), d_, *on_mesh_.lr));
+    }
+    // Whichever is further past its limit comes first.
+    const bool updates_lead =
+        !of_updates.empty() && (of_gradient.empty() || d_.update.error / d_.update.tolerance >
+                                                           seen_->outcome.excess(d_.tolerance));
+    if (updates_lead) std::swap(of_gradient, of_updates);
+    if (d_.sites.empty() && !of_gradient.empty()) {
+      const Site& first = of_gradient[0];
+      d_.figure = updates_lead            ? "updates"
+                  : !first.module.empty() ? "map"
+                  : first.role == "scale" ? "ranges"
+                  : d_.first_nonfinite    ? "map"
+                                          : "roles";
+    }
+    for (const auto* sites : {&of_gradient, &of_updates})
+      d_.sites.insert(d_.sites.end(), sites->begin(), sites->end());
+  }
+
+  void measure_roles() {
+    trials_.set_purpose("each role widened alone");
+    for (const std::string& entry : each_alone(trials_.model(), d_.recipe, gradient_roles)) {
+      const std::string recipe = d_.recipe + "," + entry;
+      d_.roles.push_back({entry.substr(0, entry.find('=')), entry, trials_.run(recipe).error,
+                          int64_t(bytes(recipe))});
+    }
+    std::stable_sort(d_.roles.begin(), d_.roles.end(), [](const RoleCost& a, const RoleCost& b) {
+      return a.gradient_error < b.gradient_error;
+    });
+  }
+
+  Diagnosis& d_;
+  Trials& trials_;
+  const Prepared& run_;
+  Settings on_mesh_;
+  History* history_;
+  std::optional<Examination> seen_;
+  std::optional<UpdateTrials> updates_;
+};
+
+void check_request(const DiagnoseRequest& request) {
+  if (request.tolerance && !(*request.tolerance > 0 && std::isfinite(*request.tolerance))) {
+    refuse("--tolerance is {}. Give a relative error above 0, such as 0.05 for 5%.",
+           *request.tolerance);
+  }
+  if (request.batches && (*request.batches < 1 || *request.batches > most_batches)) {
+    refuse("--batches is {}, and must be from 1 to {}.", *request.batches, most_batches);
+  }
+  const Recipe reference(request.reference);
+}
+
+}  // namespace
+
+Settings settings_of(const DiagnoseRequest& request) {
+  return settings_of(state_to_examine(request.run));
+}
+
+Diagnosis diagnose(const DiagnoseRequest& request) try {
+  const auto start = std::chrono::steady_clock::now();
+  check_request(request);
+  const Settings given = settings_of(request);
+  const Member member{.device = &open_device(given.device)};
+  std::optional<Prepared> run = prepare(for_one_step(state_to_examine(request.run)), member);
+  // These play no part in one step, but what `train` refuses must not pass for healthy.
+  for (const fs::path& file : given.eval_data) const InputFile readable(file);
+  make_plan(run->assembly, run->recipe, on_mesh_of(given, *run), run->data.longest());
+  if (request.on_start) request.on_start(run->inputs);
+
+  // Weights that the optimizer has ruined say nothing of the cause, so those before are examined.
+  const std::unique_ptr<History> history = History::find(request, member);
+  const Remedies ruinous = history ? history->find_ruinous_roles() : Remedies();
+  if (!ruinous.empty()) run.emplace(prepare(for_one_step(history->start()), member));
+
+  Diagnosis d{.model = run->info.settings.model,
+              .recipe = run->recipe.text(),
+              .reference = Recipe(request.reference).text(),
+              .figure = ruinous.empty() ? "errors" : "retraining",
+              .tolerance = request.tolerance.value_or(default_tolerance(run->recipe)),
+              .update = {NAN, NAN, NAN},
+              .device = run->info.device};
+  d.typical_tolerance = Outcome::typical_tolerance(d.tolerance);
+  Trials trials(*run, *member.device, request, rows_to_run(*run, request));
+  Diagnoser(d, trials, *run, on_mesh_of(given, *run), history.get()).run(ruinous);
+  if (!ruinous.empty() && history->first_nonfinite()) {
+    d.first_nonfinite = history->first_nonfinite();
+    if (d.first_nonfinite->pass != "update")
+      d.sites.push_back(wreck_site_for(*d.first_nonfinite, trials.model()));
+  }
+  d.finding = verdict(d, trials.reference().first_nonfinite);
+  d.passes = trials.passes();
+  d.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return d;
+} catch (const Stopped&) {
+  fail("stopped before the recipe had been measured, so there is nothing to report.");
+}
+
+}  // namespace guardbit

@@ -1,0 +1,99 @@
+#include "lab/diagnose/eager.h"
+
+#include <algorithm>
+
+#include "lab/diagnose/tolerance.h"
+#include "lab/wording.h"
+
+namespace guardbit::detail {
+namespace {
+
+bool has_scaled_format(Transformer& model, const Recipe& recipe) {
+  const std::vector<Module*> modules = model.modules();
+  return std::any_of(modules.begin(), modules.end(), [&](const Module* module) {
+    return scaled_tolerance(recipe.at(module->path(), module->reach)) > 0;
+  });
+}
+
+// `under` says what was run, if that was not the user's recipe.
+std::string finding_of(const EagerCheck& c, const Format& format, std::string_view under) {
+  const std::string reach = fmt::format("They reach {} in {}", magnitude(c.largest), c.module);
+  const char* remedy =
+      c.role == "scores" ? "with q.k in fp32, as in fused attention" : "with the head in fp32";
+  const std::string remedied = fmt::format("{} {}", percent(c.remedied_error), remedy);
+  if (c.verdict == "overflows") {
+    const std::string cause = c.largest > c.limit
+                                  ? fmt::format("{} holds at most {}", c.format, magnitude(c.limit))
+                                  : fmt::format("in {} the step overflows", c.format);
+    return fmt::format("{}, and {}. {} gradient error is {}.", reach, cause, under, remedied);
+  }
+  const double gap = std::ldexp(2 * unit_roundoff(format), std::ilogb(std::max(c.largest, 1e-30)));
+  return fmt::format("{}, where {} values lie {} apart. {} gradient error is then {}, and {}.",
+                     reach, c.format, magnitude(gap, 2), under, percent(c.gradient_error),
+                     remedied);
+}
+
+}  // namespace
+
+void check_eager(Trials& trials, Diagnosis& d) {
+  const Format narrow = Recipe(d.recipe).at("").compute;
+  Transformer& model = trials.model();
+  // A narrow reference has errors of its own that are as large as those in question.
+  const Recipe reference(d.reference);
+  if (holds(narrow, fp32) || !holds(reference.at("").compute, fp32) ||
+      has_scaled_format(model, reference))
+    return;
+  // Each role is judged with the other wide.
+  const auto wide = [&](std::string recipe) {
+    const Formats f = Recipe(recipe).at("");
+    if (!holds(f.scores, fp32)) recipe += ",scores=fp32";
+    if (!holds(f.logits, fp32)) recipe += ",logits=fp32";
+    return recipe;
+  };
+  trials.set_purpose("the recipe as PyTorch would run it");
+  std::string base = wide(d.recipe), under = "The";
+  double tolerance = d.tolerance;
+  // Under scaled formats any change at all draws new rounding errors, which would drown these.
+  if (has_scaled_format(model, Recipe(base))) {
+    base = fmt::format("{0},matmul={1},frozen={1}", base, narrow.name);
+    under = "Without the scaled formats, the";
+    tolerance = tolerance_for(narrow);
+  }
+  if (trials.run(base).first_nonfinite) {
+    if (!d.fix) return;
+    base = wide(*d.fix);
+    under = "The recipe overflows anyway. Under the fix, the";
+    tolerance = d.tolerance;
+  }
+
+  Peak score;
+  for (const auto& [module, value] : trials.trace().scores) {
+    if (value >= score.value) score = {value, module};
+  }
+  // In PyTorch an fp32 head reads its weights unrounded, also where they are the embedding's.
+  std::string fp32_head =
+      fmt::format("{0},{1}:compute=fp32,{1}:matmul=fp32", base, model.head().path());
+  if (model.head().is_tied())
+    fp32_head += fmt::format(",{}:compute=fp32", model.embedding().path());
+  for (const auto& [role, most, remedied] :
+       {std::tuple("scores", score, base), {"logits", trials.trace().logit, fp32_head}}) {
+    EagerCheck check{
+        role,     std::string(narrow.name),  most.value, most.module, largest_finite(narrow),
+        INFINITY, trials.run(remedied).error};
+    trials.set_purpose(fmt::format("{} in {}, as in PyTorch", role, narrow.name));
+    if (most.value <= check.limit) {
+      check.gradient_error = trials.run(fmt::format("{},{}={}", base, role, narrow.name)).error;
+    }
+    // A recipe that is over its tolerance for another reason is not made inaccurate by this role.
+    const bool is_harmed = check.gradient_error > std::max(tolerance, 1.25 * check.remedied_error);
+    check.verdict = std::isinf(check.gradient_error) ? "overflows"
+                    : is_harmed                      ? "inaccurate"
+                                                     : "fine";
+    check.finding = finding_of(check, narrow, under);
+    d.pytorch.push_back(std::move(check));
+  }
+  d.not_modelled = {"the roundings between the small ops of a norm, RoPE or an activation",
+                    "the scores of masked pairs", "16-bit partial sums inside cuBLAS or NCCL"};
+}
+
+}  // namespace guardbit::detail

@@ -1,0 +1,13 @@
+#pragma once
+
+// Would eager PyTorch, which rounds scores and logits to `compute`, go wrong where Guardbit does
+// not?
+
+#include "lab/diagnose/trials.h"
+
+namespace guardbit::detail {
+
+/// Fills in `pytorch` and `not_modelled`.
+void check_eager(Trials& trials, Diagnosis& diagnosis);
+
+}  // namespace guardbit::detail

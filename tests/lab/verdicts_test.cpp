@@ -1,0 +1,141 @@
+// What `diagnose` and `compare` conclude, and what they refuse to.
+
+#include <catch2/catch.hpp>
+
+#include "lab/compare/compare.h"
+#include "tests/lab/planted.h"
+
+namespace guardbit::testing {
+namespace {
+
+using Catch::Contains;
+using Catch::WithinAbs;
+
+// `loss(recipe, seed)` gives each run's loss.
+Comparison compared(int recipes, int seeds, const std::function<double(int, int)>& loss,
+                    std::optional<double> margin = {}) {
+  std::vector<ComparedRun> runs;
+  for (int seed = 0; seed < seeds; ++seed) {
+    for (int r = 0; r < recipes; ++r)
+      runs.push_back({.recipe = fmt::to_string(r), .loss = loss(r, seed)});
+  }
+  return summarise(runs, recipes, false, margin);
+}
+
+TEST_CASE("of ten equal recipes, any is called different in at most 6% of sweeps") {
+  const int seeds = GENERATE(2, 3, 5), sweeps = 2000;
+  int alarms = 0;
+  for (int sweep = 0; sweep < sweeps; ++sweep) {
+    const Seed draws = Seed{uint64_t(seeds)}.with(sweep);
+    const Comparison c = compared(10, seeds, [&](int r, int seed) {
+      return 3 + 0.1 * draws.normal(seed) + 0.001 * draws.with(r).normal(seed);
+    });
+    bool cried = false, disagrees = false;
+    for (const ComparedRecipe& row : c.recipes) {
+      const bool differs = row.verdict == "better" || row.verdict == "worse";
+      cried |= differs;
+      disagrees |= row.margin && differs != (std::fabs(*row.difference) > *row.margin);
+    }
+    alarms += cried;
+    if (disagrees) FAIL("an interval and its verdict disagree in sweep " << sweep);
+  }
+  CHECK(alarms <= sweeps * 6 / 100);
+  CHECK(alarms >= sweeps / 100);
+}
+
+TEST_CASE("Holm's method steps down, and a margin can show equivalence") {
+  // With differences of m - 1, m and m + 1, t is m sqrt(3) on two degrees of freedom, where the
+  // two-sided p-value is 1 - t / sqrt(2 + t^2).
+  const std::vector<double> means{0, 10, 4, 2.6, -2.55};
+  const auto p = [&](int r) {
+    return 1 - std::sqrt(3 * means[r] * means[r] / (2 + 3 * means[r] * means[r]));
+  };
+  const auto loss = [&](int r, int seed) { return r == 0 ? 0 : means[r] + seed - 1; };
+  const Comparison c = compared(5, 3, loss);
+  REQUIRE(std::max(p(3), p(4)) < 0.05);
+  CHECK_THAT(*c.recipes[1].p_value, WithinAbs(4 * p(1), 1e-12));
+  CHECK_THAT(*c.recipes[2].p_value, WithinAbs(3 * p(2), 1e-12));
+  CHECK(c.recipes[4].p_value == c.recipes[3].p_value);
+  CHECK(c.recipes[1].verdict == "worse");
+  CHECK(c.recipes[4].verdict == "within seed noise");
+
+  const Comparison near = compared(5, 3, loss, 8);
+  CHECK(near.recipes[1].verdict == "worse");
+  CHECK(near.recipes[2].verdict == "within seed noise");
+  CHECK(near.recipes[4].verdict == "equivalent");
+}
+
+TEST_CASE("a fix for an overflow also covers what comes within a factor of two of the limit") {
+  Patient patient(Family::gpt2, Seed{21});
+  // A unit of the MLP grows by this factor, and what it adds to the stream stays as it was.
+  const auto enlarge = [&](int layer, double factor) {
+    patient.scale(patient.mlp(layer) + ".c_fc.weight",
+                  [=](int64_t row, int64_t) { return row == 0 ? factor : 1; });
+    patient.scale(patient.mlp(layer) + ".c_proj.weight",
+                  [=](int64_t, int64_t column) { return column == 0 ? 1 / factor : 1; });
+    fs::remove_all(patient.scratch / "model");
+  };
+  const auto largest_in = [&](int layer) {
+    for (const TensorStats& t : diagnose({patient.run("fp32")}).tensors) {
+      if (t.module == patient.mlp(layer) + ".c_fc" && t.kind == "activation") return t.largest;
+    }
+    return 0.0;
+  };
+  enlarge(0, 1e6);
+  enlarge(2, 1e3);
+  enlarge(2, 50000 / largest_in(2));
+  const Diagnosis found = diagnose({patient.run("fp16-mixed")});
+  INFO(found.text());
+  REQUIRE(found.sites.size() == 2);
+  CHECK(found.sites[0].name == patient.mlp(0));
+  CHECK(found.sites[1].name == patient.mlp(2));
+  CHECK_THAT(found.sites[1].finding, Contains("over half"));
+  CHECK_THAT(found.finding, Contains("unconfirmed"));
+}
+
+TEST_CASE("a fault that spares the first batch is found on the batch that has it") {
+  Patient patient(Family::llama, Seed{22});
+  patient.scale("model.embed_tokens.weight",
+                [](int64_t row, int64_t) { return row == '#' ? 1e7 : 1; });
+  TrainRequest run = patient.run("fp16-mixed");
+  run.settings.data = {patient.scratch.write("late.txt", patient.letters(129).replace(70, 1, "#"))};
+  CHECK(diagnose({.run = run, .batches = 2}).healthy);
+  const Diagnosis found = diagnose({run});
+  CHECK_FALSE(found.healthy);
+  CHECK(found.step == 3);
+  CHECK(found.sites.at(0).name == "model.embed_tokens");
+}
+
+TEST_CASE("a rate is advised only if training under it has been tried") {
+  const Patient patient(Family::llama, Seed{23});
+  TrainRequest run = patient.run("fp16-mixed,scale=256");
+  run.settings.lr = 30;
+  CHECK_THROWS_AS(train_observed(run), Diverged);
+  const Diagnosis found = diagnose({{.from = run.out}});
+  REQUIRE(found.retraining.value().lower_lr);
+  CHECK_THAT(found.finding, Contains("under fp32 too"));
+  run.settings.lr = found.retraining->lower_lr;
+  run.settings.steps = found.retraining->failing_step + 4;
+  const Progress end = train(run).progress;
+  CHECK(*end.loss < 2 * *end.first_loss + 1);
+}
+
+TEST_CASE("a search that is stopped gives what it has found") {
+  const Patient patient(Family::llama, Seed{24});
+  const TrainRequest run = patient.run(fmt::format("fp32,{}:matmul=e5m2", patient.mlp(1)));
+  const int64_t all = diagnose({run}).passes;
+  bool had_a_fix = false;
+  for (int64_t last = 2; last < all; ++last) {
+    int64_t passes = 0;
+    const Diagnosis found = diagnose({.run = run,
+                                      .should_stop = [&] { return passes > last; },
+                                      .on_progress = [&](const std::string&) { ++passes; }});
+    CHECK((found.is_stopped && !found.healthy && found.gradient_error > found.tolerance));
+    CHECK_THAT(found.text(), Contains("stopped"));
+    had_a_fix |= found.cure && found.cure->gradient_error <= found.tolerance;
+  }
+  CHECK(had_a_fix);
+}
+
+}  // namespace
+}  // namespace guardbit::testing
