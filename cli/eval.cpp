@@ -14,8 +14,8 @@ namespace {
 
 bool is_logprob(std::string_view line) {
   double value = 0;
-  const char* end = line.data() + line.size();
-  return !line.empty() && std::from_chars(line.data(), end, value).ptr == end && !(value > 0);
+  return !line.empty() && std::from_chars(line.begin(), line.end(), value).ptr == line.end() &&
+         !(value > 0);
 }
 
 }  // namespace

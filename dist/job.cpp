@@ -158,11 +158,10 @@ void report(const fs::path& folder, int rank, int status, const std::string& mes
 
 int detail::slurm_tasks_on_node(std::string_view list, int node) {
   for (const std::string_view entry : split(list, ',')) {
-    const char* end = entry.data() + entry.size();
     int tasks = 1, nodes = 1;
-    std::from_chars(entry.data(), end, tasks);
+    std::from_chars(entry.begin(), entry.end(), tasks);
     if (const size_t x = entry.find('x'); x != entry.npos)
-      std::from_chars(&entry[x] + 1, end, nodes);
+      std::from_chars(entry.begin() + x + 1, entry.end(), nodes);
     if (node < nodes) return std::max(1, tasks);
     node -= nodes;
   }

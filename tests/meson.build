@@ -33,5 +33,6 @@ executable(
 
 foreach name, suite : suites
   runner = executable('test_' + name, suite, dependencies: testing, override_options: test_options)
-  test(name, runner, timeout: 1200)
+  # The longest start first, so that no core idles at the end.
+  test(name, runner, timeout: 1200, priority: name == 'microscope' ? 1 : 0)
 endforeach

@@ -8,6 +8,7 @@
 #include "lab/diagnose/history.h"
 #include "lab/diagnose/search.h"
 #include "lab/diagnose/update_check.h"
+#include "lab/wording.h"
 
 namespace guardbit {
 namespace {
@@ -308,6 +309,12 @@ Diagnosis diagnose(const DiagnoseRequest& request) try {
       d.sites.push_back(wreck_site_for(*d.first_nonfinite, trials.model()));
   }
   d.finding = verdict(d, trials.reference().first_nonfinite);
+  // Twice the loss of guessing evenly.
+  const double blown_up = 2 * std::log(double(trials.model().config().vocabulary));
+  if (!d.retraining && d.reference_loss > blown_up) {
+    d.finding += fmt::format(" The loss is {} under {} too, far worse than guessing.",
+                             magnitude(d.reference_loss), d.reference);
+  }
   d.passes = trials.passes();
   d.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return d;

@@ -57,7 +57,7 @@ inline void ring_reduce(Board& board) {
       "role `reduce` is the wire's format, and `grads` is the owner's.");
   board.try_next("make the owner round after each part, as a ring does. Any text file will do.",
                  "diagnose --model tiny --data README.md --seq-len 8 --batch 128 --micro-batch 1 "
-                 "--precision fp32,reduce=bf16,grads=bf16");
+                 "--batches 2 --precision fp32,reduce=bf16,grads=bf16");
 }
 
 }  // namespace guardbit::lesson

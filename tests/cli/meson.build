@@ -11,5 +11,6 @@ foreach name : names
     env: {'GUARDBIT': program.full_path()},
     depends: program,
     timeout: 1200,
+    priority: name == 'lessons' ? 1 : 0,
   )
 endforeach

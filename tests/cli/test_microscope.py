@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import select
 import shlex
 import shutil
@@ -103,7 +104,7 @@ class Diagnose(ProgramTest):
         flags = "--model tiny --data text.txt --seq-len 64 --batch 2 --tolerance 1e-4 --batches 15"
         process = self.start(f"diagnose {flags} --out d", stderr=(terminal := pty.openpty())[1])
         shown = b""
-        while b"looking for the cause" not in shown and process.poll() is None:
+        while not re.search(b"the cause|the fix|widening", shown) and process.poll() is None:
             shown += (
                 os.read(terminal[0], 4096) if select.select(terminal[:1], [], [], 1)[0] else b""
             )

@@ -1,5 +1,6 @@
 # `./run fuzz` builds this. libFuzzer needs Clang, which compiles only the parsers; the rest comes
-# from the ordinary libraries.
+# from the ordinary libraries. Any file that hands them JSON must be listed too, since the two
+# compilers lay its objects out differently.
 clang = find_program('clang++-19', 'clang++', required: false)
 if not clang.found()
   subdir_done()
@@ -44,6 +45,7 @@ foreach source : [
   'train/data/rows.cpp',
   'train/data/table.cpp',
   'train/data/token_store.cpp',
+  'train/run/machine.cpp',
   'train/run/paths.cpp',
   'train/run/provenance.cpp',
   'train/run/run_folder.cpp',

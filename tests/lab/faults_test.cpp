@@ -255,10 +255,13 @@ TEST_CASE("moments that ruin a run are named from its folder, and cured") {
   check_faults("moments", narrow_moments, moves_its_weights);
 }
 
-TEST_CASE("narrow grads and a narrow reduce are told apart from a run's folder, and cured") {
+TEST_CASE("narrow grads are told from a narrow reduce, from a run's folder, and cured") {
   check_faults(
       "grads", [](Patient& p, Dice& dice) { return narrow_reduction(p, dice, "grads", "reduce"); },
       has_good_gradients);
+}
+
+TEST_CASE("a narrow reduce is told from narrow grads, from a run's folder, and cured") {
   check_faults(
       "reduce", [](Patient& p, Dice& dice) { return narrow_reduction(p, dice, "reduce", "grads"); },
       has_good_gradients);

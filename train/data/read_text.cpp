@@ -71,7 +71,8 @@ std::string read_unpacked(const fs::path& path) {
   // Measured first, so that a small file cannot fill memory on its way to the limit.
   uint64_t size = 0;
   const int filter = unpack(path, bytes, [&](std::string_view piece) {
-    if ((size += piece.size()) <= unpacked_limit) return;
+    size += piece.size();
+    if (size <= unpacked_limit) return;
     refuse("{} expands past the limit of {} bytes for a compressed file. Unpack it, or split it.",
            path.string(), unpacked_limit);
   });
