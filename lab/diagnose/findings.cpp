@@ -146,11 +146,14 @@ std::string large_numbers(const Diagnosis& d, double worst) {
         "gradient.",
         op->pass, actor(op->module, op->op, nullptr), percent(op->added));
   }
-  if (d.update.erased > large || d.update.error > large) {
+  if (d.update.erased > large) {
     text += fmt::format(
         " Although {} of the first updates leave their weight as it was, later steps bring the "
         "weights' movement to within {} of fp64's.",
         percent(d.update.erased), percent(d.update.error));
+  } else if (d.update.error > large) {
+    text += fmt::format(" The weights' movement is off by {}, under its limit of {}.",
+                        percent(d.update.error), percent(d.update.tolerance));
   }
   return text;
 }
