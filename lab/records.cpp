@@ -9,9 +9,7 @@
 namespace guardbit {
 namespace {
 
-std::optional<double> optional_number(const Json& json) {
-  return json.is_null() ? std::nullopt : std::optional(json.get<double>());
-}
+using detail::optional_number;
 
 // Calls `visit` with each whole line and its step. A killed run may have left half of the last.
 void for_each_line(const fs::path& run,
@@ -121,6 +119,15 @@ std::optional<NonFinite> read_first_nonfinite(const fs::path& run) {
 }
 
 namespace detail {
+
+std::optional<double> optional_number(const Json& json) {
+  return json.is_null() ? std::nullopt : std::optional(json.get<double>());
+}
+
+double number_at(const Json& object, const char* key) {
+  const auto found = object.find(key);
+  return found != object.end() && found->is_number() ? found->get<double>() : NAN;
+}
 
 void append_telemetry(const fs::path& run, const Observation& observation) {
   std::string lines;

@@ -11,6 +11,10 @@ inline constexpr std::string_view nonfinite_file = "first_nonfinite.json";
 /// A checkpoint of the state just before the step that diverged.
 inline constexpr std::string_view diverged_folder = "diverged";
 
+/// These read a number that was stored as null for not being finite, or not there.
+std::optional<double> optional_number(const Json& json);
+double number_at(const Json& object, const char* key);
+
 void append_telemetry(const fs::path& run, const Observation& observation);
 void write_first_nonfinite(const fs::path& run, const NonFinite& value);
 /// For a run that carries on after `step`: removes what was recorded later.

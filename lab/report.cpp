@@ -9,6 +9,7 @@
 
 #include "engine/parallel.h"
 #include "lab/compare/compare.h"
+#include "lab/records.h"
 #include "lab/report/page.h"
 #include "lab/telemetry.h"
 #include "train/run/machine.h"
@@ -19,6 +20,7 @@ namespace {
 // More than a figure can show. A page's size then does not depend on the length of the run.
 constexpr int64_t most_points = 600, most_points_in_all = 12000, most_observations = 24;
 
+using detail::number_at;
 using Sentences = std::vector<std::string>;
 
 std::string as_html(std::string_view text) {
@@ -92,11 +94,6 @@ fs::path write_page(const fs::path& file, const Sentences& finding, Json data,
   }
   write_file(file, page.append(rest));
   return file;
-}
-
-double number_at(const Json& object, const char* key) {
-  const auto found = object.find(key);
-  return found != object.end() && found->is_number() ? found->get<double>() : NAN;
 }
 
 struct Point {

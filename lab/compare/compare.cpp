@@ -10,6 +10,7 @@
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "lab/compare/progress.h"
+#include "lab/records.h"
 #include "lab/report.h"
 #include "lab/telemetry.h"
 #include "ops/cpu/peak.h"
@@ -141,8 +142,7 @@ void tally_steps(ComparedRun& run) {
   for_each_metric(run.folder, [&](const Json& line) {
     run.steps = line["step"];
     run.skipped_steps += line.value("skipped", false);
-    const auto loss = line.find("loss");
-    losses.push_back(loss != line.end() && loss->is_number() ? loss->get<double>() : NAN);
+    losses.push_back(detail::number_at(line, "loss"));
   });
   double sum = 0, count = 0;
   for (size_t i = losses.size() - ceil_div(std::ssize(losses), 10); i < losses.size(); ++i) {

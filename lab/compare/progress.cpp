@@ -3,17 +3,16 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
+#include "lab/records.h"
 #include "models/json_object.h"
 #include "train/run/paths.h"
 
 namespace guardbit {
 namespace {
 
-constexpr std::string_view file_name = "progress.json";
+using detail::optional_number;
 
-std::optional<double> optional_number(const Json& json) {
-  return json.is_null() ? std::nullopt : std::optional(json.get<double>());
-}
+constexpr std::string_view file_name = "progress.json";
 
 }  // namespace
 

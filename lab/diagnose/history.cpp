@@ -72,8 +72,7 @@ std::unique_ptr<History> History::find(const DiagnoseRequest& request, const Mem
   // The first step of the stretch at the end in which no loss is healthy.
   std::optional<int64_t> damaged;
   for_each_metric(folder, [&](const Json& line) {
-    const auto found = line.find("loss");
-    const double loss = found != line.end() && found->is_number() ? found->get<double>() : NAN;
+    const double loss = number_at(line, "loss");
     h->recorded_[line["step"]] = loss;
     if (!std::isfinite(h->first_loss_)) h->first_loss_ = loss;
     const bool is_healthy = std::isfinite(loss) && !has_blown_up(loss, h->first_loss_);
