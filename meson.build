@@ -65,6 +65,7 @@ subdir('ops/cuda')
 
 version_define = '-DGUARDBIT_VERSION="@0@"'.format(meson.project_version())
 sources = []
+subdir('io')
 subdir('dist')
 subdir('models')
 subdir('train')
@@ -109,11 +110,11 @@ install_headers(
   'engine/context.h',
   'engine/device.h',
   'engine/error.h',
-  'engine/format.h',
+  'engine/formats/format.h',
   'engine/math.h',
   'engine/module.h',
   'engine/parallel.h',
-  'engine/quantise.h',
+  'engine/formats/quantise.h',
   'engine/random.h',
   'engine/recipe.h',
   'engine/tape.h',
@@ -121,9 +122,9 @@ install_headers(
   'ops/layers.h',
   'ops/linear.h',
   'ops/ops.h',
-  'train/loss_scaler.h',
-  'train/optimizer.h',
-  'train/schedule.h',
+  'train/optimizers/loss_scaler.h',
+  'train/optimizers/optimizer.h',
+  'train/optimizers/schedule.h',
   subdir: 'guardbit',
   preserve_path: true,
 )

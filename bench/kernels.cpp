@@ -16,7 +16,7 @@
 #include "ops/operands.h"
 #include "ops/ops.h"
 #include "ops/transformer.h"
-#include "train/assemble.h"
+#include "train/language/assemble.h"
 
 namespace guardbit {
 namespace {

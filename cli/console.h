@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "models/json.h"
+#include "io/json.h"
 
 namespace guardbit::cli {
 

@@ -4,7 +4,7 @@
 
 #include "cli/console.h"
 #include "cli/options.h"
-#include "lab/report.h"
+#include "lab/report/report.h"
 
 namespace guardbit::cli {
 

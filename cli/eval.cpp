@@ -7,7 +7,7 @@
 #include "cli/options.h"
 #include "engine/error.h"
 #include "engine/parallel.h"
-#include "train/evaluate.h"
+#include "train/language/evaluate.h"
 
 namespace guardbit::cli {
 namespace {

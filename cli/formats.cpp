@@ -9,7 +9,7 @@
 #include "cli/console.h"
 #include "cli/options.h"
 #include "engine/error.h"
-#include "engine/format_names.h"
+#include "engine/formats/names.h"
 #include "engine/parallel.h"
 
 namespace guardbit::cli {

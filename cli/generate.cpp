@@ -6,7 +6,7 @@
 #include "cli/options.h"
 #include "engine/context.h"
 #include "engine/error.h"
-#include "models/unicode.h"
+#include "io/unicode.h"
 #include "train/data/questions.h"
 
 namespace guardbit::cli {

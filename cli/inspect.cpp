@@ -7,7 +7,7 @@
 #include "cli/console.h"
 #include "cli/options.h"
 #include "engine/error.h"
-#include "ops/selftest.h"
+#include "ops/reference/selftest.h"
 #include "train/data/questions.h"
 #include "train/data/read_text.h"
 

@@ -1,6 +1,6 @@
 // The command lesson.
 
-#include "lab/lesson.h"
+#include "lab/lessons/lesson.h"
 
 #include <nlohmann/json.hpp>
 

@@ -8,7 +8,7 @@
 #include "cli/options.h"
 #include "engine/error.h"
 #include "engine/text.h"
-#include "lab/telemetry.h"
+#include "lab/telemetry/telemetry.h"
 #include "train/prepare.h"
 #include "train/warnings.h"
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "dist/held.h"
+#include "dist/bucket_shard.h"
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "ops/operands.h"

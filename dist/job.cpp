@@ -13,10 +13,10 @@
 #include <thread>
 
 #include "engine/error.h"
-#include "engine/files.h"
 #include "engine/parallel.h"
 #include "engine/text.h"
-#include "ops/modules.h"
+#include "io/files.h"
+#include "ops/kernels/plugins.h"
 
 namespace guardbit {
 namespace {

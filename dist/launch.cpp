@@ -18,8 +18,8 @@
 #include "dist/job.h"
 #include "dist/signals.h"
 #include "engine/error.h"
-#include "engine/files.h"
-#include "ops/modules.h"
+#include "io/files.h"
+#include "ops/kernels/plugins.h"
 
 namespace guardbit {
 namespace {

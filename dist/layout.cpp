@@ -7,9 +7,9 @@
 #include <unordered_map>
 
 #include "engine/error.h"
-#include "engine/packing.h"
+#include "engine/formats/packing.h"
 #include "engine/parallel.h"
-#include "ops/kernels.h"
+#include "ops/kernels/kernels.h"
 
 namespace guardbit {
 namespace {

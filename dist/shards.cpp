@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "dist/held.h"
+#include "dist/bucket_shard.h"
 #include "engine/error.h"
-#include "engine/packing.h"
+#include "engine/formats/packing.h"
+#include "engine/formats/quantise.h"
 #include "engine/parallel.h"
-#include "engine/quantise.h"
 
 namespace guardbit {
 namespace {

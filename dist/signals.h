@@ -4,7 +4,7 @@
 #include <csignal>
 #include <vector>
 
-#include "engine/files.h"
+#include "io/files.h"
 
 namespace guardbit {
 

@@ -4,8 +4,8 @@
 #include <exception>
 #include <utility>
 
+#include "engine/formats/quantise.h"
 #include "engine/profile.h"
-#include "engine/quantise.h"
 #include "engine/tape.h"
 
 namespace guardbit {

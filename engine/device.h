@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "engine/format.h"
+#include "engine/formats/format.h"
 #include "engine/random.h"
 
 namespace guardbit {
@@ -58,7 +58,8 @@ struct RoundBlocks {
   const int32_t* dropped_columns = nullptr;
 };
 
-/// Memory, and the kernels that tensors, rounding and the tape need. The rest are in ops/kernels.h.
+/// Memory, and the kernels that tensors, rounding and the tape need. The rest are in
+/// ops/kernels/kernels.h.
 ///
 /// Work runs in the order of the calls. Only `download` and `synchronize` wait for it. Every kernel
 /// widens what it reads to float, or to double if any of its arrays is fp64, and rounds once when
@@ -95,7 +96,7 @@ class Device {
   /// out = ((terms[0] + terms[1]) + ...), for up to `max_terms`. `out` may be one of the terms.
   virtual void add(std::span<const Array> terms, Array out, int64_t count) = 0;
 
-  // The element math of the rest is in engine/scale_math.h.
+  // The element math of the rest is in engine/formats/scale_math.h.
 
   /// Each block's largest magnitude, or NaN if it holds one, into fp32 or fp64. Magnitudes from
   /// `ignored` up do not count; a NaN there ignores none.

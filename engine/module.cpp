@@ -1,8 +1,8 @@
 #include "engine/module.h"
 
 #include "engine/error.h"
-#include "engine/packing.h"
-#include "engine/quantise.h"
+#include "engine/formats/packing.h"
+#include "engine/formats/quantise.h"
 
 namespace guardbit {
 namespace {

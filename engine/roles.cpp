@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "engine/error.h"
-#include "engine/tensor_core.h"
+#include "engine/formats/tensor_core.h"
 #include "engine/text.h"
 
 namespace guardbit::detail {

@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "engine/error.h"
+#include "engine/formats/quantise.h"
 #include "engine/profile.h"
-#include "engine/quantise.h"
 
 namespace guardbit {
 

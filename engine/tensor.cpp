@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "engine/error.h"
-#include "engine/packing.h"
+#include "engine/formats/packing.h"
 #include "engine/parallel.h"
 
 namespace guardbit {

@@ -1,9 +1,9 @@
 #include "lab/formats.h"
 
 #include "engine/error.h"
-#include "engine/packing.h"
-#include "engine/quantise.h"
-#include "engine/scale_math.h"
+#include "engine/formats/packing.h"
+#include "engine/formats/quantise.h"
+#include "engine/formats/scale_math.h"
 
 namespace guardbit {
 namespace {

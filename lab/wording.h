@@ -2,7 +2,7 @@
 
 // Numbers and paragraphs, for people.
 
-#include "lab/telemetry.h"
+#include "lab/telemetry/telemetry.h"
 
 namespace guardbit::detail {
 

@@ -9,8 +9,8 @@
 #include <set>
 
 #include "engine/error.h"
-#include "models/json_object.h"
-#include "models/layout.h"
+#include "io/json_object.h"
+#include "models/stored_tensors.h"
 
 namespace guardbit {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "engine/error.h"
 #include "engine/math.h"
-#include "models/json_object.h"
+#include "io/json_object.h"
 
 namespace guardbit {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/files.h"
+#include "io/files.h"
 #include "models/generate.h"
 
 namespace guardbit {

@@ -4,7 +4,7 @@
 
 #include "engine/context.h"
 #include "engine/error.h"
-#include "models/layout.h"
+#include "models/stored_tensors.h"
 #include "ops/ops.h"
 
 namespace guardbit {

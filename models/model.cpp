@@ -5,8 +5,8 @@
 #include <set>
 
 #include "engine/error.h"
-#include "models/json.h"
-#include "models/layout.h"
+#include "io/json.h"
+#include "models/stored_tensors.h"
 
 namespace guardbit {
 namespace {

@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "io/safetensors.h"
 #include "models/generation_config.h"
-#include "models/hub.h"
-#include "models/safetensors.h"
-#include "models/tokenizer.h"
+#include "models/hub/hub.h"
+#include "models/tokenizer/tokenizer.h"
 #include "models/transformer.h"
 
 namespace guardbit {

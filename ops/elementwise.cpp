@@ -1,5 +1,5 @@
 #include "engine/context.h"
-#include "ops/element_math.h"
+#include "ops/kernels/element_math.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 #include "ops/transformer.h"

@@ -4,39 +4,38 @@ sources += files(
   'cpu/codec.cpp',
   'cpu/device.cpp',
   'cpu/elements.cpp',
-  'cpu/gemm.cpp',
-  'cpu/integer_gemm.cpp',
+  'cpu/gemm/gemm.cpp',
+  'cpu/gemm/integer_gemm.cpp',
+  'cpu/gemm/microkernel.cpp',
+  'cpu/gemm/one_row.cpp',
+  'cpu/gemm/pairs.cpp',
+  'cpu/gemm/sums.cpp',
+  'cpu/gemm/thin.cpp',
+  'cpu/gemm/tiles.cpp',
   'cpu/memory.cpp',
-  'cpu/microkernel.cpp',
   'cpu/norm.cpp',
-  'cpu/one_row.cpp',
-  'cpu/pairs.cpp',
   'cpu/rows.cpp',
   'cpu/scaling.cpp',
-  'cpu/sums.cpp',
-  'cpu/thin.cpp',
-  'cpu/tiles.cpp',
   'elementwise.cpp',
+  'kernels/open_device.cpp',
+  'kernels/plugins.cpp',
   'layers.cpp',
   'linear.cpp',
   'loss.cpp',
   'matmul.cpp',
-  'modules.cpp',
   'norm.cpp',
-  'open_device.cpp',
   'product.cpp',
   'reductions.cpp',
   'views.cpp',
 )
 if not get_option('engine_only')
-  sources += files('selftest.cpp')
   subdir('reference')
 endif
 
-# Defines guardbit_interface, of modules.h. Preprocessing follows the includes and drops comments.
+# Defines guardbit_interface, of kernels/plugins.h. Preprocessing follows the includes and drops comments.
 interface_stamp = custom_target(
   'interface_stamp',
-  input: ['kernels.h', 'element_math.h'],
+  input: ['kernels/kernels.h', 'kernels/element_math.h'],
   output: 'interface_stamp.cpp',
   depfile: 'interface_stamp.d',
   command: [

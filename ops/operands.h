@@ -4,8 +4,8 @@
 
 #include "engine/apply.h"
 #include "engine/error.h"
-#include "engine/quantise.h"
-#include "ops/kernels.h"
+#include "engine/formats/quantise.h"
+#include "ops/kernels/kernels.h"
 
 namespace guardbit::detail {
 

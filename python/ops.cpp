@@ -6,7 +6,7 @@
 
 #include "engine/context.h"
 #include "engine/error.h"
-#include "engine/quantise.h"
+#include "engine/formats/quantise.h"
 #include "ops/linear.h"
 #include "ops/ops.h"
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "dist/shards.h"
-#include "train/assemble.h"
+#include "train/language/assemble.h"
 
 namespace guardbit {
 

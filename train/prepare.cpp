@@ -6,7 +6,7 @@
 
 #include "engine/error.h"
 #include "engine/parallel.h"
-#include "train/end_token.h"
+#include "train/language/end_token.h"
 #include "train/warnings.h"
 
 namespace guardbit {

@@ -8,12 +8,12 @@
 #include "engine/error.h"
 #include "engine/recipe.h"
 #include "engine/text.h"
-#include "models/json_object.h"
+#include "io/json_object.h"
 #include "train/data/chat_template.h"
 #include "train/data/columns.h"
 #include "train/data/read_text.h"
+#include "train/optimizers/schedule.h"
 #include "train/run/paths.h"
-#include "train/schedule.h"
 
 namespace guardbit {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "dist/group.h"
-#include "models/json.h"
+#include "io/json.h"
 
 namespace guardbit {
 

@@ -4,8 +4,8 @@
 #include <span>
 
 #include "models/transformer.h"
-#include "train/batches.h"
-#include "train/optimizer.h"
+#include "train/language/batches.h"
+#include "train/optimizers/optimizer.h"
 
 namespace guardbit {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "engine/error.h"
-#include "engine/hash.h"
+#include "io/hash.h"
 #include "models/sharding.h"
-#include "train/evaluate.h"
+#include "train/language/evaluate.h"
+#include "train/language/export.h"
 #include "train/prepare.h"
-#include "train/run/export.h"
 
 namespace guardbit {
 namespace {

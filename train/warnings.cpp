@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "engine/error.h"
-#include "engine/rounding.h"
+#include "engine/formats/rounding.h"
 
 namespace guardbit {
 namespace {

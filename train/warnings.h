@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/assemble.h"
+#include "train/language/assemble.h"
 
 namespace guardbit {
 

@@ -10,9 +10,9 @@
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "lab/compare/progress.h"
-#include "lab/records.h"
-#include "lab/report.h"
-#include "lab/telemetry.h"
+#include "lab/report/report.h"
+#include "lab/telemetry/records.h"
+#include "lab/telemetry/telemetry.h"
 #include "ops/cpu/peak.h"
 #include "train/prepare.h"
 

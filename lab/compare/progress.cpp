@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
-#include "lab/records.h"
-#include "models/json_object.h"
+#include "io/json_object.h"
+#include "lab/telemetry/records.h"
 #include "train/run/paths.h"
 
 namespace guardbit {

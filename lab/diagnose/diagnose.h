@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "lab/telemetry.h"
+#include "lab/telemetry/telemetry.h"
 
 namespace guardbit {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lab/rerun.h"
+#include "lab/telemetry/rerun.h"
 
 namespace guardbit::detail {
 namespace {

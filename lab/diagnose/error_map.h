@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "lab/diagnose/diagnose.h"
-#include "lab/measure.h"
+#include "lab/telemetry/measure.h"
 
 namespace guardbit::detail {
 

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "lab/records.h"
+#include "lab/telemetry/records.h"
 
 namespace guardbit::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "engine/text.h"
-#include "lab/measure.h"
+#include "lab/telemetry/measure.h"
 #include "train/warnings.h"
 
 namespace guardbit::detail {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "lab/first_bad.h"
-#include "lab/recorder.h"
-#include "lab/rerun.h"
+#include "lab/telemetry/first_bad.h"
+#include "lab/telemetry/recorder.h"
+#include "lab/telemetry/rerun.h"
 #include "models/sharding.h"
 
 namespace guardbit::detail {

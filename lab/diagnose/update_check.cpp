@@ -2,8 +2,8 @@
 
 #include <deque>
 
-#include "lab/first_bad.h"
-#include "ops/kernels.h"
+#include "lab/telemetry/first_bad.h"
+#include "ops/kernels/kernels.h"
 
 namespace guardbit::detail {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/quantise.h"
-#include "lab/classroom.h"
+#include "engine/formats/quantise.h"
+#include "lab/lessons/classroom.h"
 
 namespace guardbit::lesson {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lab/classroom.h"
+#include "lab/lessons/classroom.h"
 
 namespace guardbit::lesson {
 

@@ -1,4 +1,4 @@
-# The page's files are joined into one string, which lab/report.cpp fills in.
+# The page's files are joined into one string, which lab/report/report.cpp fills in.
 filesystem = import('fs')
 page = filesystem.read('page.html')
 foreach part : ['page.css', 'draw.js', 'charts.js', 'tensors.js', 'page.js']

@@ -1,4 +1,4 @@
-// The three pages. lab/report.cpp writes their findings and their data.
+// The three pages. lab/report/report.cpp writes their findings and their data.
 
 const code = (text) => html("code", {}, text);
 const toned = (tone, text) => html("span", { class: `verdict ${tone}` }, text);

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/codec.cpp"
 #include <hwy/foreach_target.h>
 
-#include "engine/rounding.h"
+#include "engine/formats/rounding.h"
 #include "ops/cpu/kernels-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -13,7 +13,7 @@
 #include "engine/error.h"
 #include "engine/text.h"
 #include "ops/cpu/isa.h"
-#include "ops/sums.h"
+#include "ops/kernels/sums.h"
 
 namespace guardbit {
 namespace detail {

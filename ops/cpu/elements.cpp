@@ -7,7 +7,7 @@
 #include <hwy/foreach_target.h>
 
 #include "ops/cpu/kernels-inl.h"
-#include "ops/element_math.h"
+#include "ops/kernels/element_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace guardbit::detail::HWY_NAMESPACE {

@@ -14,9 +14,9 @@
 #include <algorithm>
 
 #include "engine/parallel.h"
+#include "ops/cpu/gemm/tiles.h"
 #include "ops/cpu/memory.h"
-#include "ops/cpu/tiles.h"
-#include "ops/kernels.h"
+#include "ops/kernels/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace guardbit::detail::HWY_NAMESPACE {
@@ -336,7 +336,7 @@ void finish(const Gemm& g, const Place& place, T* sums, int64_t pitch);
 bool multiply_one_row(const Gemm& g);
 bool multiply_thin(const Gemm& g);
 
-// The kernels of ops/kernels.h.
+// The kernels of ops/kernels/kernels.h.
 
 void convert(const View& from, const View& to);
 void add(std::span<const Array> terms, Array out, int64_t count);

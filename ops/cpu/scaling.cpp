@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/scaling.cpp"
 #include <hwy/foreach_target.h>
 
-#include "engine/scale_math.h"
+#include "engine/formats/scale_math.h"
 #include "ops/cpu/kernels-inl.h"
 
 HWY_BEFORE_NAMESPACE();

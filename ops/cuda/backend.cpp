@@ -9,7 +9,7 @@
 #include "ops/cuda/blas.h"
 #include "ops/cuda/launches.h"
 #include "ops/cuda/profile.h"
-#include "ops/sums.h"
+#include "ops/kernels/sums.h"
 
 namespace guardbit::detail::cuda {
 namespace {

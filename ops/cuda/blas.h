@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "ops/cuda/stream.h"
-#include "ops/kernels.h"
+#include "ops/kernels/kernels.h"
 
 namespace guardbit::detail::cuda {
 

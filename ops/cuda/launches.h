@@ -1,9 +1,9 @@
 #pragma once
 
-// The host's side of each kernel. ops/kernels.h says what they compute.
+// The host's side of each kernel. ops/kernels/kernels.h says what they compute.
 
 #include "ops/cuda/stream.h"
-#include "ops/kernels.h"
+#include "ops/kernels/kernels.h"
 
 namespace guardbit::detail::cuda {
 

@@ -44,7 +44,7 @@ nvcc_args += '-gencode=arch=compute_80,code=[' + ','.join(from_80) + ']'
 
 cuda_kernels = custom_target(
   'cuda_kernels',
-  input: 'kernels.cu',
+  input: 'kernels/kernels.cu',
   output: ['kernels.o', 'warnings.txt'],
   depfile: 'kernels.d',
   # The warnings are kept for a test. As errors they would stop users of another nvcc.

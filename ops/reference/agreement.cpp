@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "engine/error.h"
-#include "engine/quantise.h"
+#include "engine/formats/quantise.h"
 #include "ops/reference/cases.h"
 
 namespace guardbit::reference {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "engine/format.h"
+#include "engine/formats/format.h"
 
 namespace guardbit::reference {
 

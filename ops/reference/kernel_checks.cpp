@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "ops/kernels.h"
+#include "ops/kernels/kernels.h"
 #include "ops/reference/cases.h"
 
 namespace guardbit::reference {

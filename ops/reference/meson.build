@@ -6,5 +6,6 @@ sources += files(
   'formulas.cpp',
   'kernel_checks.cpp',
   'layer_cases.cpp',
+  'selftest.cpp',
   'sums.cpp',
 )

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/rounding.h"
-#include "engine/tensor_core.h"
+#include "engine/formats/rounding.h"
+#include "engine/formats/tensor_core.h"
 #include "ops/operands.h"
 #include "ops/reference/cases.h"
 

@@ -8,8 +8,8 @@
 
 #include "engine/error.h"
 #include "engine/tensor.h"
-#include "ops/kernels.h"
-#include "ops/selftest.h"
+#include "ops/kernels/kernels.h"
+#include "ops/reference/selftest.h"
 #include "tests/cuda/simulator.h"
 
 using namespace guardbit;

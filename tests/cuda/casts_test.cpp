@@ -5,8 +5,8 @@
 
 #include <catch2/catch.hpp>
 
+#include "engine/formats/rounding.h"
 #include "engine/random.h"
-#include "engine/rounding.h"
 
 using namespace guardbit;
 

@@ -6,7 +6,7 @@
 #include <Eigen/Core>
 #include <cstring>
 
-#include "engine/rounding.h"
+#include "engine/formats/rounding.h"
 #include "tests/cuda/simulator.h"
 
 namespace {

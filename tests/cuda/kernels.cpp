@@ -1,3 +1,3 @@
-// The real kernels, compiled for the host against host/ops/cuda/hardware.h.
+// The real kernels, compiled for the host against host/ops/cuda/kernels/hardware.h.
 
-#include "ops/cuda/kernels.cu"
+#include "ops/cuda/kernels/kernels.cu"

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "dist/job.h"
-#include "models/json.h"
+#include "io/json.h"
 #include "tests/support/models.h"
 #include "tests/support/scratch.h"
 

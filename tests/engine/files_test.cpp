@@ -1,4 +1,4 @@
-#include "engine/files.h"
+#include "io/files.h"
 
 #include <catch2/catch.hpp>
 

@@ -2,9 +2,9 @@
 #include <catch2/catch.hpp>
 #include <numeric>
 
-#include "engine/format_names.h"
-#include "engine/packing.h"
-#include "engine/quantise.h"
+#include "engine/formats/names.h"
+#include "engine/formats/packing.h"
+#include "engine/formats/quantise.h"
 #include "tests/support/refusal.h"
 #include "tests/support/tensors.h"
 

@@ -8,8 +8,8 @@
 #include <numbers>
 #include <set>
 
+#include "engine/formats/rounding.h"
 #include "engine/random.h"
-#include "engine/rounding.h"
 #include "ops/reference/bounded.h"
 #include "tests/support/tensors.h"
 

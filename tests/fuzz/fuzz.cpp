@@ -10,10 +10,10 @@
 
 #include "engine/recipe.h"
 #include "engine/text.h"
+#include "io/safetensors.h"
+#include "io/unicode.h"
 #include "models/adapter.h"
-#include "models/safetensors.h"
-#include "models/tokenizer.h"
-#include "models/unicode.h"
+#include "models/tokenizer/tokenizer.h"
 #include "tests/support/scratch.h"
 #include "train/data/questions.h"
 #include "train/data/read_text.h"

@@ -1,7 +1,7 @@
 #include <catch2/catch.hpp>
 #include <map>
 
-#include "lab/measure.h"
+#include "lab/telemetry/measure.h"
 #include "tests/lab/planted.h"
 
 namespace guardbit::testing {

@@ -1,11 +1,11 @@
-#include "models/tokenizer.h"
+#include "models/tokenizer/tokenizer.h"
 
 #include <algorithm>
 #include <catch2/catch.hpp>
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "models/json.h"
+#include "io/json.h"
 #include "tests/support/refusal.h"
 #include "tests/support/small_tokenizer.h"
 

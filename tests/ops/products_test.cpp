@@ -3,9 +3,9 @@
 #include <catch2/catch.hpp>
 #include <numeric>
 
+#include "engine/formats/rounding.h"
 #include "engine/parallel.h"
 #include "engine/profile.h"
-#include "engine/rounding.h"
 #include "engine/tape.h"
 #include "ops/cpu/isa.h"
 #include "ops/linear.h"

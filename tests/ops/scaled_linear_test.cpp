@@ -3,7 +3,7 @@
 #include <catch2/catch.hpp>
 
 #include "engine/context.h"
-#include "engine/quantise.h"
+#include "engine/formats/quantise.h"
 #include "engine/tape.h"
 #include "ops/linear.h"
 #include "tests/support/tensors.h"

@@ -1,4 +1,4 @@
-#include "ops/selftest.h"
+#include "ops/reference/selftest.h"
 
 #include <algorithm>
 #include <catch2/catch.hpp>

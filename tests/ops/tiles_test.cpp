@@ -1,4 +1,4 @@
-#include "ops/cpu/tiles.h"
+#include "ops/cpu/gemm/tiles.h"
 
 #include <catch2/catch.hpp>
 #include <stdexcept>

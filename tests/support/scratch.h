@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "engine/error.h"
-#include "engine/files.h"
+#include "io/files.h"
 
 namespace guardbit::testing {
 

@@ -6,9 +6,9 @@
 #include <array>
 
 #include "engine/error.h"
-#include "engine/hash.h"
 #include "engine/text.h"
-#include "models/unicode.h"
+#include "io/hash.h"
+#include "io/unicode.h"
 
 namespace guardbit {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "engine/error.h"
 #include "engine/text.h"
-#include "models/unicode.h"
+#include "io/unicode.h"
 #include "train/data/table.h"
 
 namespace guardbit::detail {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/json.h"
+#include "io/json.h"
 
 namespace guardbit::detail {
 

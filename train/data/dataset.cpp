@@ -7,8 +7,8 @@
 #include <unordered_map>
 
 #include "engine/error.h"
-#include "engine/hash.h"
-#include "models/unicode.h"
+#include "io/hash.h"
+#include "io/unicode.h"
 #include "train/data/examples.h"
 
 namespace guardbit {

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/files.h"
 #include "engine/random.h"
-#include "models/tokenizer.h"
+#include "io/files.h"
+#include "models/tokenizer/tokenizer.h"
 #include "train/data/chat_template.h"
 
 namespace guardbit {

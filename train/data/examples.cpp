@@ -6,7 +6,7 @@
 #include <deque>
 
 #include "engine/error.h"
-#include "models/unicode.h"
+#include "io/unicode.h"
 #include "train/data/read_text.h"
 #include "train/data/token_store.h"
 

@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
-#include "models/unicode.h"
+#include "io/unicode.h"
 #include "train/data/table.h"
 
 namespace guardbit::detail {

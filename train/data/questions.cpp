@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
-#include "models/unicode.h"
+#include "io/unicode.h"
 #include "train/data/examples.h"
 #include "train/data/read_text.h"
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "models/json.h"
+#include "io/json.h"
 #include "train/data/dataset.h"
 
 namespace guardbit {

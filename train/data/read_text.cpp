@@ -12,7 +12,7 @@
 
 #include "engine/error.h"
 #include "engine/text.h"
-#include "models/unicode.h"
+#include "io/unicode.h"
 
 namespace guardbit {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "engine/files.h"
+#include "io/files.h"
 
 namespace guardbit {
 

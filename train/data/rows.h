@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/files.h"
+#include "io/files.h"
 #include "train/data/layouts.h"
 #include "train/data/table.h"
 

@@ -4,7 +4,7 @@
 
 #include "engine/error.h"
 #include "engine/text.h"
-#include "models/unicode.h"
+#include "io/unicode.h"
 
 namespace guardbit::detail {
 namespace {

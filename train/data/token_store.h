@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/files.h"
+#include "io/files.h"
 
 namespace guardbit::detail {
 

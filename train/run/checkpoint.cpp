@@ -4,7 +4,7 @@
 
 #include "engine/error.h"
 #include "engine/text.h"
-#include "models/json_object.h"
+#include "io/json_object.h"
 #include "train/run/machine.h"
 #include "train/run/outputs.h"
 #include "train/run/paths.h"

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "train/optimizer.h"
+#include "train/optimizers/optimizer.h"
 #include "train/run/shard_files.h"
 #include "train/settings.h"
 

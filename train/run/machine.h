@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "models/json.h"
+#include "io/json.h"
 
 namespace guardbit {
 

@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/files.h"
+#include "io/files.h"
 
 namespace guardbit {
 

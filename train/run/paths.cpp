@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "models/unicode.h"
+#include "io/unicode.h"
 
 namespace guardbit {
 namespace {

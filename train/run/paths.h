@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "models/json.h"
+#include "io/json.h"
 
 namespace guardbit {
 

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "models/json_object.h"
+#include "io/json_object.h"
 
 namespace guardbit {
 namespace {

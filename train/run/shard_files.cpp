@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
-#include "models/json_object.h"
-#include "models/safetensors.h"
+#include "io/json_object.h"
+#include "io/safetensors.h"
 
 namespace guardbit::detail {
 namespace {

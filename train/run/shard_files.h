@@ -6,7 +6,7 @@
 #include <span>
 
 #include "dist/shards.h"
-#include "models/json.h"
+#include "io/json.h"
 
 namespace guardbit::detail {
 

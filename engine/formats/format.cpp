@@ -1,0 +1,260 @@
+// Reads `FORMAT{/option}`.
+
+#include "engine/formats/format.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <mutex>
+#include <optional>
+#include <set>
+
+#include "engine/error.h"
+#include "engine/formats/names.h"
+#include "engine/formats/tensor_core.h"
+#include "engine/text.h"
+
+namespace guardbit {
+namespace {
+
+constexpr size_t longest_name = 100;
+
+// clang-format off
+constexpr auto foreign_names = std::to_array<NamedFormat>({
+    {"float64",            "fp64"},
+    {"double",             "fp64"},
+    {"float32",            "fp32"},
+    {"float16",            "fp16"},
+    {"half",               "fp16"},
+    {"bfloat16",           "bf16"},
+    {"float8_e3m4",        "e3m4"},
+    {"float8_e4m3",        "e4m3/ieee"},
+    {"float8_e4m3fn",      "e4m3"},
+    {"float8_e4m3fnuz",    "e4m3/fnuz"},
+    {"float8_e4m3b11fnuz", "e4m3/fnuz/bias11"},
+    {"float8_e5m2",        "e5m2"},
+    {"float8_e5m2fnuz",    "e5m2/fnuz"},
+    {"float8_e8m0fnu",     "e8m0"},
+    {"float6_e2m3fn",      "e2m3"},
+    {"float6_e3m2fn",      "e3m2"},
+    {"float4_e2m1fn",      "e2m1"},
+});
+// clang-format on
+
+// A Format borrows its name, so that kernels can copy it.
+std::string_view lasting(const std::string& name) {
+  static std::mutex mutex;
+  static auto& names = *new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  return *names.insert(name).first;
+}
+
+// Takes `word` and the number after it off the front of `text`.
+std::optional<int> take(std::string_view& text, std::string_view word) {
+  if (!text.starts_with(word)) return {};
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.begin() + word.size(), text.end(), number);
+  if (error != std::errc()) return {};
+  text = {end, text.end()};
+  return number;
+}
+
+std::optional<int> number_after(std::string_view word, std::string_view text) {
+  const std::optional<int> number = take(text, word);
+  return text.empty() ? number : std::nullopt;
+}
+
+int within(std::string_view what, int value, int least, int most) {
+  if (value < least || value > most) {
+    refuse("{} is {}, and must be from {} to {}.", what, value, least, most);
+  }
+  return value;
+}
+
+Format elements_named(std::string_view name) {
+  if (name == "nf4") return {.fraction_bits = 3, .specials = Specials::none, .quantiles = true};
+  if (const std::optional<int> bits = number_after("int", name)) {
+    return {.fraction_bits = int8_t(within("an integer's width", *bits, 2, 8) - 1),
+            .scaling = Scaling::row,
+            .specials = Specials::none};
+  }
+  std::string_view rest = name;
+  if (const std::optional<int> exponent = take(rest, "e")) {
+    if (const std::optional<int> fraction = number_after("m", rest)) {
+      if (name == "e11m52") return fp64;
+      // Values are simulated in fp32 or fp64, so no format can have a longer range than fp64's.
+      within("the number of exponent bits", *exponent, 2, 11);
+      within("the number of fraction bits", *fraction, 0, 31 - *exponent);
+      return {.exponent_bits = int8_t(*exponent),
+              .fraction_bits = int8_t(*fraction),
+              .specials = name == "e8m0" ? Specials::positive : Specials::ieee};
+    }
+  }
+  for (const Core core : {Core::v100, Core::a100, Core::h100}) {
+    if (name == name_of(core)) return {.exponent_bits = 8, .fraction_bits = 23, .core = core};
+  }
+  std::vector<std::string> names;
+  names.reserve(named_formats.size());
+  for (const NamedFormat& row : named_formats) names.emplace_back(row.name);
+  refuse("\"{}\" is not a format. {} So are any eXmY of up to 32 bits, and int2 to int8.", name,
+         choices(name, names));
+}
+
+struct Switch {
+  std::string_view name;
+  void (*set)(Format&);
+  bool floats_only = false;
+};
+
+void set_specials(Format& f, Specials specials) {
+  f.specials = specials;
+  f.extra_bias = specials == Specials::unsigned_zero ? 1 : 0;
+}
+
+// clang-format off
+constexpr auto switches = std::to_array<Switch>({
+    {"nearest",    [](Format& f) { f.rounding = Rounding::nearest; }},
+    {"zero",       [](Format& f) { f.rounding = Rounding::zero; }},
+    {"stochastic", [](Format& f) { f.rounding = Rounding::stochastic; }},
+    {"saturate",   [](Format& f) { f.saturate = true; }},
+    {"ftz",        [](Format& f) { f.flush = true; }, true},
+    {"ieee",       [](Format& f) { set_specials(f, Specials::ieee); }, true},
+    {"fn",         [](Format& f) { set_specials(f, Specials::nan_only); }, true},
+    {"fnuz",       [](Format& f) { set_specials(f, Specials::unsigned_zero); }, true},
+    {"finite",     [](Format& f) { set_specials(f, Specials::none); }, true},
+    {"tensor",     [](Format& f) { f.scaling = Scaling::tensor, f.block = 0; }},
+    {"row",        [](Format& f) { f.scaling = Scaling::row, f.block = 0; }},
+    {"fp32",       [](Format& f) { f.scale_rule = ScaleRule::fp32; }},
+    {"e8m0",       [](Format& f) { if (f.scale_rule != ScaleRule::e8m0_ceil) f.scale_rule = ScaleRule::e8m0_floor; }},
+    {"floor",      [](Format& f) { f.scale_rule = ScaleRule::e8m0_floor; }},
+    {"ceil",       [](Format& f) { f.scale_rule = ScaleRule::e8m0_ceil; }},
+    {"e4m3",       [](Format& f) { f.scale_rule = ScaleRule::e4m3; }},
+    {"hadamard",   [](Format& f) { f.hadamard = 16; }},
+    {"outliers",   [](Format& f) { f.outliers = 6; }},
+});
+// clang-format on
+
+void set_block(Format& f, int length, std::string_view rest) {
+  f.block = int16_t(within("a block's length", length, 2, 16384));
+  f.scaling = rest.empty() ? Scaling::block : Scaling::tile;
+  if (!rest.empty() && number_after("x", rest) != length) {
+    refuse("a block in two dimensions is square. Write block{0}x{0}.", length);
+  }
+}
+
+// `bias` waits for the end, since an option for the special values sets it too.
+void set_option(Format& f, std::string_view option, std::optional<int>& bias) {
+  std::vector<std::string> names{"block32", "block16x16", "bias7", "promote128"};
+  for (const Switch& known : switches) {
+    names.emplace_back(known.name);
+    if (known.name != option) continue;
+    if (known.floats_only && f.exponent_bits == 0) {
+      refuse("\"{}\" is an option of floating-point formats only. Leave it out.", option);
+    }
+    return known.set(f);
+  }
+  std::string_view rest = option;
+  if (const auto length = take(rest, "block")) return set_block(f, *length, rest);
+  if (const auto terms = number_after("promote", option)) {
+    f.promote = within("the promotion interval", *terms, 1, 1 << 20);
+  } else if (const auto size = number_after("outliers", option)) {
+    f.outliers = int16_t(within("the outliers' threshold", *size, 1, 16384));
+  } else if (const auto order = number_after("hadamard", option)) {
+    f.hadamard = int16_t(within("a rotation's length", *order, 2, 256));
+    if (!std::has_single_bit(unsigned(*order))) refuse("a rotation's length is a power of two.");
+  } else if (const auto given = number_after("bias", option); given && f.exponent_bits > 0) {
+    bias = within("the bias", *given, 0, (1 << f.exponent_bits) - 1);
+  } else {
+    refuse("\"{}\" is not an option. {}", option, choices(option, names));
+  }
+}
+
+bool fits(const Format& f, const Format& in) {
+  return f.exponent_bits == 0 ||
+         (f.fraction_bits <= in.fraction_bits && max_exponent(f) <= max_exponent(in) &&
+          min_exponent(f) >= min_exponent(in));
+}
+
+void check(const Format& f) {
+  if (f.specials == Specials::positive && (is_scaled(f) || f.hadamard > 0)) {
+    refuse("e8m0 has no sign, so it can be a scale, as in e4m3/block32/e8m0, but cannot take one.");
+  }
+  if (!fits(f, fp64)) refuse("its range is longer than fp64's. Use fewer exponent bits.");
+  if (is_scaled(f) && !fits(f, fp32)) refuse("a scaled format must fit in fp32.");
+  if (!is_scaled(f) && (f.scale_rule != ScaleRule::fp32 || f.outliers > 0)) {
+    refuse("it has no scale yet. Add /tensor, /row or /block32.");
+  }
+  if (f.outliers > 0 && f.hadamard > 0) refuse("take either outliers or hadamard, not both.");
+  if (f.core == Core::none) return;
+  Format plain = f;
+  plain.core = Core::none;
+  plain.promote = 0;
+  if (plain != fp32) refuse("a GPU's only option is promotion, as in h100/promote128.");
+}
+
+Storage storage_for(Format f) {
+  const bool deterministic = !is_stochastic(f);
+  // These options act before or after the rounding, and leave the values as they are.
+  f.outliers = 0;
+  if (!is_scaled(f)) f.hadamard = 0;
+  f.promote = 0;
+  if (!deterministic) f.rounding = Rounding::nearest;
+  for (const Format& stored : {fp16, bf16, int8}) {
+    f.storage = stored.storage;
+    if (f == stored && (deterministic || stored != int8)) return stored.storage;
+  }
+  if (is_scaled(f)) return Storage::packed;
+  return fits(f, fp32) ? Storage::f32 : Storage::f64;
+}
+
+Format parse(const std::vector<std::string_view>& given) {
+  std::vector<std::string_view> parts{given[0]};
+  for (const NamedFormat& row : named_formats) {
+    if (row.name == given[0]) parts = split(row.meaning, '/');
+  }
+  parts.insert(parts.end(), given.begin() + 1, given.end());
+
+  Format f = elements_named(parts[0]);
+  std::optional<int> bias;
+  for (size_t i = 1; i < parts.size(); ++i) set_option(f, parts[i], bias);
+  if (bias) f.extra_bias = int16_t(f.extra_bias + *bias - exponent_bias(f));
+  check(f);
+  // These saturate anyway.
+  if (is_scaled(f) || f.specials == Specials::none) f.saturate = false;
+  f.storage = storage_for(f);
+  return f;
+}
+
+}  // namespace
+
+std::string_view own_format_name(std::string_view name) {
+  if (name.starts_with("torch.")) name.remove_prefix(6);
+  for (const auto& [foreign, own] : foreign_names) {
+    if (name == foreign) return own;
+  }
+  return name;
+}
+
+Format parse_format(std::string_view text) {
+  if (text.size() > longest_name) {
+    refuse("a format has {} characters, and the limit is {}.", text.size(), longest_name);
+  }
+  std::string name = lower_case(trim(text));
+  const std::string first = name.substr(0, name.find('/'));
+  name.replace(0, first.size(), own_format_name(first));
+  const std::vector<std::string_view> parts = split(name, '/');
+  Format format;
+  try {
+    format = parse(parts);
+  } catch (const InputError& error) {
+    if (std::string_view(error.what()).starts_with('"')) throw;
+    refuse("\"{}\": {}", name, error.what());
+  }
+  for (const Format& known : {fp64, fp32, tf32, fp16, bf16, int8}) {
+    if (format == known) return known;
+  }
+  format.name = lasting(name);
+  return format;
+}
+
+}  // namespace guardbit

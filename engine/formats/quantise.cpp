@@ -1,0 +1,129 @@
+#include "engine/formats/quantise.h"
+
+#include "engine/error.h"
+#include "engine/formats/packing.h"
+#include "engine/formats/scale_math.h"
+
+namespace guardbit {
+namespace detail {
+namespace {
+
+Blocks blocks_of(const Tensor& x, int64_t height, int64_t width) {
+  return {x.array(), x.size(0), x.size(1), x.strides()[0], height, width};
+}
+
+Blocks blocks_for(const Tensor& x, const Format& f, bool down) {
+  switch (f.scaling) {
+    case Scaling::row: return down ? blocks_of(x, x.size(0), 1) : blocks_of(x, 1, x.size(1));
+    case Scaling::block: return down ? blocks_of(x, f.block, 1) : blocks_of(x, 1, f.block);
+    case Scaling::tile: return blocks_of(x, f.block, f.block);
+    default: return blocks_of(x, x.size(0), x.size(1));
+  }
+}
+
+// In two steps, so that the rows can be shared out.
+Tensor overall_maximum(const Tensor& x, double ignored, const Placing& placing) {
+  const Tensor of_rows = block_maxima(x, 1, x.size(1), ignored);
+  const Tensor own = block_maxima(of_rows.reshaped({1, x.size(0)}), 1, x.size(0));
+  return placing.split_axis < 0 ? own : placing.largest(own);
+}
+
+// A rotation multiplies by D and then by H, and is undone by H and then D: both are symmetric.
+Tensor unrotated(const Tensor& matrix, int64_t length) {
+  const Tensor host = matrix.to(cpu()).to(fp64).clone();
+  auto* x = static_cast<double*>(host.data());
+  for (int64_t distance = 1; distance < length; distance *= 2) {
+    for (int64_t i = 0; i < host.count(); ++i) {
+      if ((i & distance) != 0) continue;
+      std::tie(x[i], x[i + distance]) = std::pair(x[i] + x[i + distance], x[i] - x[i + distance]);
+    }
+  }
+  for (int64_t i = 0; i < host.count(); ++i) {
+    x[i] *= element::hadamard_factor<double>(length, i % length);
+  }
+  return host.to(wide_for(matrix.format())).to(matrix.device());
+}
+
+}  // namespace
+
+Tensor block_maxima(const Tensor& matrix, int64_t height, int64_t width, double ignored) {
+  const Blocks blocks = blocks_of(matrix, height, width);
+  Tensor maxima =
+      Tensor::empty({blocks.down(), blocks.across()}, wide_for(matrix.format()), matrix.device());
+  matrix.device().block_maxima(blocks, ignored, maxima.array());
+  return maxima;
+}
+
+Quantiser::Quantiser(Tensor matrix, const Format& format, const Placing& placing, double ignored)
+    : blocks(blocks_for(matrix, format, placing.down)),
+      matrix_(std::move(matrix)),
+      format_(format) {
+  if (!is_scaled(format)) return;
+  Tensor maxima = format.scaling == Scaling::tensor
+                      ? overall_maximum(matrix_, ignored, placing)
+                      : block_maxima(matrix_, blocks.height, blocks.width, ignored);
+  if (format.scaling == Scaling::row && placing.split_axis == (placing.down ? 0 : 1)) {
+    maxima = placing.largest(maxima);
+  }
+  if (format.scale_rule == ScaleRule::e4m3) overall = overall_maximum(maxima, ignored, placing);
+  scales = Tensor::empty(maxima.shape(), fp32, maxima.device());
+  maxima.device().block_scales(format, maxima.array(), overall.array(),
+                               static_cast<float*>(scales.data()), scales.count());
+}
+
+Tensor Quantiser::round(const Format& as, bool codes, Seed seed, int64_t first,
+                        const Tensor& dropped) const {
+  Tensor out = Tensor::empty(matrix_.shape(), as, matrix_.device());
+  out.device().round_blocks({blocks, format_, static_cast<const float*>(scales.array().data), seed,
+                             first, out.array(), codes,
+                             static_cast<const int32_t*>(dropped.array().data)});
+  return out;
+}
+
+Tensor Quantiser::values(Seed seed, int64_t first, const Tensor& dropped_columns) const {
+  return round(scales ? wide_for(matrix_.format()) : format_, false, seed, first, dropped_columns);
+}
+
+Tensor Quantiser::codes(Seed seed, const Tensor& dropped_columns) const {
+  return round(is_integer(format_) ? byte : fp32, true, seed, 0, dropped_columns);
+}
+
+Tensor rotated(const Tensor& matrix, int64_t length, bool down) {
+  const Blocks in = down ? blocks_of(matrix, length, 1) : blocks_of(matrix, 1, length);
+  Tensor out = Tensor::empty({in.down() * in.height, in.across() * in.width},
+                             wide_for(matrix.format()), matrix.device());
+  matrix.device().hadamard(in, out.array());
+  return out;
+}
+
+Tensor rounded_sum(const Tensor& total, const Tensor& term, const Format& format, Seed seed,
+                   int64_t first) {
+  if (!total) return rounded(term, format, seed, first).to(carrier(format));
+  const Format wide = wide_for(total.format()) == fp64 ? fp64 : wide_for(term.format());
+  // Not in place: the total may be a tensor that the caller still holds.
+  Tensor sum = Tensor::empty(term.shape(), rounds_apart(format) ? wide : format, term.device());
+  if (sum.count() > 0) {
+    term.device().add(std::array{total.array(), term.array()}, sum.array(), sum.count());
+  }
+  return rounded_sum({}, sum, format, seed, first);
+}
+
+}  // namespace detail
+
+Tensor rounded(const Tensor& x, const Format& format, Seed seed, int64_t first) {
+  using namespace detail;
+  if (format.core != Core::none || format.promote > 0 || format.outliers > 0) {
+    refuse("{} says how a matrix product is done, and cannot round a tensor alone.", format.name);
+  }
+  if (x.format() == format && is_floating(format)) return x;
+  if (!is_floating(x.format())) return rounded(x.to(wide_for(format)), format, seed, first);
+  if (!rounds_apart(format) || x.count() == 0) return x.to(carrier(format));
+
+  const Tensor rows = x.rank() == 0 ? x.reshaped({1, 1}) : as_rows(x);
+  if (format.hadamard == 0) return Quantiser(rows, format).values(seed, first).reshaped(x.shape());
+  const Tensor turned =
+      Quantiser(rotated(rows, format.hadamard, false), format).values(seed, first);
+  return unrotated(turned, format.hadamard).sliced(1, 0, rows.size(1)).reshaped(x.shape());
+}
+
+}  // namespace guardbit

@@ -1,0 +1,168 @@
+#pragma once
+
+// The element math of scaled formats, for every back end.
+
+#include "engine/formats/rounding.h"
+#include "engine/random.h"
+
+namespace guardbit::element {
+
+/// NF4's levels: quantiles of the normal distribution, as Dettmers et al. tabulate them.
+GUARDBIT_HOST_DEVICE float nf4_level(int code) {
+  constexpr float levels[16] = {-1.0F,        -0.6961928F,  -0.52507305F,  -0.3949175F,
+                                -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
+                                0.0795803F,   0.1609302F,   0.2461123F,    0.33791524F,
+                                0.44070983F,  0.562617F,    0.72295684F,   1.0F};
+  return levels[code];
+}
+
+/// Rounds to NF4's levels, as Rounder does to a grid.
+template <class T>
+class LevelRounder {
+ public:
+  GUARDBIT_HOST_DEVICE explicit LevelRounder(const Format& f)
+      : to_zero_(f.rounding == Rounding::zero) {}
+
+  GUARDBIT_HOST_DEVICE T operator()(T x) const {
+    const auto [below, above] = neighbours(x);
+    const T nearest = x > (below + above) / 2 ? above : below;
+    const T inner = (x >= above) | ((x < 0) & (x > below)) ? above : below;
+    return to_zero_ ? inner : nearest;
+  }
+
+  GUARDBIT_HOST_DEVICE T operator()(T x, uint32_t noise) const {
+    const auto [below, above] = neighbours(x);
+    return (x - below) / (above - below) > threshold<T>(noise) ? above : below;
+  }
+
+ private:
+  struct Pair {
+    T below, above;
+  };
+  template <int Code = 14>
+  GUARDBIT_HOST_DEVICE static Pair neighbours(T x) {
+    const Pair here{nf4_level(Code), nf4_level(Code + 1)};
+    if constexpr (Code == 0) {
+      return here;
+    } else {
+      const Pair lower = neighbours<Code - 1>(x);
+      return {x >= here.below ? here.below : lower.below,
+              x >= here.below ? here.above : lower.above};
+    }
+  }
+
+  bool to_zero_;
+};
+
+/// The code of x under a scale. `Round` is Rounder or LevelRounder, and `noise` is one number for
+/// stochastic rounding, or none. Under a scale of zero or NaN the code is 0, and code * scale
+/// tells.
+template <class Round, class T, class... Noise>
+GUARDBIT_HOST_DEVICE T quantise(const Round& round, T x, T scale, Noise... noise) {
+  return round(scale > 0 ? x / scale : T(0), noise...);
+}
+
+GUARDBIT_HOST_DEVICE float decode_e8m0(uint32_t code) {
+  return math::from_bits<float>(code == 0 ? 1U << 22 : code << 23);
+}
+
+/// The one fp32 scale over a tensor's e4m3 block scales, which lets the largest of them be 448.
+GUARDBIT_HOST_DEVICE float outer_scale(const Format& f, float overall) {
+  constexpr Format inner = e4m3;
+  return overall / float(largest_finite(inner) * largest_finite(f));
+}
+
+/// A block's scale from its largest magnitude. It is NaN for a block that holds a NaN or an
+/// infinity, so that saturation hides no overflow from the loss scaler.
+template <class T>
+class BlockScale {
+ public:
+  GUARDBIT_HOST_DEVICE BlockScale(const Format& f, float overall)
+      : rule_(f.scale_rule),
+        largest_(T(largest_finite(f))),
+        top_exponent_(int(math::to_bits(float(largest_)) >> 23) - 127),
+        outer_(outer_scale(f, overall)),
+        to_e4m3_(saturating_e4m3()) {}
+
+  GUARDBIT_HOST_DEVICE float operator()(T maximum) const {
+    const auto exact = float(maximum / largest_);
+    const int floor = int(math::to_bits(float(maximum)) >> 23) - top_exponent_;
+    const int ceil = exact > 0x1p-127F ? int((math::to_bits(exact) + 0x7fffffU) >> 23) : 0;
+    const int code = rule_ == ScaleRule::e8m0_floor ? floor : ceil;
+    const float power = decode_e8m0(code < 0 ? 0 : (code > 254 ? 254 : code));
+    const float nested = (outer_ > 0 ? to_e4m3_(exact / outer_) : 0) * outer_;
+    const float scale =
+        rule_ == ScaleRule::fp32 ? exact : (rule_ == ScaleRule::e4m3 ? nested : power);
+    return math::is_finite(exact) ? scale : +math::not_a_number<float>;
+  }
+
+ private:
+  GUARDBIT_HOST_DEVICE static Format saturating_e4m3() {
+    constexpr Format plain = e4m3;
+    Format f = plain;
+    f.saturate = true;
+    return f;
+  }
+
+  ScaleRule rule_;
+  T largest_;
+  int top_exponent_;
+  float outer_;
+  Rounder<float> to_e4m3_;
+};
+
+/// What a rotation of this length multiplies its i-th input by, before the butterflies
+/// (a, b) -> (a + b, a - b) at distances 1, 2, 4, ... The random signs are the same in every run.
+template <class T>
+GUARDBIT_HOST_DEVICE T hadamard_factor(int64_t length, int64_t i) {
+  const T size = T(1 / std::sqrt(double(length)));
+  return (Seed{0}.bits(i) & 1) != 0 ? -size : size;
+}
+
+/// The magnitude of a code without its sign bit, or NF4's level.
+GUARDBIT_HOST_DEVICE double level(const Format& f, uint32_t code) {
+  if (f.quantiles) return nf4_level(int(code));
+  if (f.exponent_bits == 0) return code;
+  const uint32_t exponent = code >> f.fraction_bits, one = 1U << f.fraction_bits;
+  const double size = double((code & (one - 1)) + (exponent > 0 ? one : 0)) / one;
+  return size *
+         math::power_of_two<double>(min_exponent(f) + (exponent > 0 ? int(exponent) - 1 : 0));
+}
+
+/// One row of a packed matrix: an fp32 scale for the whole row, a scale for each block, and codes
+/// of 4 or 8 bits with the sign on top, the first of two in the high half of its byte. A value is
+/// level * (block's scale * row's scale). A row that held a NaN or an infinity has a NaN scale.
+struct PackedRow {
+  int64_t block, blocks, scale_bytes, code_bits, codes_at, bytes;
+
+  GUARDBIT_HOST_DEVICE PackedRow(const Format& f, int64_t columns)
+      : block(f.block > 0 ? f.block : columns),
+        blocks(f.block > 0 ? (columns + block - 1) / block : 0),
+        scale_bytes(f.scale_rule == ScaleRule::fp32 ? 4 : 1),
+        code_bits(guardbit::code_bits(f) <= 4 ? 4 : 8),
+        codes_at(4 + blocks * scale_bytes),
+        bytes((codes_at + (columns * code_bits + 7) / 8 + 3) / 4 * 4) {}
+
+  GUARDBIT_HOST_DEVICE float scale(const Format& f, const uint8_t* row, int64_t index) const {
+    const auto* words = reinterpret_cast<const float*>(row);
+    if (blocks == 0) return words[0];
+    if (scale_bytes == 4) return words[1 + index] * words[0];
+    constexpr Format inner = e4m3;
+    const uint8_t code = row[4 + index];
+    return (f.scale_rule == ScaleRule::e4m3 ? float(level(inner, code)) : decode_e8m0(code)) *
+           words[0];
+  }
+
+  GUARDBIT_HOST_DEVICE uint32_t code(const uint8_t* row, int64_t column) const {
+    if (code_bits == 8) return row[codes_at + column];
+    return (row[codes_at + column / 2] >> (column % 2 == 0 ? 4 : 0)) & 15U;
+  }
+
+  GUARDBIT_HOST_DEVICE float value(const Format& f, uint32_t code) const {
+    const uint32_t sign = f.quantiles ? 0 : code & (1U << (code_bits - 1));
+    const auto size = float(level(f, code - sign));
+    return sign != 0 ? -size : size;
+  }
+};
+
+}  // namespace guardbit::element

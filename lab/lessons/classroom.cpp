@@ -1,0 +1,246 @@
+#include "lab/lessons/classroom.h"
+
+#include <cmath>
+#include <condition_variable>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <thread>
+#include <utility>
+
+#include "engine/error.h"
+#include "engine/parallel.h"
+#include "engine/text.h"
+#include "models/sharding.h"
+
+namespace guardbit::lesson {
+namespace {
+
+constexpr std::string_view alphabet = "abcdefghijklmnopqrstuvwxyz .";
+constexpr int32_t row_length = 32;
+
+constexpr std::string_view config = R"({
+  "model_type": "llama", "vocab_size": 32, "hidden_size": 64, "intermediate_size": 96,
+  "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+  "max_position_embeddings": 32, "initializer_range": 0.1, "tie_word_embeddings": false})";
+
+// A sentence takes one phrase from each part.
+constexpr std::string_view grammars[] = {
+    "the fox,an owl,the hen,a frog,the seal,a wasp / eats,hunts,finds,wants,sees / "
+    "mice.,seeds.,flies.,fish.,plums.,roots.",
+    "the mate,a cook,the diver,a pilot,the crew,a boy / hauls,mends,drops,folds,ties / "
+    "ropes.,sails.,nets.,flags.,chains.,maps."};
+
+MicroBatch write_rows(Topic topic, Seed seed, int rows) {
+  MicroBatch batch;
+  for (uint64_t draws = 0; rows > 0; --rows) {
+    std::string text;
+    while (text.size() <= row_length) {
+      for (const std::string_view part : split(grammars[size_t(topic)], '/')) {
+        const std::vector<std::string_view> phrases = split(part, ',');
+        text.append(phrases[seed.bits(draws++) % phrases.size()]).append(" ");
+      }
+    }
+    std::vector<int32_t> ids(row_length + 1);
+    for (size_t i = 0; i < ids.size(); ++i) ids[i] = int32_t(alphabet.find(text[i]));
+    batch.add({{ids.begin(), ids.end() - 1}, {ids.begin() + 1, ids.end()}});
+  }
+  return batch;
+}
+
+Transformer& prepare(Transformer& model, const Setup& setup) {
+  auto next = setup.start.begin();
+  for (Parameter* p : model.parameters()) {
+    if (setup.start.empty()) break;
+    p->source = tensor_source(Tensor::from({next, next + p->count()}, p->shape, fp64));
+    next += p->count();
+  }
+  if (setup.lora) add_lora(model, *setup.lora, Seed{2});
+  return model;
+}
+
+// What the threads of one job share.
+struct Job {
+  // One group's collective. Each rank leaves a copy of what it sends, and the last to come hands
+  // them round.
+  struct Meeting {
+    std::map<int, std::string> arriving, complete;
+    int64_t held = 0;
+  };
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::map<std::vector<int>, Meeting> meetings;  // By their members.
+  std::exception_ptr failure;
+};
+
+class Threads : public detail::Transport {
+ public:
+  Threads(Job& job, std::vector<int> members, int rank)
+      : job_(job), members_(std::move(members)), rank_(rank) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return int(members_.size()); }
+  Wait all_gather(const void* send, void* receive, int64_t bytes) override {
+    return exchange(send, bytes, receive, 0, bytes);
+  }
+  Wait all_to_all(const void* send, void* receive, int64_t bytes) override {
+    return exchange(send, size() * bytes, receive, rank_ * bytes, bytes);
+  }
+  std::unique_ptr<Transport> subgroup(int first, int stride, int count) override {
+    std::vector<int> members(count);
+    for (int i = 0; i < count; ++i) members[i] = members_[first + i * stride];
+    return std::make_unique<Threads>(job_, members, (rank_ - first) / stride);
+  }
+  void finish() override {}
+  void abort(int /*status*/) noexcept override {}
+
+ private:
+  // Receives `bytes` bytes, from `offset` on, of what each rank sends.
+  Wait exchange(const void* send, int64_t sent, void* receive, int64_t offset, int64_t bytes) {
+    std::unique_lock lock(job_.mutex);
+    Job::Meeting& meeting = job_.meetings[members_];
+    const int64_t before = meeting.held;
+    meeting.arriving[rank_].assign(static_cast<const char*>(send), sent);
+    if (std::ssize(meeting.arriving) == size()) {
+      meeting.complete = std::exchange(meeting.arriving, {});
+      ++meeting.held;
+      job_.changed.notify_all();
+    }
+    job_.changed.wait(lock, [&] { return meeting.held > before || job_.failure; });
+    if (job_.failure) fail("another rank has failed.");
+    for (const auto& [rank, offer] : meeting.complete) {
+      std::memcpy(static_cast<char*>(receive) + rank * bytes, offer.data() + offset, bytes);
+    }
+    return [] {};
+  }
+
+  Job& job_;
+  std::vector<int> members_;
+  int rank_;
+};
+
+}  // namespace
+
+double relative_error(const Numbers& x, const Numbers& exact) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < x.size(); ++i) {
+    error += (x[i] - exact[i]) * (x[i] - exact[i]);
+    size += exact[i] * exact[i];
+  }
+  return std::sqrt(error / size);
+}
+
+double share_equal(const Numbers& a, const Numbers& b) {
+  double equal = 0;
+  for (size_t i = 0; i < a.size(); ++i) equal += a[i] == b[i];
+  return equal / double(a.size());
+}
+
+double share_lost(const Numbers& x, const Numbers& exact) {
+  double lost = 0, there = 0;
+  for (size_t i = 0; i < x.size(); ++i) {
+    there += exact[i] != 0;
+    lost += exact[i] != 0 && x[i] == 0;
+  }
+  return lost / there;
+}
+
+Student::Student(const Setup& setup)
+    : recipe(setup.recipe),
+      model(parse_config(config, "the lessons' model"), Seed{1}),
+      shards(prepare(model, setup), sharding_plan(model), recipe, cpu(), setup.mesh),
+      optimizer(model, {.schedule = {.peak = setup.lr}}, LossScaler(recipe.loss_scaling())),
+      topic_(setup.topic) {}
+
+std::vector<MicroBatch> Student::next_batches() {
+  const Seed seed = Seed{3}.with(steps_++);
+  return {write_rows(topic_, seed.with(0), 2), write_rows(topic_, seed.with(1), 2)};
+}
+
+void Student::backward(const std::vector<MicroBatch>& batches, double factor) {
+  const double weight = factor / double(std::ssize(batches) * batches[0].counted());
+  shards.backward(std::ssize(batches), [&](int64_t j) {
+    const Context context(recipe);
+    return model.loss(batches[j].inputs, batches[j].targets, Rows(batches[j].lengths, cpu()),
+                      weight);
+  });
+}
+
+StepRecord Student::step() {
+  const std::vector<MicroBatch> batches = next_batches();
+  return train_step(model, recipe, shards, optimizer, batches, Seed{4}.with(steps_));
+}
+
+Student& Student::train(int steps) {
+  for (int i = 0; i < steps; ++i) step();
+  return *this;
+}
+
+double Student::held_out_loss() {
+  const MicroBatch text = write_rows(topic_, Seed{5}, 32);
+  double loss = 0;
+  shards.forward(shards.mesh().data.size(), [&](int64_t) {
+    const Context context(recipe);
+    loss = model.loss(text.inputs, text.targets, Rows(text.lengths, cpu())).total.item<double>();
+  });
+  return loss / double(text.counted());
+}
+
+Numbers Student::features() {
+  const MicroBatch text = write_rows(topic_, Seed{5}, 8);
+  Numbers features;
+  shards.forward(shards.mesh().data.size(), [&](int64_t) {
+    const Context context(recipe);
+    features = model.hidden(text.inputs, Rows(text.lengths, cpu())).to_vector<double>();
+  });
+  return features;
+}
+
+Numbers Student::gathered(Tensor Parameter::* member) {
+  Numbers all;
+  for (const Parameter* p : model.parameters()) {
+    if (!p->trainable) continue;
+    const Numbers own = shards.whole(*p, p->*member).to_vector<double>();
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  return all;
+}
+
+Numbers Student::weights() { return gathered(&Parameter::master); }
+
+Numbers Student::gradient(double factor) {
+  backward(next_batches(), factor);
+  Numbers all = gathered(&Parameter::gradient);
+  for (double& value : all) value /= factor;
+  return all;
+}
+
+Numbers pretrained(const Format& format) {
+  const Numbers weights = Student({}).train(60).weights();
+  return Tensor::from(weights, {std::ssize(weights)}, format).to_vector<double>();
+}
+
+void on_ranks(MeshShape shape, const std::function<void(const Mesh&)>& work) {
+  Job job;
+  std::vector<int> everyone(shape.ranks());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  const auto be = [&](int rank) {
+    try {
+      set_thread_count(1);
+      work(Mesh({std::make_shared<Threads>(job, everyone, rank), cpu()}, shape.tp));
+    } catch (...) {
+      const std::lock_guard lock(job.mutex);
+      if (!job.failure) job.failure = std::current_exception();
+      job.changed.notify_all();
+    }
+  };
+  std::vector<std::jthread> threads;
+  threads.reserve(everyone.size());
+  for (const int rank : everyone) threads.emplace_back(be, rank);
+  threads.clear();
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+}  // namespace guardbit::lesson

@@ -1,0 +1,259 @@
+#include "lab/telemetry/first_bad.h"
+
+#include <algorithm>
+
+#include "lab/telemetry/measure.h"
+#include "lab/telemetry/records.h"
+#include "lab/telemetry/rerun.h"
+#include "lab/wording.h"
+#include "train/warnings.h"
+
+namespace guardbit::detail {
+namespace {
+
+bool is_bad(const Tensor& x) { return x && x.format() != int32 && std::isinf(peak(x)); }
+
+// `what` was too large for the format of `role`. Its size is left out if that would have fitted,
+// since then some other value is the one that did not.
+NonFinite too_large(NonFinite place, std::string_view what, std::string_view role,
+                    const Format& format, double size = 0) {
+  place.role = role;
+  place.format = format.name;
+  place.limit = largest_finite(format);
+  const bool known = std::isfinite(size) && size > place.limit;
+  if (known) place.magnitude = size;
+  place.finding =
+      fmt::format("{} {}{}, and {} holds at most {}.", what, known ? "reached " : "overflowed",
+                  known ? magnitude(size) : "", format.name, magnitude(place.limit));
+  return place;
+}
+
+NonFinite bad_weight(NonFinite place, const Parameter& p) {
+  const double size = peak(p.trainable ? p.master : p.read(0, p.count(), fp64, cpu()));
+  place = too_large(std::move(place), "The tensor " + p.name, p.trainable ? "compute" : "frozen",
+                    p.value_format(), size);
+  if (std::isinf(size)) {
+    place.finding = fmt::format("The tensor {} holds a NaN or an infinity as loaded.", p.name);
+  }
+  return place;
+}
+
+// The roles that round inside an op, where no observer sees it.
+struct InnerRole {
+  std::string_view name;
+  void (*widen)(Formats&);
+};
+
+// clang-format off
+constexpr std::array inner_roles{
+    InnerRole{"scores",     [](Formats& f) { f.scores = f.wide(); }},
+    InnerRole{"logits",     [](Formats& f) { f.logits = f.wide(); }},
+    InnerRole{"accumulate", [](Formats& f) { f.accumulate = Formats::all(f.compute).accumulate; }},
+    InnerRole{"matmul",     [](Formats& f) { f.matmul = f.unscaled_matmul = Formats::all(f.wide()).matmul; }},
+};
+// clang-format on
+
+// The one that the op needs wider. All are tried, to keep a tensor-parallel group in step.
+std::string_view inner_cause(const Event& event, size_t result) {
+  const bool has_product = event.op.name == "linear" || is_head(event);
+  std::string_view cause;
+  for (const InnerRole& role : inner_roles) {
+    if (role.name == "scores" ? event.op.name != "attention" : !has_product) continue;
+    Call call = event.call;
+    role.widen(call.formats);
+    if (call.formats == event.call.formats) continue;
+    const Tensors again = rerun(event, call);
+    if (cause.empty() && result < again.size() && !is_bad(again[result])) cause = role.name;
+  }
+  return cause;
+}
+
+// The operand that is furthest past its format, as that format and the operand's size.
+std::pair<Format, double> worst_operand(const Event& event) {
+  const MatmulFormats& m = event.call.formats.matmul;
+  const double x = peak(event.call.inputs[0]), w = peak(event.call.inputs[1]);
+  const double dy = peak(event.call.dy);
+  using Operands = std::vector<std::pair<Format, double>>;
+  const Operands all =
+      event.pass == Pass::forward
+          ? Operands{{m.forward_input, x}, {m.forward_weight, w}}
+          : Operands{
+                {m.dgrad_grad, dy}, {m.dgrad_weight, w}, {m.wgrad_grad, dy}, {m.wgrad_input, x}};
+  const auto excess = [](const std::pair<Format, double>& operand) {
+    return is_scaled(operand.first) ? 0 : operand.second / largest_finite(operand.first);
+  };
+  return *std::max_element(all.begin(), all.end(),
+                           [&](const auto& a, const auto& b) { return excess(a) < excess(b); });
+}
+
+std::string_view role_of(const Format& format, const Event& event) {
+  const Formats& f = event.call.formats;
+  const bool on_stream =
+      event.pass == Pass::forward
+          ? event.op.output == Role::residual
+          : event.op.name != "linear" && format == f.residual && format != f.compute;
+  return on_stream ? "residual" : "compute";
+}
+
+std::optional<NonFinite> bad_update(const StepView& step, int64_t last_update) {
+  for (const Optimizer::State& state : step.optimizer.states) {
+    const Parameter& p = *state.parameter;
+    if (last_update == 0 || !is_bad(p.master)) continue;
+    const Format& moment = p.formats.second_moment;
+    NonFinite found{.module = split_name(p).first, .op = "adamw", .pass = "update"};
+    found =
+        is_bad(state.first)
+            ? too_large(found, "The first moment of " + p.name, "moments", p.formats.first_moment)
+            : too_large(found, "The updated " + p.name, "weights", p.formats.weights);
+    if (has_short_range(moment)) {
+      found.finding += fmt::format(
+          " Adam divides by the root of a second moment that {} flushes to zero.", moment.name);
+    }
+    found.step = last_update;
+    return found;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::pair<std::string, std::string> split_name(const Parameter& parameter) {
+  const std::string& name = parameter.name;
+  const size_t dot = std::min(name.find(".lora_"), name.rfind('.'));
+  return {name.substr(0, dot), name.substr(dot + 1)};
+}
+
+bool BadValueWatch::see(const Event& event, int64_t micro_batch) {
+  if (over_) return true;
+  const size_t bad =
+      std::find_if(event.results.begin(), event.results.end(), is_bad) - event.results.begin();
+  const bool here = bad < event.results.size();
+  const std::vector<double> group = shards_.mesh().tensor.gather({double(here)});
+  over_ = std::find(group.begin(), group.end(), 1) != group.end();
+  if (!over_) return false;
+  micro_batch_ = micro_batch;
+  // Running the op again may need the whole group, whichever of them saw the value.
+  NonFinite found = explain(event, bad);
+  if (here) found_ = std::move(found);
+  return true;
+}
+
+std::optional<NonFinite> BadValueWatch::near_limit(const Event& event, int64_t micro_batch) const {
+  if (event.pass != Pass::forward || is_view(event)) return {};
+  const Call& call = event.call;
+  std::optional<NonFinite> found;
+  const auto check = [&](std::string_view what, std::string_view role, const Format& format,
+                         const auto& measure) {
+    if (found || !has_short_range(format)) return;
+    const double size = measure(), limit = largest_finite(format);
+    if (size <= limit / 2) return;
+    found = {std::string(event.scope),
+             std::string(event.op.name),
+             "forward",
+             std::string(role),
+             std::string(format.name),
+             size,
+             limit};
+    found->finding = fmt::format("{} reached {}, over half of the {} that {} holds.", what,
+                                 magnitude(size), magnitude(limit), format.name);
+  };
+  const Tensor& result = event.results[0];
+  check("Its result", role_of(result.format(), event), result.format(),
+        [&] { return peak(result); });
+  if (event.op.name == "attention") {
+    check("A score q.k", "scores", call.formats.scores,
+          [&] { return largest_score(call, batches_[micro_batch], model_.config().head_size); });
+  }
+  if (is_head(event))
+    check("A logit", "logits", call.formats.logits, [&] { return largest_logit(call); });
+  if (event.op.name == "linear" && call.formats.matmul.forward_input != call.inputs[0].format()) {
+    check("Its input", "matmul", call.formats.matmul.forward_input,
+          [&] { return peak(call.inputs[0]); });
+  }
+  return found;
+}
+
+NonFinite BadValueWatch::explain(const Event& event, size_t result) const {
+  const Call& call = event.call;
+  const Formats& f = call.formats;
+  const Tensors exact = rerun(event, widened(event, fp64));
+  const std::string_view cause = inner_cause(event, result);
+  if (result >= event.results.size()) return {};
+
+  const bool forward =
+      event.pass == Pass::forward && !(is_head(event) && result >= head_first_gradient);
+  NonFinite place{.module = std::string(event.scope),
+                  .op = std::string(event.op.name),
+                  .pass = forward ? "forward" : "backward"};
+  for (const Tensor& input : call.inputs) {
+    if (input && input.owner() != nullptr && is_bad(input))
+      return bad_weight(place, *input.owner());
+  }
+  if (is_bad(call.dy)) {
+    return too_large(place, "Summed over its uses, the gradient of its result",
+                     event.op.output == Role::residual ? "residual" : "compute", call.dy.format());
+  }
+  const Format& format = event.results[result].format();
+  const double size = peak(exact[result]);
+  if (std::isinf(size)) {
+    place = too_large(place, "", "compute", format);
+    place.finding = "Its result is not finite in fp64 either, so no format is at fault.";
+    return place;
+  }
+  if (size > largest_finite(format)) {
+    return too_large(place, forward ? "Its result" : "The gradient of its input",
+                     role_of(format, event), format, size);
+  }
+  if (cause == "scores") {
+    return too_large(place, "A score q.k", cause, f.scores,
+                     largest_score(call, batches_[micro_batch_], model_.config().head_size));
+  }
+  if (cause == "logits") return too_large(place, "A logit", cause, f.logits, largest_logit(call));
+  if (cause == "accumulate") return too_large(place, "A running sum", cause, f.accumulate, size);
+  if (cause == "matmul") {
+    const auto [operand, operand_size] = worst_operand(event);
+    return too_large(place, "An operand of its product", cause, operand, operand_size);
+  }
+  return too_large(place, forward ? "A value inside it" : "A gradient inside it", "compute",
+                   f.compute);
+}
+
+void BadValueWatch::see_gradients() {
+  for (const Parameter* p : model_.parameters()) {
+    if (over_ || !is_bad(p->gradient)) continue;
+    const Formats& f = p->formats;
+    const bool on_the_way = largest_finite(f.reduce) < largest_finite(f.grads);
+    found_ = too_large({.module = split_name(*p).first, .op = "reduce", .pass = "backward"},
+                       "The summed gradient of " + p->name, on_the_way ? "reduce" : "grads",
+                       on_the_way ? f.reduce : f.grads);
+    micro_batch_ = std::ssize(batches_);
+    over_ = true;
+  }
+}
+
+std::optional<NonFinite> replay(const StepView& step, int64_t last_update) {
+  const Group& world = step.shards.mesh().world;
+  // Of the ranks' findings, the one that a single rank would have met first.
+  const auto earliest = [&](std::optional<NonFinite> own, int64_t order) {
+    if (own) {
+      own->rank = world.rank();
+      own->loss_scale = step.loss_scale;
+      if (own->step == 0) own->step = step.step;
+    }
+    const std::vector<double> all = world.gather({own ? double(order) : INFINITY});
+    return from_rank(world, int(std::min_element(all.begin(), all.end()) - all.begin()), own);
+  };
+  if (auto found = earliest(bad_update(step, last_update), 0)) return found;
+
+  BadValueWatch watch(step.model, step.shards, step.batches);
+  const auto observer = [&](int64_t j) {
+    return [&watch, j](const Event& event) { watch.see(event, j); };
+  };
+  find_gradients(step.model, step.recipe, step.shards, step.batches, step.seed, step.loss_scale,
+                 {observer});
+  watch.see_gradients();
+  step.shards.clear_gradients();
+  return earliest(watch.found(), watch.micro_batch());
+}
+
+}  // namespace guardbit::detail

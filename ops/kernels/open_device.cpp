@@ -1,0 +1,34 @@
+#include <dlfcn.h>
+
+#include <charconv>
+
+#include "engine/device.h"
+#include "engine/error.h"
+#include "ops/kernels/plugins.h"
+
+namespace guardbit {
+
+int card_of_device(std::string_view name) {
+  if (name == "cpu") return -1;
+  if (name == "cuda") return 0;
+  int card = -1;
+  if (constexpr std::string_view prefix = "cuda:"; name.starts_with(prefix)) {
+    const char* end = name.data() + name.size();
+    if (std::from_chars(name.data() + prefix.size(), end, card).ptr != end) card = -1;
+  }
+  if (card < 0) refuse("there is no device \"{}\". Use cpu, cuda, or cuda:N for card N.", name);
+  return card;
+}
+
+Device& open_device(std::string_view name) {
+  const int card = card_of_device(name);
+  if (card < 0) return cpu();
+  // The driver first: it is quick to look for, and the module's libraries take hundreds of MB.
+  if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
+    refuse("--device {} needs the NVIDIA driver, and {}. Install it, or use --device cpu.", name,
+           dlerror());
+  }
+  return *reinterpret_cast<Device* (*)(int)>(detail::load_module("cuda"))(card);
+}
+
+}  // namespace guardbit

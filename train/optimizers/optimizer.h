@@ -1,0 +1,75 @@
+#pragma once
+
+#include <vector>
+
+#include "dist/shards.h"
+#include "train/optimizers/loss_scaler.h"
+#include "train/optimizers/schedule.h"
+
+namespace guardbit {
+namespace element {
+struct AdamSettings;
+}
+
+struct OptimizerOptions {
+  Schedule schedule;
+  double beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
+  /// For matrices only.
+  double weight_decay = 0;
+  /// The largest gradient norm, or 0 for no clipping.
+  double clip = 0;
+  /// For stochastic updates and moments.
+  Seed seed;
+};
+
+struct Update {
+  /// The sum of what was passed to `step`.
+  double loss_sum = 0;
+  /// Unscaled, and before clipping.
+  double gradient_norm = 0;
+  /// As they were for this step.
+  double lr = 0, loss_scale = 1;
+  /// The loss or a gradient was not finite, and nothing but the scale has changed.
+  bool skipped = false;
+  /// Skipped, with no lower scale left to try.
+  bool incurable = false;
+};
+
+/// AdamW with its schedule, clipping and loss scaler, which must agree on what a skipped step is.
+class Optimizer {
+ public:
+  struct State {
+    Parameter* parameter;
+    Tensor first, second;
+  };
+
+  /// Takes the trainable parameters of a filled or sharded model.
+  Optimizer(Module& model, OptimizerOptions options, LossScaler scaler = LossScaler());
+
+  /// Unscales, clips and applies the gradients, then clears them. `losses` is fp64 on the model's
+  /// device, and is added up in order. The one read from the device in a step is here.
+  /// As in PyTorch, a parameter that got no gradient stays as it is, and so does its Adam state.
+  Update step(const Tensor& losses);
+  /// The same after `shards.backward`. The norm is the whole mesh's, so all ranks skip together.
+  Update step(Shards& shards);
+
+  /// Those on this rank.
+  bool weights_are_finite() const;
+
+  std::vector<State> states;
+  LossScaler scaler;
+  /// Steps that were not skipped: Adam's t, and the schedule's clock.
+  int64_t updates = 0;
+
+ private:
+  Update apply(const Tensor& totals);
+
+  /// The settings of the update to come, for a parameter that has sat out `missed` of them.
+  element::AdamSettings settings_after(int64_t missed) const;
+
+  OptimizerOptions options_;
+  /// For each of `states`: the updates in which it had no gradient.
+  std::vector<int64_t> missed_;
+};
+
+}  // namespace guardbit
