@@ -1,4 +1,4 @@
-"""Checks the CUDA back end on a real card, or packs that check for a machine that has one.
+"""Checks the CUDA back end on a real GPU, or packs that check for a machine that has one.
 
 It needs only Python's standard library, and PyTorch for the benchmark's other side. It goes on past
 a failure, so that one run shows every fault. docs/cuda.md describes the stages.
@@ -219,7 +219,7 @@ class Checker:
             together=min(os.cpu_count() or 1, 12),
         )
 
-    def same_as_card(self, core: str, other: str) -> str:
+    def same_as_gpu(self, core: str, other: str) -> str:
         def fingerprint(accumulate: str, under: Iterable[object] = ()) -> str:
             flags = ["--device", "cuda", "--precision", f"bf16-mixed,accumulate={accumulate}"]
             return str(
@@ -231,18 +231,18 @@ class Checker:
         only = ["--filter", f"accumulate={core} of bf16"]
         self.guardbit("selftest", "--device", "cuda", *only, under=own)
         # The run on the instruction names the other model, so it can agree only by not using one.
-        model, card, wrong = fingerprint(core), fingerprint(other, own), fingerprint(other)
-        return require(model == card != wrong, f"{core} {model}, card {card}, {other} {wrong}")
+        model, gpu, wrong = fingerprint(core), fingerprint(other, own), fingerprint(other)
+        return require(model == gpu != wrong, f"{core} {model}, GPU {gpu}, {other} {wrong}")
 
     def instruction(self) -> None:
-        card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        query = ["nvidia-smi", f"--id={card}", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=compute_cap", "--format=csv,noheader"]
         capability = run(query).strip() if shutil.which("nvidia-smi") else "unknown"
         if capability not in CORES:
             print(f"skip instruction: there is no model of compute capability {capability}")
             return
         core, other = CORES[capability]
-        self.check({f"accumulate={core} as mma.sync": partial(self.same_as_card, core, other)})
+        self.check({f"accumulate={core} as mma.sync": partial(self.same_as_gpu, core, other)})
 
     def same_bits(self, model: str, flags: tuple[str, ...]) -> str:
         runs = [
@@ -266,7 +266,7 @@ class Checker:
             return sample["ids"], [loss, *sample["logprobs"]]
 
         (ids, numbers), (cpu_ids, cpu_numbers) = results("cuda"), results("cpu")
-        require(ids == cpu_ids, "the card and the CPU generate different tokens")
+        require(ids == cpu_ids, "the GPU and the CPU generate different tokens")
         found = distance(numbers, cpu_numbers)
         return require(found <= 1e-10, f"{len(ids)} equal tokens, and {found:.2e} apart in fp64")
 
@@ -277,10 +277,10 @@ class Checker:
         self.check(checks)
 
     def on_mesh(self, model: str, *flags: object, fsdp: int, tp: int) -> Training:
-        """Over NCCL, even on one rank. With too few cards the ranks share one, through sockets."""
-        ranks, cards = fsdp * tp, len(run(["nvidia-smi", "-L"]).splitlines())
+        """Over NCCL, even on one rank. With too few GPUs the ranks share one, through sockets."""
+        ranks, gpus = fsdp * tp, len(run(["nvidia-smi", "-L"]).splitlines())
         under = ["env", "NCCL_DEBUG=WARN", "NCCL_DEBUG_FILE=/dev/stderr"]
-        under += [f"GUARDBIT_SHARE_GPU={int(cards < ranks or ranks == 1)}"]
+        under += [f"GUARDBIT_SHARE_GPU={int(gpus < ranks or ranks == 1)}"]
         under += ["GUARDBIT_RANKS=1"] if ranks == 1 else []
         mesh = ["--device", "cuda", "--fsdp", fsdp, "--tp", tp, "--timeout", 45]
         return self.train_small(model, *flags, *mesh, steps=8, under=under)
@@ -345,7 +345,7 @@ class Checker:
         self.check(races, together=1)
 
 
-def check_card(program: Path, stages: list[str], compiled: bool) -> int:
+def check_gpu(program: Path, stages: list[str], compiled: bool) -> int:
     with tempfile.TemporaryDirectory() as work:
         checker = Checker(program, Path(work), compiled)
         try:
@@ -375,7 +375,7 @@ def bundle(program: Path, archive: Path) -> int:
     with tarfile.open(archive, "w:gz", dereference=True, compresslevel=3) as packed:
         for name, path in files.items():
             packed.add(path, f"guardbit-gpu-check/{name}")
-    print(f"{archive}: {archive.stat().st_size / 1e6:.0f} MB. On the machine with the card:")
+    print(f"{archive}: {archive.stat().st_size / 1e6:.0f} MB. On the machine with the GPU:")
     print(f"  tar xf {archive.name} && python3 guardbit-gpu-check/gpu_check.py")
     return 0
 
@@ -392,7 +392,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.bundle:
         return bundle(options.program, options.bundle)
-    return check_card(options.program, options.only, options.compile)
+    return check_gpu(options.program, options.only, options.compile)
 
 
 if __name__ == "__main__":

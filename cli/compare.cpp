@@ -66,10 +66,10 @@ int compare_command(Options& o) {
   if (o.out.empty() && o.resume) refuse("--resume needs the --out of the comparison to carry on.");
   CompareRequest request{o, split_recipes(o.recipes), o.seeds, o.margin};
   const Settings asked = settings_of(request);
-  const std::optional<Member> member = join_or_launch(o, asked);
-  if (!member) return 0;
-  const DefaultFolder folder(request.train.out, *member);
-  if (member->mesh.leads()) show_rows(o, asked, Purpose::training);
+  const std::optional<Worker> worker = join_or_launch(o, asked);
+  if (!worker) return 0;
+  const DefaultFolder folder(request.train.out, *worker);
+  if (worker->mesh.leads()) show_rows(o, asked, Purpose::training);
 
   std::string name;
   int64_t steps = 0;
@@ -99,8 +99,8 @@ int compare_command(Options& o) {
             ? fmt::format("{}  loss {:.4f}", name, run.eval_loss.value_or(*run.loss))
             : fmt::format("{}  diverged at {}", name, run.failure));
   };
-  const Comparison comparison = compare(request, callbacks, *member);
-  if (!member->mesh.leads()) return 0;
+  const Comparison comparison = compare(request, callbacks, *worker);
+  if (!worker->mesh.leads()) return 0;
   clear_status();
   if (!comparison.runs.empty())
     o.json ? fmt::print("{}", comparison.json()) : print_table(comparison);

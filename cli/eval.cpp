@@ -26,10 +26,10 @@ int eval_command(Options& o) {
   const std::optional<Recipe> reference_recipe =
       o.has("reference") ? std::optional(Recipe(o.reference)) : std::nullopt;
   check(s);
-  const std::optional<Member> member = join_or_launch(o, s);
-  if (!member) return 0;
+  const std::optional<Worker> worker = join_or_launch(o, s);
+  if (!worker) return 0;
   if (s.threads) set_thread_count(int(*s.threads));
-  if (member->mesh.leads()) show_rows(o, s, Purpose::inference);
+  if (worker->mesh.leads()) show_rows(o, s, Purpose::inference);
   const Assembly assembly = assemble(s, Fetch::all);
   const Recipe recipe(s.precision);
   const Data loaded = load_data(assembly, s);
@@ -39,24 +39,24 @@ int eval_command(Options& o) {
   if (!s.micro_batch && assembly.provenance && assembly.provenance->pass_tokens > 0) {
     s.micro_batch = std::max<int64_t>(1, assembly.provenance->pass_tokens / data.longest());
   }
-  if (!s.micro_batch) s.micro_batch = default_micro_batch(member->device->name(), data.longest());
+  if (!s.micro_batch) s.micro_batch = default_micro_batch(worker->device->name(), data.longest());
   s.batch = std::min(o.has("batch") ? s.batch : data.size(), *s.micro_batch);
   std::optional<ResultFile> logprobs;
-  if (o.has("logprobs") && member->mesh.leads()) {
+  if (o.has("logprobs") && worker->mesh.leads()) {
     logprobs.emplace(o.logprobs, o, assembly, is_logprob);
     // A line has about 20 characters. Only text is sure to have a line for each token.
     if (!data.facts().has_chats) require_room(o.logprobs, 20 * double(data.tokens()));
   }
 
   const std::unique_ptr<Shards> shards =
-      load_for_inference(assembly, recipe, s, data.longest(), *member);
+      load_for_inference(assembly, recipe, s, data.longest(), *worker);
   EvalOptions options{.micro_batch = s.batch};
   std::optional<Assembly> reference;
   std::unique_ptr<Shards> reference_shards;
   if (reference_recipe) {
     reference = assemble(s, Fetch::all);
     reference_shards =
-        load_for_inference(*reference, *reference_recipe, s, data.longest(), *member);
+        load_for_inference(*reference, *reference_recipe, s, data.longest(), *worker);
     options.reference.emplace(
         Runnable{*reference->model, *reference_recipe, reference_shards.get()});
   }
@@ -68,7 +68,7 @@ int eval_command(Options& o) {
     logprobs->write(lines);
   };
   const Evaluation result = evaluate({*assembly.model, recipe, shards.get()}, data, options);
-  if (!member->mesh.leads()) return 0;
+  if (!worker->mesh.leads()) return 0;
   if (logprobs) logprobs->commit();
   clear_status();
 

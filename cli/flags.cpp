@@ -66,7 +66,7 @@ constexpr Flag flags[] = {
   {"Machine", "fsdp", "N", "Shard the model and the micro-batches over N ranks; no bit changes [1]"},
   {"Machine", "tp", "N", "Split each layer over N ranks, by heads and features [1]"},
   {"Machine", "timeout", "SECONDS", "End the job if a rank keeps another waiting this long [300]"},
-  {"Machine", "card-memory", "GB", "Also find the smallest mesh that fits cards of this size"},
+  {"Machine", "card-memory", "GB", "Also find the smallest mesh that fits GPUs of this size"},
   {"Machine", "recompute", "", "Keep only each block's input, and run the block again in backward"},
   {"Machine", "observe", "N", "Record each module's ranges and losses in telemetry.jsonl every N steps"},
   {"Output", "out", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},

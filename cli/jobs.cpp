@@ -7,7 +7,7 @@
 
 namespace guardbit::cli {
 
-std::optional<Member> join_or_launch(const Options& options, const Settings& s) {
+std::optional<Worker> join_or_launch(const Options& options, const Settings& s) {
   if (s.mesh().ranks() > 1 && !is_rank()) {
     // So that a download happens once, and keeps no rank waiting.
     if (is_hub_id(s.model) && !fs::exists(s.model) && s.model_commit.empty() && s.adapter.empty()) {
@@ -16,15 +16,15 @@ std::optional<Member> join_or_launch(const Options& options, const Settings& s) 
     launch(options.arguments, s.mesh().ranks(), s.device);
     return {};
   }
-  Member member = join(s.mesh(), s.device, s.timeout);
-  if (!member.mesh.leads()) keep_quiet();
-  return member;
+  Worker worker = join(s.mesh(), s.device, s.timeout);
+  if (!worker.mesh.leads()) keep_quiet();
+  return worker;
 }
 
-DefaultFolder::DefaultFolder(fs::path& out, const Member& member) {
+DefaultFolder::DefaultFolder(fs::path& out, const Worker& worker) {
   if (!out.empty()) return;
-  if (member.mesh.leads()) litter_.emplace(std::vector{made_ = new_run_folder()});
-  out = member.mesh.world.gather_text(made_)[0];
+  if (worker.mesh.leads()) litter_.emplace(std::vector{made_ = new_run_folder()});
+  out = worker.mesh.world.gather_text(made_)[0];
 }
 
 DefaultFolder::~DefaultFolder() { rmdir(made_.c_str()); }

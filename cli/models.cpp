@@ -33,14 +33,14 @@ Device& set_up(const Settings& s) {
 // training reported.
 std::unique_ptr<Shards> load_for_inference(const Assembly& a, const Recipe& recipe,
                                            const Settings& s, int64_t longest_row,
-                                           const Member& member) {
+                                           const Worker& worker) {
   const bool is_own_recipe = a.provenance && a.provenance->precision == recipe.text();
   if (!a.lora && (!is_own_recipe || freezes_as_trained(*a.model, recipe))) freeze(*a.model);
   const Plan plan = make_plan(a, recipe, s, longest_row, Purpose::inference);
-  require_fit(plan, s, *member.device, member.local_ranks);
+  require_fit(plan, s, *worker.device, worker.local_ranks);
   for (const std::string& warning : plan.warnings) say("Note: " + warning);
-  return std::make_unique<Shards>(*a.model, sharding_plan(*a.model), recipe, *member.device,
-                                  member.mesh);
+  return std::make_unique<Shards>(*a.model, sharding_plan(*a.model), recipe, *worker.device,
+                                  worker.mesh);
 }
 
 void show_rows(const Options& o, Settings s, Purpose purpose) {

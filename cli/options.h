@@ -53,7 +53,7 @@ bool is_command(std::string_view name);
 
 /// This process's place on the mesh that the settings ask for. If that takes ranks and this is not
 /// one, it runs the whole command as those ranks, and returns nothing.
-std::optional<Member> join_or_launch(const Options& options, const Settings& settings);
+std::optional<Worker> join_or_launch(const Options& options, const Settings& settings);
 
 /// Refuses a command that lacks the flag. `what` says what to give.
 void require(const Options& options, std::string_view flag, std::string_view what);
@@ -64,7 +64,7 @@ Device& set_up(const Settings& settings);
 /// Loads a model that is only run.
 std::unique_ptr<Shards> load_for_inference(const Assembly& assembly, const Recipe& recipe,
                                            const Settings& settings, int64_t longest_row,
-                                           const Member& member);
+                                           const Worker& worker);
 
 /// With `--show`: prints the first rows of the data as the model will see them.
 void show_rows(const Options& options, Settings settings, Purpose purpose);
@@ -74,7 +74,7 @@ void show_row(const Options& options, int64_t index, std::string_view text);
 /// Gives a command with no `--out` a new folder in runs/, and removes it again if it stays empty.
 class DefaultFolder {
  public:
-  DefaultFolder(fs::path& out, const Member& member);
+  DefaultFolder(fs::path& out, const Worker& worker);
   ~DefaultFolder();
   DefaultFolder(const DefaultFolder&) = delete;
   DefaultFolder& operator=(const DefaultFolder&) = delete;

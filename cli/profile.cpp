@@ -37,7 +37,7 @@ std::string line(const Row& row, double all_seconds, double peak) {
 
 int run_profiled(const Command& command, Options& options) {
   if (options.settings.device != "cpu") {
-    refuse("--profile times the CPU, and --device is {}. For a card, set GUARDBIT_CUDA_PROFILE=1.",
+    refuse("--profile times the CPU, and --device is {}. For a GPU, set GUARDBIT_CUDA_PROFILE=1.",
            options.settings.device);
   }
   const detail::Profile profile;

@@ -100,23 +100,23 @@ std::vector<std::pair<std::string, double>> memory_rows(const MemoryPlan& m) {
 int train_command(Options& o) {
   if (o.out.empty() && o.resume) refuse("--resume needs the --out of the run to carry on.");
   const Settings asked = settings_of(o);
-  const std::optional<Member> member = join_or_launch(o, asked);
-  if (!member) return 0;
-  const DefaultFolder folder(o.out, *member);
-  if (member->mesh.leads()) show_rows(o, asked, Purpose::training);
+  const std::optional<Worker> worker = join_or_launch(o, asked);
+  if (!worker) return 0;
+  const DefaultFolder folder(o.out, *worker);
+  if (worker->mesh.leads()) show_rows(o, asked, Purpose::training);
   Reporter reporter;
   Stopping stopping;
   const auto start = [&](const Settings& settings, const Plan& plan, const Progress& progress) {
     stopping.listen();
-    reporter.start(settings, *member->device, plan, progress);
+    reporter.start(settings, *worker->device, plan, progress);
   };
   const Summary summary = train_observed(o,
                                          {.on_start = start,
                                           .on_step = [&](const StepRecord& r) { reporter.step(r); },
                                           .on_note = say,
                                           .should_stop = [&] { return stopping.is_asked(); }},
-                                         *member);
-  if (!member->mesh.leads()) return 0;
+                                         *worker);
+  if (!worker->mesh.leads()) return 0;
   if (summary.exported.empty()) {
     fail("stopped after step {}, with a checkpoint. To go on: guardbit train --resume --out {}",
          summary.progress.step, shell_word(o.out));
@@ -142,7 +142,7 @@ int plan_command(Options& o) {
   require_scaled_state_in_use(assembly, recipe);
   const bool sizing = o.has("card-memory");
   if (sizing && !(o.card_memory > 0)) {
-    refuse("--card-memory is {}. Give a card's memory in GB, such as 80.", o.card_memory);
+    refuse("--card-memory is {}. Give a GPU's memory in GB, such as 80.", o.card_memory);
   }
   const std::optional<MeshShape> mesh =
       sizing ? smallest_mesh(assembly, recipe, s, *s.seq_len, o.card_memory * 1e9) : std::nullopt;
@@ -175,7 +175,7 @@ int plan_command(Options& o) {
   if (s.fsdp > 1) fmt::print("  {:16}{:>10}\n", "fsdp", byte_size(plan.fsdp_traffic));
   if (s.tp > 1) fmt::print("  {:16}{:>10}\n", "tp", byte_size(plan.tp_traffic));
   if (sizing) {
-    fmt::print("\nSmallest mesh for cards of {:g} GB\n  {}\n", o.card_memory,
+    fmt::print("\nSmallest mesh for GPUs of {:g} GB\n  {}\n", o.card_memory,
                mesh ? fmt::format("--fsdp {} --tp {}", mesh->fsdp, mesh->tp)
                     : "None. Try --recompute, or a smaller --micro-batch or --seq-len.");
   }

@@ -6,19 +6,19 @@
 
 namespace guardbit {
 
-// This rank's side of one pack.
-struct Shards::Held {
-  const Pack* pack = nullptr;
+// This rank's side of one bucket.
+struct Shards::BucketShard {
+  const Bucket* bucket = nullptr;
   // One chunk of each: what ops read once it is gathered, and the step's sum so far.
   Tensor values, gradients;
   Transfer gathered;
 
-  // This rank's gradients of one micro-batch for the whole pack, in `reduce`.
+  // This rank's gradients of one micro-batch for the whole bucket, in `reduce`.
   Tensor outgoing;
   std::unordered_set<const Parameter*> delivered;
   Transfer incoming;
 
-  // A member's tensor within the gathered pack.
+  // A member's tensor within the gathered bucket.
   static Tensor view(const Tensor& all, const Placement& member);
   // A member's shard within one of this rank's chunks.
   Tensor shard(const Tensor& chunk, const Placement& member, int rank) const;

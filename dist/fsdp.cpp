@@ -1,7 +1,8 @@
 // A step on a mesh: gathering each stage for its use, and bringing gradients to their owners.
 //
-// The collectives of a round follow one list of visits, which is the same on every rank. A module's
-// hook only moves its rank along that list, so a rank with no micro-batch just walks to the end.
+// The collectives of a micro-step follow one list of visits, which is the same on every rank. A
+// module's hook only moves its rank along that list, so a rank with no micro-batch just walks to
+// the end.
 
 #include <algorithm>
 #include <utility>
@@ -18,20 +19,20 @@ using detail::unit_size;
 
 void Shards::forward(int64_t count, const std::function<void(int64_t)>& work) {
   for (int64_t first = 0; first < count; first += mesh_.data.size()) {
-    round(count - first, false, [&] { work(first + mesh_.data.rank()); });
+    run_micro_step(count - first, false, [&] { work(first + mesh_.data.rank()); });
   }
 }
 
 void Shards::backward(int64_t count, const std::function<Loss(int64_t)>& loss, Seed seed) {
   if (count < 1) refuse("a step needs at least one micro-batch.");
   clear_gradients();
-  const int64_t rounds = ceil_div(count, mesh_.data.size());
+  const int64_t micro_steps = ceil_div(count, mesh_.data.size());
   micro_batches_ = count;
   seed_ = seed;
-  losses_ = Tensor::zeros({rounds}, fp64, device_);
-  for (int64_t i = 0; i < rounds; ++i) {
+  losses_ = Tensor::zeros({micro_steps}, fp64, device_);
+  for (int64_t i = 0; i < micro_steps; ++i) {
     const int64_t first = first_micro_batch_ = i * mesh_.data.size();
-    round(count - first, true, [&] {
+    run_micro_step(count - first, true, [&] {
       Tape tape([this](Parameter& parameter, const Tensor& wide) { deliver(parameter, wide); });
       const Loss found = loss(first + mesh_.data.rank());
       tape.backward(found.total);
@@ -42,19 +43,21 @@ void Shards::backward(int64_t count, const std::function<Loss(int64_t)>& loss, S
 }
 
 void Shards::clear_gradients() {
-  for (std::vector<Held>& packs : held_) {
-    for (Held& held : packs) {
-      held.gradients = {};
-      for (const Placement& member : held.pack->members) member.parameter->gradient = {};
+  for (std::vector<BucketShard>& buckets : buckets_) {
+    for (BucketShard& local : buckets) {
+      local.gradients = {};
+      for (const Placement& member : local.bucket->members) member.parameter->gradient = {};
     }
   }
 }
 
-void Shards::round(int64_t micro_batches, bool with_backward, const std::function<void()>& work) {
+void Shards::run_micro_step(int64_t micro_batches, bool with_backward,
+                            const std::function<void()>& work) {
   if (mesh_.data.size() == 1) return work();
   active_ = std::min<int64_t>(micro_batches, mesh_.data.size());
-  for (size_t stage = 1; stage < held_.size(); ++stage) visits_.push_back({stage, Pass::forward});
-  for (size_t stage = held_.size() - 1; with_backward && stage > 0; --stage) {
+  for (size_t stage = 1; stage < buckets_.size(); ++stage)
+    visits_.push_back({stage, Pass::forward});
+  for (size_t stage = buckets_.size() - 1; with_backward && stage > 0; --stage) {
     visits_.push_back({stage, Pass::backward});
   }
   visited_ = 0;
@@ -105,103 +108,104 @@ bool Shards::reads(const Visit& visit) const {
 }
 
 void Shards::fetch(size_t stage) {
-  for (Held& held : held_[stage]) {
-    if (!held.gathered) held.gathered = mesh_.data.all_gather(held.values);
+  for (BucketShard& local : buckets_[stage]) {
+    if (!local.gathered) local.gathered = mesh_.data.all_gather(local.values);
   }
 }
 
 void Shards::bind(size_t stage) {
-  for (Held& held : held_[stage]) {
-    const Tensor& all = held.gathered.get();
-    for (const Placement& member : held.pack->members) {
-      member.parameter->value.rebind(Held::view(all, member));
+  for (BucketShard& local : buckets_[stage]) {
+    const Tensor& all = local.gathered.get();
+    for (const Placement& member : local.bucket->members) {
+      member.parameter->value.rebind(BucketShard::view(all, member));
     }
   }
 }
 
 void Shards::release(size_t stage) {
-  for (Held& held : held_[stage]) {
-    held.gathered = {};
-    for (const Placement& member : held.pack->members) member.parameter->value.rebind({});
+  for (BucketShard& local : buckets_[stage]) {
+    local.gathered = {};
+    for (const Placement& member : local.bucket->members) member.parameter->value.rebind({});
   }
 }
 
 void Shards::deliver(Parameter& parameter, Tensor gradient) {
-  const auto [held, member] = places_.at(&parameter);
+  const auto [local, member] = places_.at(&parameter);
   if (member->partial) gradient = mesh_.tensor.sum(gradient, gradient.format());
-  // The same roundings as below, without the copy into a pack.
+  // The same roundings as below, without the copy into a bucket.
   const Seed seed = seed_.with(first_micro_batch_ + mesh_.data.rank());
   if (mesh_.data.size() == 1) return parameter.accumulate(gradient, seed);
-  const Pack& pack = *held->pack;
+  const Bucket& bucket = *local->bucket;
   gradient = gradient.reshaped({gradient.count()});
-  if (rounds_apart(pack.reduce)) {
-    gradient = rounded(gradient, pack.reduce, parameter.seed_for("reduce", seed));
+  if (rounds_apart(bucket.reduce)) {
+    gradient = rounded(gradient, bucket.reduce, parameter.seed_for("reduce", seed));
   }
-  if (!held->outgoing) {
-    held->outgoing = Tensor::empty({mesh_.data.size() * pack.chunk}, carrier(pack.reduce), device_);
+  if (!local->outgoing) {
+    local->outgoing =
+        Tensor::empty({mesh_.data.size() * bucket.chunk}, carrier(bucket.reduce), device_);
   }
-  held->outgoing.sliced(0, member->offset, member->offset + gradient.count()).assign(gradient);
-  held->delivered.insert(&parameter);
+  local->outgoing.sliced(0, member->offset, member->offset + gradient.count()).assign(gradient);
+  local->delivered.insert(&parameter);
 }
 
 // The exchange runs while the next stage computes, and is added when that one sends its own.
 void Shards::send_gradients(size_t stage) {
   add_gradients();
-  for (Held& held : held_[stage]) {
-    const Pack& pack = *held.pack;
-    if (!pack.trainable) continue;
-    Tensor outgoing = std::exchange(held.outgoing, {});
+  for (BucketShard& local : buckets_[stage]) {
+    const Bucket& bucket = *local.bucket;
+    if (!bucket.trainable) continue;
+    Tensor outgoing = std::exchange(local.outgoing, {});
     if (!outgoing)
-      outgoing = Tensor::empty({mesh_.data.size() * pack.chunk}, carrier(pack.reduce), device_);
-    for (const Placement& member : pack.members) {
-      if (held.delivered.erase(member.parameter) > 0) continue;
+      outgoing = Tensor::empty({mesh_.data.size() * bucket.chunk}, carrier(bucket.reduce), device_);
+    for (const Placement& member : bucket.members) {
+      if (local.delivered.erase(member.parameter) > 0) continue;
       device_.zero((outgoing.array() + member.offset).data,
-                   member.cut.count() * element_bytes(carrier(pack.reduce)));
+                   member.cut.count() * element_bytes(carrier(bucket.reduce)));
     }
-    held.incoming = mesh_.data.all_to_all(outgoing);
-    in_flight_.push_back(&held);
+    local.incoming = mesh_.data.all_to_all(outgoing);
+    in_flight_.push_back(&local);
   }
 }
 
-// Rank r ran the r-th micro-batch of the round, so rank order is the order of one rank's loop.
+// Rank r ran the r-th micro-batch of the micro-step, so rank order is the order of one rank's loop.
 void Shards::add_gradients() {
-  for (Held* held : std::exchange(in_flight_, {})) {
-    const Pack& pack = *held->pack;
-    const Tensor terms = std::exchange(held->incoming, {}).get();
-    if (rounds_apart(pack.grads)) {
-      add_rounded_apart(*held, terms);
+  for (BucketShard* local : std::exchange(in_flight_, {})) {
+    const Bucket& bucket = *local->bucket;
+    const Tensor terms = std::exchange(local->incoming, {}).get();
+    if (rounds_apart(bucket.grads)) {
+      add_rounded_apart(*local, terms);
       continue;
     }
     int64_t rank = 0;
-    if (!held->gradients) {
-      held->gradients = Tensor::empty({pack.chunk}, pack.grads, device_);
-      held->gradients.assign(terms.sliced(0, 0, 1).reshaped({pack.chunk}));
-      for (const Placement& member : pack.members) {
-        member.parameter->gradient = held->shard(held->gradients, member, mesh_.data.rank());
+    if (!local->gradients) {
+      local->gradients = Tensor::empty({bucket.chunk}, bucket.grads, device_);
+      local->gradients.assign(terms.sliced(0, 0, 1).reshaped({bucket.chunk}));
+      for (const Placement& member : bucket.members) {
+        member.parameter->gradient = local->shard(local->gradients, member, mesh_.data.rank());
       }
       ++rank;
     }
     // Several terms may share a pass only where rounding to `grads` between them changes nothing.
-    const size_t at_once = holds(pack.grads, wide_for(pack.reduce)) ? Device::max_terms : 2;
+    const size_t at_once = holds(bucket.grads, wide_for(bucket.reduce)) ? Device::max_terms : 2;
     while (rank < active_) {
-      std::vector<Array> some{held->gradients.array()};
+      std::vector<Array> some{local->gradients.array()};
       for (; rank < active_ && some.size() < at_once; ++rank) {
-        some.push_back(terms.array() + rank * pack.chunk);
+        some.push_back(terms.array() + rank * bucket.chunk);
       }
-      device_.add(some, held->gradients.array(), pack.chunk);
+      device_.add(some, local->gradients.array(), bucket.chunk);
     }
   }
 }
 
-void Shards::add_rounded_apart(Held& held, const Tensor& terms) const {
+void Shards::add_rounded_apart(BucketShard& local, const Tensor& terms) const {
   for (int64_t rank = 0; rank < active_; ++rank) {
-    const Tensor chunk = terms.sliced(0, rank, rank + 1).reshaped({held.pack->chunk});
+    const Tensor chunk = terms.sliced(0, rank, rank + 1).reshaped({local.bucket->chunk});
     const Seed seed = seed_.with(first_micro_batch_ + rank);
-    for (const Placement& member : held.pack->members) {
+    for (const Placement& member : local.bucket->members) {
       Parameter& p = *member.parameter;
       p.gradient =
-          detail::rounded_sum(p.gradient, held.shard(chunk, member, mesh_.data.rank()).clone(),
-                              held.pack->grads, p.seed_for("grads", seed), p.first);
+          detail::rounded_sum(p.gradient, local.shard(chunk, member, mesh_.data.rank()).clone(),
+                              local.bucket->grads, p.seed_for("grads", seed), p.first);
     }
   }
 }
@@ -211,43 +215,44 @@ Tensor Shards::totals() {
   const int ranks = mesh_.data.size();
 
   // A sum for each unit of each chunk, and then the losses: one list of one length on every rank.
-  std::vector<const Pack*> packs;
+  std::vector<const Bucket*> buckets;
   std::vector<detail::Run> runs;
   const Tensor padding = Tensor::zeros({ranks * unit_size}, fp32, device_);
   int64_t own_units = 0, all_units = 0;
   for (const Layout::Stage& stage : layout_.stages) {
-    for (const Pack& pack : stage.packs) {
-      if (!pack.trainable) continue;
-      int64_t spare = pack.chunk;
-      for (const Placement& member : pack.members) {
+    for (const Bucket& bucket : stage.buckets) {
+      if (!bucket.trainable) continue;
+      int64_t spare = bucket.chunk;
+      for (const Placement& member : bucket.members) {
         Tensor& gradient = member.parameter->gradient;
-        if (!gradient) gradient = Tensor::zeros({member.cut.count()}, carrier(pack.grads), device_);
+        if (!gradient)
+          gradient = Tensor::zeros({member.cut.count()}, carrier(bucket.grads), device_);
         if (gradient.count() > 0) runs.push_back({gradient.array(), gradient.count()});
         spare -= round_up(gradient.count(), unit_size);
       }
       if (spare > 0) runs.push_back({padding.array(), spare});
-      packs.push_back(&pack);
-      own_units += pack.chunk / unit_size;
-      all_units += pack.length / unit_size;
+      buckets.push_back(&bucket);
+      own_units += bucket.chunk / unit_size;
+      all_units += bucket.length / unit_size;
     }
   }
-  const int64_t rounds = losses_.count();
-  const Tensor own = Tensor::empty({own_units + rounds}, fp64, device_);
+  const int64_t micro_steps = losses_.count();
+  const Tensor own = Tensor::empty({own_units + micro_steps}, fp64, device_);
   detail::kernels(device_).square_sums(runs, static_cast<double*>(own.data()));
   own.sliced(0, own_units, own.count()).assign(losses_);
   const Tensor all = mesh_.data.all_gather(own).get();
 
-  // In the order that one rank has them. Each pack overwrites the padding of the one before.
+  // In the order that one rank has them. Each bucket overwrites the padding of the one before.
   Tensor squares = ranks == 1 ? own : Tensor::empty({all_units + ranks}, fp64, device_);
   int64_t from = 0, to = 0;
-  for (const Pack* pack : packs) {
-    const int64_t units = pack->chunk / unit_size;
+  for (const Bucket* bucket : buckets) {
+    const int64_t units = bucket->chunk / unit_size;
     if (ranks > 1) {
       squares.sliced(0, to, to + ranks * units)
           .reshaped({ranks, units})
           .assign(all.sliced(1, from, from + units));
     }
-    for (const Placement& member : pack->members) {
+    for (const Placement& member : bucket->members) {
       // A tensor that is whole on every rank counts on the first. Times zero, an overflow stays.
       if (mesh_.tensor.rank() == 0 || member.cut.parts > 1) continue;
       const int64_t first = to + member.offset / unit_size;
@@ -255,10 +260,10 @@ Tensor Shards::totals() {
       copy.assign(copy * 0.0);
     }
     from += units;
-    to += pack->length / unit_size;
+    to += bucket->length / unit_size;
   }
   const Tensor in_order =
-      all.sliced(1, from, from + rounds).transposed().reshaped({ranks * rounds});
+      all.sliced(1, from, from + micro_steps).transposed().reshaped({ranks * micro_steps});
   const Tensor loss = sum(in_order.sliced(0, 0, micro_batches_));
 
   const Tensor both = Tensor::empty({2}, fp64, device_);

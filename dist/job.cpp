@@ -82,7 +82,7 @@ std::vector<std::shared_ptr<Transport>>& transports() {
 
 template <class Open>
 Open* load(std::string_view name) {
-  return reinterpret_cast<Open*>(detail::load_module(name));
+  return reinterpret_cast<Open*>(detail::load_plugin(name));
 }
 
 Group open_mpi(const Place& place, double timeout) {
@@ -112,19 +112,19 @@ void share_by_mpi(const Group& hosts, std::span<char> bytes) {
                  [](double byte) { return char(byte); });
 }
 
-Member join_cards(const Place& place, int tp, std::string_view name, double timeout) {
-  int card = card_of_device(name);
+Worker join_gpus(const Place& place, int tp, std::string_view name, double timeout) {
+  int gpu = gpu_index(name);
   if (number_in("GUARDBIT_SHARE_GPU").value_or(0) == 0) {
-    card += place.local_rank;
+    gpu += place.local_rank;
   } else {
-    // NCCL refuses two ranks on one card, unless it takes them for two hosts on a network.
+    // NCCL refuses two ranks on one GPU, unless it takes them for two hosts on a network.
     setenv("NCCL_HOSTID", fmt::format("guardbit-{}", place.rank).c_str(), 1);
     setenv("NCCL_NET", "Socket", 1);
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     setenv("NCCL_P2P_DISABLE", "1", 1);
     setenv("NCCL_SHM_DISABLE", "1", 1);
   }
-  Device& device = open_device(fmt::format("cuda:{}", card));
+  Device& device = open_device(fmt::format("cuda:{}", gpu));
   const auto share = [&](std::span<char> id) {
     if (const auto folder = job_folder()) {
       share_by_file(*folder / "nccl-id", place.rank, timeout, id);
@@ -133,7 +133,7 @@ Member join_cards(const Place& place, int tp, std::string_view name, double time
     }
   };
   std::shared_ptr<Transport> nccl(
-      load<detail::OpenNccl>("nccl")({place.rank, place.size, card, &device, timeout, share,
+      load<detail::OpenNccl>("nccl")({place.rank, place.size, gpu, &device, timeout, share,
                                       [](const std::string& message) { abandon(1, message); }}));
   transports().push_back(nccl);
   return {Mesh({nccl, device}, tp), &device, place.local_size};
@@ -173,7 +173,7 @@ bool is_rank() {
   return job_folder() || number_in("GUARDBIT_RANKS") || read_place().size > 1;
 }
 
-Member join(MeshShape shape, std::string_view device, double timeout) {
+Worker join(MeshShape shape, std::string_view device, double timeout) {
   const Place place = read_place();
   if (const auto folder = job_folder()) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -185,7 +185,7 @@ Member join(MeshShape shape, std::string_view device, double timeout) {
   }
   if (!is_rank()) return {Mesh(), &open_device(device)};
   share_cores(place);
-  if (device != "cpu") return join_cards(place, shape.tp, device, timeout);
+  if (device != "cpu") return join_gpus(place, shape.tp, device, timeout);
   return {Mesh(open_mpi(place, timeout), shape.tp), &cpu(), place.local_size};
 }
 

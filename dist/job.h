@@ -23,7 +23,7 @@ bool is_rank();
 void launch(const std::vector<std::string>& arguments, int ranks, std::string_view device);
 
 /// This process's place in its job.
-struct Member {
+struct Worker {
   Mesh mesh;
   Device* device = &cpu();
   /// How many ranks share this host.
@@ -31,9 +31,9 @@ struct Member {
 };
 
 /// Opens the device and, in a rank, meets the others; call it once. With `cuda` or `cuda:N`, a
-/// host's ranks take consecutive cards. A rank that keeps another waiting for `timeout` seconds
+/// host's ranks take consecutive GPUs. A rank that keeps another waiting for `timeout` seconds
 /// ends the job. A lone process loads neither MPI nor NCCL.
-Member join(MeshShape shape, std::string_view device, double timeout);
+Worker join(MeshShape shape, std::string_view device, double timeout);
 
 /// After a success: waits for the other ranks, and closes what `join` opened.
 void leave();

@@ -215,7 +215,7 @@ void launch(const std::vector<std::string>& arguments, int ranks, std::string_vi
         ranks, most);
   }
   const bool on_cpu = device == "cpu";
-  detail::find_module(on_cpu ? "mpi" : "nccl");
+  detail::find_plugin(on_cpu ? "mpi" : "nccl");
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
 

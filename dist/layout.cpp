@@ -77,27 +77,28 @@ void cut_layer(Linear& layer, const ShardingPlan::Rule& rule, int tp, Placements
   }
 }
 
-void add_to_pack(std::vector<Pack>& packs, Placement placement) {
+void add_to_bucket(std::vector<Bucket>& buckets, Placement placement) {
   const Parameter& parameter = *placement.parameter;
   const Formats& formats = parameter.formats;
-  const Pack kind = parameter.trainable ? Pack{true, formats.compute, formats.reduce, formats.grads}
-                                        : Pack{false, detail::byte};
-  auto pack = std::find_if(packs.begin(), packs.end(), [&](const Pack& other) {
+  const Bucket kind = parameter.trainable
+                          ? Bucket{true, formats.compute, formats.reduce, formats.grads}
+                          : Bucket{false, detail::byte};
+  auto bucket = std::find_if(buckets.begin(), buckets.end(), [&](const Bucket& other) {
     return other.format == kind.format && other.reduce == kind.reduce && other.grads == kind.grads;
   });
-  if (pack == packs.end()) pack = packs.insert(pack, kind);
+  if (bucket == buckets.end()) bucket = buckets.insert(bucket, kind);
 
   const auto take = [&](const Shape& shape, const Format& format) {
-    const int64_t start = pack->length;
-    pack->length +=
-        round_up(detail::tensor_bytes(shape, format) / element_bytes(pack->format), unit_size);
+    const int64_t start = bucket->length;
+    bucket->length +=
+        round_up(detail::tensor_bytes(shape, format) / element_bytes(bucket->format), unit_size);
     return start;
   };
   placement.offset = take(placement.cut.shape(), parameter.value_format());
   if (parameter.value_format() == int8) {
     placement.scales_offset = take({placement.cut.shape()[0]}, fp32);
   }
-  pack->members.push_back(std::move(placement));
+  bucket->members.push_back(std::move(placement));
 }
 
 }  // namespace
@@ -142,10 +143,10 @@ Layout::Layout(Module& model, const ShardingPlan& plan, MeshShape mesh) {
 
   const auto fill = [&](Stage& stage, Module& module) {
     for (const Parameter* parameter : module.parameters()) {
-      if (auto node = placements.extract(parameter)) add_to_pack(stage.packs, node.mapped());
+      if (auto node = placements.extract(parameter)) add_to_bucket(stage.buckets, node.mapped());
     }
-    for (Pack& pack : stage.packs) {
-      pack.chunk = ceil_div(pack.length / unit_size, mesh.fsdp) * unit_size;
+    for (Bucket& bucket : stage.buckets) {
+      bucket.chunk = ceil_div(bucket.length / unit_size, mesh.fsdp) * unit_size;
     }
   };
   stages.emplace_back();

@@ -55,21 +55,21 @@ struct Range {
   int64_t count() const { return end - begin; }
 };
 
-/// Of `count` elements that start at `offset` of a pack, those in a data rank's chunk.
+/// Of `count` elements that start at `offset` of a bucket, those in a data rank's chunk.
 Range owned_range(int64_t offset, int64_t count, int64_t chunk, int rank);
 
-/// One parameter's tensor-parallel part, and its place in a pack.
+/// One parameter's tensor-parallel part, and its place in a bucket.
 struct Placement {
   Parameter* parameter = nullptr;
   Cut cut;
   /// Whether each tensor-parallel rank finds only a term of the gradient.
   bool partial = false;
-  /// In the pack's elements, at whole units. The second is for an int8 matrix's scales.
+  /// In the bucket's elements, at whole units. The second is for an int8 matrix's scales.
   int64_t offset = 0, scales_offset = 0;
 };
 
 /// Tensors end to end, which one collective moves. Data rank r holds the r-th chunk.
-struct Pack {
+struct Bucket {
   /// Trainable tensors that agree in `compute`, `reduce` and `grads`; or frozen ones, as bytes.
   bool trainable = false;
   Format format, reduce, grads;
@@ -83,7 +83,7 @@ struct Layout {
   Layout(Module& model, const ShardingPlan& plan, MeshShape mesh);
 
   struct Stage : ShardingPlan::Stage {
-    std::vector<Pack> packs;
+    std::vector<Bucket> buckets;
   };
   /// First the tensors outside the plan's stages, without a module; then those stages.
   std::vector<Stage> stages;

@@ -9,7 +9,7 @@ sources += files(
   'split.cpp',
 )
 
-# Each transport is a module beside the program, so that a run on one rank loads neither library.
+# Each transport is a plugin beside the program, so that a run on one rank loads neither library.
 transport_modules = []
 mpi = dependency('mpi', language: 'cpp', required: get_option('mpi'), include_type: 'system')
 if mpi.found()

@@ -1,4 +1,4 @@
-// The MPI module.
+// The MPI plugin.
 
 #include <mpi.h>
 

@@ -1,4 +1,4 @@
-// The NCCL module.
+// The NCCL plugin.
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
@@ -44,11 +44,11 @@ Event record(cudaStream_t stream) {
 
 // What a rank's communicators share. Their transfers go on one stream, beside the one that
 // computes: that lets a prefetch overlap, and keeps the single order that NCCL needs.
-class Card {
+class Gpu {
  public:
-  explicit Card(NcclStart start)
+  explicit Gpu(NcclStart start)
       : start_(std::move(start)), computing_(static_cast<cudaStream_t>(start_.device->queue())) {
-    check(cudaSetDevice(start_.card), "select the card");
+    check(cudaSetDevice(start_.gpu), "select the GPU");
     int lowest = 0, highest = 0;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read the stream priorities");
     check(cudaStreamCreateWithPriority(&moving_, cudaStreamNonBlocking, highest),
@@ -56,9 +56,9 @@ class Card {
     watchdog_ = std::thread([this] { watch(); });
   }
 
-  ~Card() { stop_watching(); }
-  Card(const Card&) = delete;
-  Card& operator=(const Card&) = delete;
+  ~Gpu() { stop_watching(); }
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
 
   Device& device() const { return *start_.device; }
 
@@ -125,7 +125,7 @@ class Card {
   // NCCL has no timeout, and the rank's own thread may be waiting in any CUDA call.
   void watch() {
     try {
-      check(cudaSetDevice(start_.card), "select the card");
+      check(cudaSetDevice(start_.gpu), "select the GPU");
       for (Clock::time_point moved = Clock::now(); watching_; std::this_thread::sleep_for(20ms)) {
         if (makes_progress()) moved = Clock::now();
         if (seconds_since(moved) > start_.timeout) fail("{}", late());
@@ -169,21 +169,21 @@ class Card {
 
 class Nccl final : public Transport {
  public:
-  Nccl(std::shared_ptr<Card> card, const ncclUniqueId& id, int rank, int size)
-      : card_(std::move(card)), comm_(card_->connect(id, rank, size)), rank_(rank), size_(size) {}
+  Nccl(std::shared_ptr<Gpu> gpu, const ncclUniqueId& id, int rank, int size)
+      : gpu_(std::move(gpu)), comm_(gpu_->connect(id, rank, size)), rank_(rank), size_(size) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
 
   Wait all_gather(const void* send, void* receive, int64_t bytes) override {
-    return card_->transfer(comm_, [&](cudaStream_t stream) {
+    return gpu_->transfer(comm_, [&](cudaStream_t stream) {
       return ncclAllGather(send, receive, bytes, ncclUint8, comm_, stream);
     });
   }
 
   // Not ncclAlltoAll, which only NCCL 2.28 and later have.
   Wait all_to_all(const void* send, void* receive, int64_t bytes) override {
-    return card_->transfer(comm_, [&](cudaStream_t stream) {
+    return gpu_->transfer(comm_, [&](cudaStream_t stream) {
       check(ncclGroupStart(), "start a transfer");
       for (int peer = 0; peer < size_; ++peer) {
         const void* from = static_cast<const char*>(send) + peer * bytes;
@@ -200,20 +200,20 @@ class Nccl final : public Transport {
     ncclUniqueId id{};
     if (rank_ == first) check(ncclGetUniqueId(&id), "make an id");
     constexpr int64_t bytes = sizeof id;
-    Device& device = card_->device();
+    Device& device = gpu_->device();
     auto* ids = static_cast<char*>(device.allocate(bytes * size_));
     device.upload(ids + rank_ * bytes, &id, bytes);
     all_gather(ids + rank_ * bytes, ids, bytes)();
     device.download(&id, ids + first * bytes, bytes);
     device.release(ids, bytes * size_);
-    return std::make_unique<Nccl>(card_, id, (rank_ - first) / stride, count);
+    return std::make_unique<Nccl>(gpu_, id, (rank_ - first) / stride, count);
   }
 
-  void finish() override { card_->finish(); }
-  void abort(int /*status*/) noexcept override { card_->abort(); }
+  void finish() override { gpu_->finish(); }
+  void abort(int /*status*/) noexcept override { gpu_->abort(); }
 
  private:
-  std::shared_ptr<Card> card_;
+  std::shared_ptr<Gpu> gpu_;
   ncclComm_t comm_;
   int rank_, size_;
 };
@@ -222,11 +222,11 @@ class Nccl final : public Transport {
 
 extern "C" __attribute__((visibility("default"))) Transport* guardbit_open_nccl(
     const NcclStart& start) {
-  auto card = std::make_shared<Card>(start);
+  auto gpu = std::make_shared<Gpu>(start);
   ncclUniqueId id{};
   if (start.rank == 0) check(ncclGetUniqueId(&id), "make an id");
   start.share(id.internal);
-  return new Nccl(std::move(card), id, start.rank, start.size);
+  return new Nccl(std::move(gpu), id, start.rank, start.size);
 }
 
 }  // namespace guardbit::detail

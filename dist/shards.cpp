@@ -46,7 +46,7 @@ void copy_overlap(const Tensor& from, int64_t from_start, const Tensor& to, int6
 
 }  // namespace
 
-Tensor Shards::Held::view(const Tensor& all, const Placement& member) {
+Tensor Shards::BucketShard::view(const Tensor& all, const Placement& member) {
   const Format& format = member.parameter->value_format();
   const Shape shape = member.cut.shape();
   const Tensor scales =
@@ -54,9 +54,9 @@ Tensor Shards::Held::view(const Tensor& all, const Placement& member) {
   return all.reinterpreted(member.offset * element_bytes(all.format()), shape, format, scales);
 }
 
-Tensor Shards::Held::shard(const Tensor& chunk, const Placement& member, int rank) const {
-  const Range own = owned_range(member.offset, member.cut.count(), pack->chunk, rank);
-  const int64_t start = own.count() > 0 ? member.offset + own.begin - rank * pack->chunk : 0;
+Tensor Shards::BucketShard::shard(const Tensor& chunk, const Placement& member, int rank) const {
+  const Range own = owned_range(member.offset, member.cut.count(), bucket->chunk, rank);
+  const int64_t start = own.count() > 0 ? member.offset + own.begin - rank * bucket->chunk : 0;
   return chunk.sliced(0, start, start + own.count());
 }
 
@@ -66,10 +66,10 @@ Shards::Shards(Module& model, const ShardingPlan& plan, const Recipe& recipe, De
       mesh_(std::move(mesh)),
       layout_(resolved_layout(model, plan, recipe, mesh_.shape())) {
   for (const Layout::Stage& stage : layout_.stages) {
-    std::vector<Held>& packs = held_.emplace_back(stage.packs.size());
-    for (size_t i = 0; i < packs.size(); ++i) {
-      packs[i].pack = &stage.packs[i];
-      load(packs[i]);
+    std::vector<BucketShard>& buckets = buckets_.emplace_back(stage.buckets.size());
+    for (size_t i = 0; i < buckets.size(); ++i) {
+      buckets[i].bucket = &stage.buckets[i];
+      load(buckets[i]);
     }
   }
   for (const auto& [layer, by_inputs] : layout_.split_layers) {
@@ -78,40 +78,40 @@ Shards::Shards(Module& model, const ShardingPlan& plan, const Recipe& recipe, De
     };
     layer->split = {by_inputs, mesh_.tensor.rank(), mesh_.tensor.size(), sum};
   }
-  for (size_t stage = 1; mesh_.data.size() > 1 && stage < held_.size(); ++stage) {
+  for (size_t stage = 1; mesh_.data.size() > 1 && stage < buckets_.size(); ++stage) {
     layout_.stages[stage].module->on_enter = [this, stage](Pass pass) { reach(stage, pass); };
   }
 }
 
 Shards::~Shards() {
-  for (size_t stage = 1; mesh_.data.size() > 1 && stage < held_.size(); ++stage) {
+  for (size_t stage = 1; mesh_.data.size() > 1 && stage < buckets_.size(); ++stage) {
     layout_.stages[stage].module->on_enter = nullptr;
   }
 }
 
-void Shards::load(Held& held) {
-  const Pack& pack = *held.pack;
-  held.values = Tensor::zeros({pack.chunk}, pack.format, device_);
-  for (const Placement& member : pack.members) {
+void Shards::load(BucketShard& local) {
+  const Bucket& bucket = *local.bucket;
+  local.values = Tensor::zeros({bucket.chunk}, bucket.format, device_);
+  for (const Placement& member : bucket.members) {
     Parameter& parameter = *member.parameter;
-    places_[&parameter] = {&held, &member};
+    places_[&parameter] = {&local, &member};
     parameter.gradient = {};
-    if (pack.trainable) {
-      parameter.working = held.shard(held.values, member, mesh_.data.rank());
+    if (bucket.trainable) {
+      parameter.value_shard = local.shard(local.values, member, mesh_.data.rank());
       const Format& weights = parameter.formats.weights;
       parameter.first = range(parameter).begin;
       parameter.master = read(parameter, parameter.source, carrier(weights));
       if (is_scaled(weights))
         parameter.master = rounded(parameter.master, weights, {}, parameter.first);
-      parameter.working.assign(parameter.master);
-      if (pack.format == weights) {
-        parameter.master = std::exchange(parameter.working, {});
+      parameter.value_shard.assign(parameter.master);
+      if (bucket.format == weights) {
+        parameter.master = std::exchange(parameter.value_shard, {});
       }
     } else {
-      load_frozen(held, member);
+      load_frozen(local, member);
     }
     if (mesh_.data.size() == 1) {
-      parameter.value = Held::view(held.values, member);
+      parameter.value = BucketShard::view(local.values, member);
     } else {
       parameter.value = Tensor::empty(member.cut.shape(), parameter.value_format(), device_);
       parameter.value.rebind({});
@@ -120,9 +120,9 @@ void Shards::load(Held& held) {
   }
 }
 
-void Shards::load_frozen(const Held& held, const Placement& member) const {
+void Shards::load_frozen(const BucketShard& local, const Placement& member) const {
   const Format& format = member.parameter->value_format();
-  const int64_t chunk = held.pack->chunk, height = member.cut.count() / member.cut.width();
+  const int64_t chunk = local.bucket->chunk, height = member.cut.count() / member.cut.width();
   const int64_t row_bytes = detail::tensor_bytes({1, member.cut.width()}, format);
   const int64_t scale_bytes = format == int8 ? element_bytes(fp32) : 0;
   const int rank = mesh_.data.rank();
@@ -137,8 +137,8 @@ void Shards::load_frozen(const Held& held, const Placement& member) const {
     rows = {std::min(rows.begin, scaled.begin), std::max(rows.end, scaled.end)};
 
   const auto put = [&](const Tensor& piece, int64_t offset) {
-    const Tensor bytes = piece.reinterpreted(0, {piece.bytes()}, held.pack->format);
-    copy_overlap(bytes, offset, held.values, rank * chunk);
+    const Tensor bytes = piece.reinterpreted(0, {piece.bytes()}, local.bucket->format);
+    copy_overlap(bytes, offset, local.values, rank * chunk);
   };
   const Parameter& parameter = *member.parameter;
   const Cut& cut = member.cut;
@@ -164,7 +164,7 @@ const Placement& Shards::placement(const Parameter& parameter) const {
 }
 
 int64_t Shards::chunk(const Parameter& parameter) const {
-  return places_.at(&parameter).first->pack->chunk;
+  return places_.at(&parameter).first->bucket->chunk;
 }
 
 Range Shards::range(const Parameter& parameter) const {

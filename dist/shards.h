@@ -44,7 +44,8 @@ class Shards {
   /// Local: frees the gradients.
   void clear_gradients();
 
-  /// Local: where a parameter lies, the size of its pack's chunks, and this rank's elements of it.
+  /// Local: where a parameter lies, the size of its bucket's chunks, and this rank's elements of
+  /// it.
   const Placement& placement(const Parameter& parameter) const;
   int64_t chunk(const Parameter& parameter) const;
   Range range(const Parameter& parameter) const;
@@ -55,16 +56,16 @@ class Shards {
   Tensor whole(const Parameter& parameter, const Tensor& shard) const;
 
  private:
-  struct Held;
+  struct BucketShard;
   struct Visit {
     size_t stage;
     Pass pass;
   };
 
-  void load(Held& held);
-  void load_frozen(const Held& held, const Placement& member) const;
+  void load(BucketShard& local);
+  void load_frozen(const BucketShard& local, const Placement& member) const;
 
-  void round(int64_t micro_batches, bool with_backward, const std::function<void()>& work);
+  void run_micro_step(int64_t micro_batches, bool with_backward, const std::function<void()>& work);
   void reach(size_t stage, Pass pass);
   void advance();
   bool reads(const Visit& visit) const;
@@ -75,23 +76,23 @@ class Shards {
   void deliver(Parameter& parameter, Tensor gradient);
   void send_gradients(size_t stage);
   void add_gradients();
-  void add_rounded_apart(Held& held, const Tensor& terms) const;
+  void add_rounded_apart(BucketShard& local, const Tensor& terms) const;
 
   Device& device_;
   Mesh mesh_;
   Layout layout_;
-  std::vector<std::vector<Held>> held_;  // By stage, then pack.
-  std::unordered_map<const Parameter*, std::pair<Held*, const Placement*>> places_;
+  std::vector<std::vector<BucketShard>> buckets_;  // By stage, then bucket.
+  std::unordered_map<const Parameter*, std::pair<BucketShard*, const Placement*>> places_;
 
   int64_t micro_batches_ = 0;
   Seed seed_;
-  Tensor losses_;  // This rank's, one for each round of the last `backward`.
+  Tensor losses_;  // This rank's, one for each micro-step of the last `backward`.
 
-  // The round under way: one micro-batch on each of the first `active_` data ranks.
+  // The micro-step under way: one micro-batch on each of the first `active_` data ranks.
   std::vector<Visit> visits_;
   size_t visited_ = 0;
   int64_t active_ = 0, first_micro_batch_ = 0;
-  std::vector<Held*> in_flight_;
+  std::vector<BucketShard*> in_flight_;
 };
 
 }  // namespace guardbit

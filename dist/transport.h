@@ -1,6 +1,6 @@
 #pragma once
 
-// What the MPI and NCCL modules implement. They are loaded only when a job has several ranks, and
+// What the MPI and NCCL plugins implement. They are loaded only when a job has several ranks, and
 // see nothing of the library but its headers.
 
 #include <cstdint>
@@ -42,13 +42,13 @@ class Transport {
 using OpenMpi = Transport*(double timeout);
 
 struct NcclStart {
-  int rank = 0, size = 1, card = 0;
+  int rank = 0, size = 1, gpu = 0;
   Device* device = nullptr;
   double timeout = 0;
   /// Gives every rank the bytes that rank 0 passes.
   std::function<void(std::span<char>)> share;
   /// Called from another thread when a transfer fails or is late, since the rank itself is then
-  /// stuck waiting for its card. It should end the process.
+  /// stuck waiting for its GPU. It should end the process.
   std::function<void(const std::string&)> on_failure;
 };
 

@@ -85,7 +85,7 @@ class Device {
   virtual void download(void* to, const void* from, int64_t bytes) = 0;
   virtual void zero(void* data, int64_t bytes) = 0;
   virtual void synchronize() = 0;
-  /// The cudaStream_t that a card's work is queued on, for libraries that work beside it.
+  /// The cudaStream_t that a GPU's work is queued on, for libraries that work beside it.
   virtual void* queue() const { return nullptr; }
 
   /// Copies between views of one shape. Equal formats, integers included, are copied bit for bit;
@@ -115,7 +115,7 @@ class Device {
 Device& cpu();
 
 /// N for "cuda:N", 0 for "cuda", and -1 for "cpu". Any other name is refused.
-int card_of_device(std::string_view name);
+int gpu_index(std::string_view name);
 
 /// "cpu", "cuda" or "cuda:N". Refuses a device that this machine lacks, and says what is missing.
 Device& open_device(std::string_view name);

@@ -142,7 +142,7 @@ void fill(Module& model, const Recipe& recipe, Device& device) {
       p->master = p->read(0, p->count(), carrier(p->formats.weights), device);
       if (is_scaled(p->formats.weights)) p->master = rounded(p->master, p->formats.weights);
       p->value = p->master.to(format).reshaped(p->shape);
-      p->working = format == p->formats.weights ? Tensor() : p->value.reshaped({p->count()});
+      p->value_shard = format == p->formats.weights ? Tensor() : p->value.reshaped({p->count()});
     } else {
       p->value = p->read_frozen(device);
     }

@@ -37,7 +37,7 @@ struct Parameter {
   /// the memory of `value` when their formats agree.
   Tensor master;
   /// Otherwise, the elements of `value` that the optimizer refreshes from `master`.
-  Tensor working;
+  Tensor value_shard;
   /// Under `update=kahan`: what rounding has left out of `master`, in the same format.
   Tensor remainder;
   /// The index of `master`'s first element in the unsharded tensor.

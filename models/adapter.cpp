@@ -132,7 +132,7 @@ std::vector<std::string> read_targets(const JsonObject& file, Transformer& model
   std::vector<std::string> paths;
   for (const Module* module : model.modules()) {
     const std::string& path = module->path();
-    if (path.empty() || excluded(path) || detail::lies_in(saved, path)) continue;
+    if (path.empty() || excluded(path) || detail::is_inside_named(saved, path)) continue;
     const bool is_linear = dynamic_cast<const Linear*>(module) != nullptr;
     const bool in_full = std::find(spelled.begin(), spelled.end(), path) != spelled.end();
     if (all_linear ? !is_linear || module == &model.head()
@@ -233,7 +233,7 @@ std::set<std::string> target_names(Transformer& model, const LoraOptions& option
     const auto* layer = dynamic_cast<const Linear*>(module);
     if (layer != nullptr && layer->lora_a != nullptr) {
       adapted.push_back(module->path());
-    } else if (!detail::lies_in(options.modules_to_save, module->path())) {
+    } else if (!detail::is_inside_named(options.modules_to_save, module->path())) {
       partly.insert(last_part(module->path()));
     }
   }

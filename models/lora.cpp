@@ -16,7 +16,7 @@ bool names_module(std::string_view name, std::string_view path) {
          (path.size() == name.size() || path[path.size() - name.size() - 1] == '.');
 }
 
-bool lies_in(const std::vector<std::string>& names, std::string_view path) {
+bool is_inside_named(const std::vector<std::string>& names, std::string_view path) {
   const std::string dotted = fmt::format(".{}.", path);
   return std::any_of(names.begin(), names.end(), [&](const std::string& name) {
     return dotted.find("." + name + ".") != std::string::npos;
@@ -121,7 +121,8 @@ std::vector<Linear*> find_targets(Module& model, const LoraOptions& options,
   std::vector<Linear*> targets;
   for (Linear* layer : layers) {
     if (layer->lora_a != nullptr) refuse("{} already has an adapter. Use one only.", layer->path());
-    if (!named.contains(layer) || detail::lies_in(options.modules_to_save, layer->path())) continue;
+    if (!named.contains(layer) || detail::is_inside_named(options.modules_to_save, layer->path()))
+      continue;
     if (saved.contains(layer)) {
       refuse(
           "{} is a LoRA target, and is saved by a part of a name. Spell the module to save in "

@@ -43,7 +43,7 @@ inline constexpr int64_t max_lora_rank = 1 << 16;
 bool names_module(std::string_view name, std::string_view path);
 
 // Whether the path is, or lies inside, a module that one of `names` names in that way.
-bool lies_in(const std::vector<std::string>& names, std::string_view path);
+bool is_inside_named(const std::vector<std::string>& names, std::string_view path);
 
 }  // namespace detail
 }  // namespace guardbit

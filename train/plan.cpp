@@ -35,14 +35,15 @@ void add_to_groups(Plan& plan, const Parameter& p) {
 // What the first rank holds, whose chunks are the fullest.
 void add_shards(MemoryPlan& memory, const Layout& layout, bool training) {
   for (const Layout::Stage& stage : layout.stages) {
-    for (const Pack& pack : stage.packs) {
-      if (!pack.trainable) {
-        memory.frozen += double(pack.chunk);
+    for (const Bucket& bucket : stage.buckets) {
+      if (!bucket.trainable) {
+        memory.frozen += double(bucket.chunk);
         continue;
       }
-      for (const Placement& member : pack.members) {
+      for (const Placement& member : bucket.members) {
         const Formats& f = member.parameter->formats;
-        const int64_t count = owned_range(member.offset, member.cut.count(), pack.chunk, 0).count();
+        const int64_t count =
+            owned_range(member.offset, member.cut.count(), bucket.chunk, 0).count();
         const auto bytes = [&](const Format& format) {
           return double(count * element_bytes(carrier(format)));
         };
@@ -57,17 +58,17 @@ void add_shards(MemoryPlan& memory, const Layout& layout, bool training) {
   }
 }
 
-// The bytes of a stage's packs on all ranks together.
+// The bytes of a stage's buckets on all ranks together.
 struct Packed {
   double values = 0, gradients = 0;
 };
 
 Packed packed(const Layout::Stage& stage, int64_t ranks, bool training) {
   Packed bytes;
-  for (const Pack& pack : stage.packs) {
-    bytes.values += double(ranks * pack.chunk * element_bytes(pack.format));
-    if (!training || !pack.trainable) continue;
-    bytes.gradients += double(ranks * pack.chunk * element_bytes(carrier(pack.reduce)));
+  for (const Bucket& bucket : stage.buckets) {
+    bytes.values += double(ranks * bucket.chunk * element_bytes(bucket.format));
+    if (!training || !bucket.trainable) continue;
+    bytes.gradients += double(ranks * bucket.chunk * element_bytes(carrier(bucket.reduce)));
   }
   return bytes;
 }
@@ -79,7 +80,7 @@ struct Passing {
   double most() const { return std::max({block, head, embedding}); }
 };
 
-void add_fsdp(Plan& plan, const Layout& layout, Passing passing, int64_t ranks, double rounds,
+void add_fsdp(Plan& plan, const Layout& layout, Passing passing, int64_t ranks, double micro_steps,
               bool training) {
   const Packed root = packed(layout.stages[0], ranks, training);
   double moved = root.values + root.gradients;
@@ -93,7 +94,7 @@ void add_fsdp(Plan& plan, const Layout& layout, Passing passing, int64_t ranks, 
     Packed& kind = is_block ? block : (i == 1 ? embedding : head);
     kind = {std::max(kind.values, stage.values), std::max(kind.gradients, stage.gradients)};
   }
-  plan.fsdp_traffic = rounds * moved * double(ranks - 1) / double(ranks);
+  plan.fsdp_traffic = micro_steps * moved * double(ranks - 1) / double(ranks);
 
   // The next stage is prefetched. In backward, the one before is being both sent and received.
   passing.block +=
@@ -179,12 +180,12 @@ Plan size_up(const Assembly& a, const Recipe& recipe, const Settings& s, int64_t
              bool training) {
   const Layout layout(*a.model, sharding_plan(*a.model), s.mesh());
   const auto tokens = double(std::min(s.batch, *s.micro_batch) * longest_row);
-  const auto rounds = double(ceil_div(ceil_div(s.batch, *s.micro_batch), s.fsdp));
+  const auto micro_steps = double(ceil_div(ceil_div(s.batch, *s.micro_batch), s.fsdp));
   Plan plan;
   add_shards(plan.memory, layout, training);
   const Passing passing = add_activations(plan.memory, a, recipe, s, tokens, training);
-  if (s.fsdp > 1) add_fsdp(plan, layout, passing, s.fsdp, rounds, training);
-  add_tp(plan, layout, double(s.tp), rounds * tokens, training);
+  if (s.fsdp > 1) add_fsdp(plan, layout, passing, s.fsdp, micro_steps, training);
+  add_tp(plan, layout, double(s.tp), micro_steps * tokens, training);
   // MPI's or NCCL's own buffers.
   if (s.mesh().ranks() > 1) plan.memory.overhead += s.device == "cpu" ? 8e6 : 500e6;
   return plan;
@@ -265,7 +266,7 @@ void require_fit(const Plan& plan, const Settings& s, const Device& device, int 
   }
   if (m.moments > m.frozen) cures.emplace_back("--lora-rank 8");
   if (m.frozen > 0) cures.emplace_back("--precision int8");
-  if (device.name() != "cpu") cures.emplace_back("more cards with --fsdp");
+  if (device.name() != "cpu") cures.emplace_back("more GPUs with --fsdp");
   cures.emplace_back("a smaller model");
   refuse(
       "{} needs about {} on the {}, which has {}{}: {} of frozen weights, {} of trained weights "

@@ -191,12 +191,12 @@ void choose_defaults(Settings& s, const Assembly& a, int64_t longest_row) {
   check(s);
 }
 
-Prepared prepare(const TrainRequest& request, const Member& member) {
+Prepared prepare(const TrainRequest& request, const Worker& worker) {
   const auto [origin, saved, is_branching] = find_origin(request);
   Settings s = settings_after(origin, request);
   if (s.data.empty()) refuse("--data is needed: a text file, or rows in JSON, JSONL, CSV or TSV.");
   std::optional<Checkpoint> checkpoint;
-  if (!saved.empty()) checkpoint.emplace(saved, member.mesh.world);
+  if (!saved.empty()) checkpoint.emplace(saved, worker.mesh.world);
   if (s.threads) set_thread_count(int(*s.threads));
 
   InputHashes pinned = origin ? origin->inputs : InputHashes();
@@ -224,7 +224,7 @@ Prepared prepare(const TrainRequest& request, const Member& member) {
   if (!origin || s.precision != origin->settings.precision) {
     require_scaled_state_in_use(assembly, recipe);
   }
-  require_fit(plan, s, *member.device, member.local_ranks);
+  require_fit(plan, s, *worker.device, worker.local_ranks);
   if (!origin || has_new_data || s.template_name != origin->settings.template_name) {
     for (const int32_t id : data.train.facts().answer_ends) require_learnable_end(assembly, id);
   }
@@ -232,7 +232,7 @@ Prepared prepare(const TrainRequest& request, const Member& member) {
   RunInfo info = describe_run(s, assembly, data.train);
   info.inputs = hashes;
   info.from = is_branching ? saved : origin ? origin->from : "";
-  info.device = member.device->description();
+  info.device = worker.device->description();
   if (pinned.contains("from")) info.inputs.emplace("from", pinned["from"]);
   std::vector<fs::path> inputs = assembly.inputs;
   if (is_branching) inputs.insert(inputs.end(), {request.from, saved});

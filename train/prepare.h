@@ -23,7 +23,7 @@ struct Prepared {
   std::vector<fs::path> inputs;
 };
 
-Prepared prepare(const TrainRequest& request, const Member& member);
+Prepared prepare(const TrainRequest& request, const Worker& worker);
 
 /// Chooses `micro_batch` and `lr` if they are open, and checks the result.
 void choose_defaults(Settings& settings, const Assembly& assembly, int64_t longest_row);

@@ -185,7 +185,7 @@ void check(const Settings& s) {
   }
   check_template_name(s.template_name);
   check_encoding(s.encoding);
-  card_of_device(s.device);
+  gpu_index(s.device);
   const detail::Columns columns(s.columns);
   if (!s.precision.empty()) const Recipe recipe(s.precision);
   if (!s.dtype.empty()) export_format(s.dtype);

@@ -260,8 +260,8 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks) {
   return train(request, callbacks, join(s.mesh(), s.device, s.timeout));
 }
 
-Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, const Member& member) {
-  const Mesh& mesh = member.mesh;
+Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, const Worker& worker) {
+  const Mesh& mesh = worker.mesh;
   // A run that is carried on is locked before it is read; a new one, only once it is known to
   // start.
   std::optional<RunFolder> folder;
@@ -269,7 +269,7 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
     folder.emplace(request.out);
   }
   mesh.world.barrier();
-  const detail::Prepared run = detail::prepare(request, member);
+  const detail::Prepared run = detail::prepare(request, worker);
   const Settings& s = run.info.settings;
   const OutputRules rules{run.inputs, request.overwrite || request.resume};
   if (mesh.leads()) {
@@ -285,7 +285,7 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
     if (callbacks.on_note) callbacks.on_note(note);
   }
   Transformer& model = *run.assembly.model;
-  Shards shards(model, sharding_plan(model), run.recipe, *member.device, mesh);
+  Shards shards(model, sharding_plan(model), run.recipe, *worker.device, mesh);
   Optimizer optimizer = detail::make_optimizer(run, run.recipe, shards);
   require_same_run(run.info, mesh.world);
 

@@ -74,6 +74,6 @@ Settings settings_of(const TrainRequest& request);
 /// turns non-finite beyond the scaler's cure is `Diverged`, and keeps its last checkpoint.
 Summary train(const TrainRequest& request, const TrainCallbacks& callbacks = {});
 /// The same as one rank of a job. Each rank gets the callbacks and the summary; the first writes.
-Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, const Member& member);
+Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, const Worker& worker);
 
 }  // namespace guardbit

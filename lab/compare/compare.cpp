@@ -112,13 +112,13 @@ CompareProgress checked(const CompareRequest& request) {
 
 // Checks each recipe, and pins the inputs. Returns them, and the bytes that the runs will add.
 std::pair<std::vector<fs::path>, double> prepare_runs(CompareProgress& progress,
-                                                      const Member& member) {
+                                                      const Worker& worker) {
   CompareRequest& request = progress.request;
   const size_t recipes = request.recipes.size();
   std::vector<fs::path> inputs;
   double kept = 0, passing = 0;
   for (size_t recipe = 0; recipe < recipes; ++recipe) {
-    const detail::Prepared run = detail::prepare(request_for(request, recipe), member);
+    const detail::Prepared run = detail::prepare(request_for(request, recipe), worker);
     const Settings& found = run.info.settings;
     Settings& s = request.train.settings;
     std::tie(s.model, s.adapter) = std::tie(found.model, found.adapter);
@@ -153,10 +153,10 @@ void tally_steps(ComparedRun& run) {
 
 // Returns false if it was stopped.
 bool train_one(TrainRequest request, ComparedRun& run, const TrainCallbacks& callbacks,
-               const Member& member) {
+               const Worker& worker) {
   request.resume = run_folder.describes(request.out);
   if (request.resume) request.from.clear();
-  member.mesh.world.barrier();  // All must have looked before the first rank writes there.
+  worker.mesh.world.barrier();  // All must have looked before the first rank writes there.
   TrainCallbacks watching = callbacks;
   watching.on_start = [&](const Settings& s, const Plan& plan, const Progress& progress) {
     run.peak_memory_bytes = int64_t(plan.memory.total());
@@ -164,9 +164,9 @@ bool train_one(TrainRequest request, ComparedRun& run, const TrainCallbacks& cal
   };
 
   // A process has one peak, which would otherwise be that of the widest recipe so far.
-  const bool measured = member.device == &cpu() && detail::restart_peak_resident_bytes();
+  const bool measured = worker.device == &cpu() && detail::restart_peak_resident_bytes();
   try {
-    const Summary summary = train_observed(request, watching, member);
+    const Summary summary = train_observed(request, watching, worker);
     if (summary.exported.empty()) return false;
     if (measured) run.peak_memory_bytes = summary.peak_memory_bytes;
     run.tokens_per_second = summary.tokens_per_second;
@@ -210,15 +210,15 @@ Settings settings_of(const CompareRequest& request) {
 }
 
 Comparison compare(const CompareRequest& request, const CompareCallbacks& callbacks,
-                   const Member& member) {
+                   const Worker& worker) {
   const fs::path& out = request.train.out;
-  const Group& world = member.mesh.world;
+  const Group& world = worker.mesh.world;
   if (out.empty()) refuse("compare needs a folder to write to: give --out.");
   std::optional<LockedFolder> folder;
-  if (member.mesh.leads()) folder.emplace(out, comparison_folder);
+  if (worker.mesh.leads()) folder.emplace(out, comparison_folder);
   world.barrier();
   CompareProgress progress = checked(request);
-  const auto [inputs, bytes] = prepare_runs(progress, member);
+  const auto [inputs, bytes] = prepare_runs(progress, worker);
   world.barrier();
   if (folder) {
     const bool resumes = request.train.resume;
@@ -238,13 +238,13 @@ Comparison compare(const CompareRequest& request, const CompareCallbacks& callba
     const TrainRequest one = request_for(progress.request, progress.runs.size());
     ComparedRun run{one.settings.precision, one.settings.seed, one.out};
     if (callbacks.on_begin) callbacks.on_begin(run, std::ssize(progress.runs) + 1, int64_t(count));
-    if (!train_one(one, run, callbacks.train, member)) break;
+    if (!train_one(one, run, callbacks.train, worker)) break;
     if (callbacks.on_end) callbacks.on_end(run);
     progress.runs.push_back(run);
     if (folder) progress.write();
   }
   Comparison comparison = summarise(progress);
-  comparison.device = member.device->description();
+  comparison.device = worker.device->description();
   if (folder && !comparison.runs.empty()) {
     write_file(out / "compare.json", comparison.json());
     write_compare_report(out);

@@ -34,7 +34,7 @@ struct ComparedRun {
   /// diverged.
   std::optional<double> loss, eval_loss;
   double tokens_per_second = 0;
-  /// Measured on the CPU; on a card, what `plan` expects.
+  /// Measured on the CPU; on a GPU, what `plan` expects.
   int64_t peak_memory_bytes = 0;
   std::string fingerprint;
 
@@ -95,7 +95,7 @@ Settings settings_of(const CompareRequest& request);
 /// order of their data. Every recipe is checked before the first run. A run that diverges is part
 /// of the result. Every rank of the job calls it.
 Comparison compare(const CompareRequest& request, const CompareCallbacks& callbacks,
-                   const Member& member);
+                   const Worker& worker);
 
 /// The table and the finding, from runs in the order of `Comparison::runs`.
 Comparison summarise(std::vector<ComparedRun> runs, size_t recipes, bool held_out,

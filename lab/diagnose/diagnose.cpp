@@ -72,7 +72,7 @@ double parameter_share(Transformer& model, const Remedies& remedies) {
   for (const Parameter* p : model.parameters()) {
     all += double(p->count());
     const auto covers = [&](const Remedy& r) {
-      return r.module == nullptr ? r.role() != "scale" : lies_in(p->name, r.module->path());
+      return r.module == nullptr ? r.role() != "scale" : is_within(p->name, r.module->path());
     };
     if (std::any_of(remedies.begin(), remedies.end(), covers)) named += double(p->count());
   }
@@ -281,17 +281,17 @@ Diagnosis diagnose(const DiagnoseRequest& request) try {
   const auto start = std::chrono::steady_clock::now();
   check_request(request);
   const Settings given = settings_of(request);
-  const Member member{.device = &open_device(given.device)};
-  std::optional<Prepared> run = prepare(for_one_step(state_to_examine(request.run)), member);
+  const Worker worker{.device = &open_device(given.device)};
+  std::optional<Prepared> run = prepare(for_one_step(state_to_examine(request.run)), worker);
   // These play no part in one step, but what `train` refuses must not pass for healthy.
   for (const fs::path& file : given.eval_data) const InputFile readable(file);
   make_plan(run->assembly, run->recipe, on_mesh_of(given, *run), run->data.longest());
   if (request.on_start) request.on_start(run->inputs);
 
   // Weights that the optimizer has ruined say nothing of the cause, so those before are examined.
-  const std::unique_ptr<History> history = History::find(request, member);
+  const std::unique_ptr<History> history = History::find(request, worker);
   const Remedies ruinous = history ? history->find_ruinous_roles() : Remedies();
-  if (!ruinous.empty()) run.emplace(prepare(for_one_step(history->start()), member));
+  if (!ruinous.empty()) run.emplace(prepare(for_one_step(history->start()), worker));
 
   Diagnosis d{.model = run->info.settings.model,
               .recipe = run->recipe.text(),
@@ -301,7 +301,7 @@ Diagnosis diagnose(const DiagnoseRequest& request) try {
               .update = {NAN, NAN, NAN},
               .device = run->info.device};
   d.typical_tolerance = Outcome::typical_tolerance(d.tolerance);
-  Trials trials(*run, *member.device, request, rows_to_run(*run, request));
+  Trials trials(*run, *worker.device, request, rows_to_run(*run, request));
   Diagnoser(d, trials, *run, on_mesh_of(given, *run), history.get()).run(ruinous);
   if (!ruinous.empty() && history->first_nonfinite()) {
     d.first_nonfinite = history->first_nonfinite();

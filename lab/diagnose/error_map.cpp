@@ -32,7 +32,7 @@ double mean_square(const std::vector<Difference>& rows) {
 
 }  // namespace
 
-bool lies_in(std::string_view path, std::string_view module) {
+bool is_within(std::string_view path, std::string_view module) {
   return module.empty() ||
          (path.starts_with(module) && (path.size() == module.size() || path[module.size()] == '.'));
 }
@@ -145,7 +145,7 @@ std::vector<OpError> ErrorMap::errors(const std::optional<NonFinite>& first) con
   for (OpError& e : all) {
     e.column = e.module;
     for (size_t layer = 0; layer < blocks.size(); ++layer) {
-      if (!lies_in(e.module, blocks[layer]->path())) continue;
+      if (!is_within(e.module, blocks[layer]->path())) continue;
       e.layer = int(layer);
       e.column.erase(0, blocks[layer]->path().size() + 1);
     }

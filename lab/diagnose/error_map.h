@@ -80,6 +80,6 @@ class ErrorMap {
 };
 
 /// Whether `path` is that of `module`, or of one inside it.
-bool lies_in(std::string_view path, std::string_view module);
+bool is_within(std::string_view path, std::string_view module);
 
 }  // namespace guardbit::detail

@@ -264,7 +264,7 @@ Site ruinous_site_for(const Remedy& remedy, Transformer& model, const Diagnosis&
 Site wreck_site_for(const NonFinite& bad, Transformer& model) {
   const std::vector<Module*> sites = sites_of(model);
   const auto found = std::find_if(sites.begin(), sites.end(), [&](const Module* site) {
-    return lies_in(bad.module, site->path());
+    return is_within(bad.module, site->path());
   });
   const Module* site = found != sites.end() ? *found : nullptr;
   const std::string& module = site != nullptr ? site->path() : bad.module;

@@ -61,13 +61,13 @@ TrainRequest on_one_rank(TrainRequest r) {
   return r;
 }
 
-std::unique_ptr<History> History::find(const DiagnoseRequest& request, const Member& member) {
+std::unique_ptr<History> History::find(const DiagnoseRequest& request, const Worker& worker) {
   fs::path folder = anchored(request.run.from);
   if (folder.filename() == diverged_folder) folder = folder.parent_path();
   if (!run_folder.describes(folder) || checkpoint_folder.describes(folder)) return {};
   if (changes_training(request.run, read_run_info(folder / "run.json").settings)) return {};
 
-  std::unique_ptr<History> h(new History(request, member));
+  std::unique_ptr<History> h(new History(request, worker));
   h->first_nonfinite_ = read_first_nonfinite(folder);
   // The first step of the stretch at the end in which no loss is healthy.
   std::optional<int64_t> damaged;
@@ -97,7 +97,7 @@ std::unique_ptr<History> History::find(const DiagnoseRequest& request, const Mem
   const bool is_there = h->start_.from.empty() || fs::exists(h->start_.from);
   int64_t affordable = 0;
   if (is_there) {
-    const Prepared& run = h->run_.emplace(prepare(on_one_rank(h->start_), member));
+    const Prepared& run = h->run_.emplace(prepare(on_one_rank(h->start_), worker));
     double step_cost = 0;
     for (const ParameterGroup& group : run.plan.groups) step_cost += 6 * double(group.count);
     step_cost *=
@@ -108,7 +108,7 @@ std::unique_ptr<History> History::find(const DiagnoseRequest& request, const Mem
     if (!has_state) return {};
     h->start_ = asked;
     h->start_.from = folder / diverged_folder;
-    h->run_.emplace(prepare(on_one_rank(h->start_), member));
+    h->run_.emplace(prepare(on_one_rank(h->start_), worker));
   }
   // As far again, so that a change which only puts the failure off is not taken for a cure.
   const int64_t as_far_again = 2 * h->failing_step_ - h->run_->progress.step;
@@ -121,7 +121,7 @@ const std::vector<double>& History::losses(const std::string& text, double lr_fa
     return known->second;
   Settings& s = run_->info.settings;
   Transformer& model = *run_->assembly.model;
-  Loaded loaded(model, Recipe(text), *member_.device);
+  Loaded loaded(model, Recipe(text), *worker_.device);
   const Settings own = s;
   *s.lr *= lr_factor;
   s.min_lr *= lr_factor;

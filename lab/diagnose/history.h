@@ -17,7 +17,7 @@ TrainRequest on_one_rank(TrainRequest request);
 class History {
  public:
   /// Null unless `from` names a run that failed, and no flag changes how it trains.
-  static std::unique_ptr<History> find(const DiagnoseRequest& request, const Member& member);
+  static std::unique_ptr<History> find(const DiagnoseRequest& request, const Worker& worker);
 
   /// The last state before the damage, or the failing step's if that one is too far back.
   const TrainRequest& start() const { return start_; }
@@ -32,8 +32,8 @@ class History {
   Retraining describe(const std::optional<std::string>& fix);
 
  private:
-  History(const DiagnoseRequest& request, const Member& member)
-      : request_(request), member_(member) {}
+  History(const DiagnoseRequest& request, const Worker& worker)
+      : request_(request), worker_(worker) {}
 
   // They end in a NaN if training cannot go on.
   const std::vector<double>& losses(const std::string& recipe, double lr_factor = 1);
@@ -42,7 +42,7 @@ class History {
   bool stays_healthy(const std::string& recipe, double lr_factor = 1);
 
   const DiagnoseRequest& request_;
-  const Member& member_;
+  const Worker& worker_;
   TrainRequest start_;
   std::optional<Prepared> run_;
   std::optional<NonFinite> first_nonfinite_;

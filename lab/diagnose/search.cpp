@@ -158,7 +158,7 @@ class Search {
     const std::string name(target.name);
     if (bad.role == "residual" || bad.op == "reduce") return role_wide({bad.role + "=" + name}, 0);
     for (Module* site : sites_) {
-      if (!lies_in(bad.module, site->path())) continue;
+      if (!is_within(bad.module, site->path())) continue;
       Suspect found = widened(*site, target);
       if (!found.entries.empty()) return found;
     }
@@ -212,7 +212,7 @@ class Search {
       Suspect& suspect = all.emplace_back(widened(*site, fp32));
       suspect.error = harm_in(site->path());
       for (const ErrorMap::Cell& cell : cells_) {
-        if (!lies_in(cell.module, site->path())) continue;
+        if (!is_within(cell.module, site->path())) continue;
         if (!suspect.worst || cell.weight() > suspect.worst->weight()) suspect.worst = cell;
       }
     }
@@ -238,7 +238,7 @@ class Search {
   double harm_in(std::string_view path) const {
     double squares = 0;
     for (const ErrorMap::Cell& cell : cells_)
-      squares += lies_in(cell.module, path) ? cell.weight() : 0;
+      squares += is_within(cell.module, path) ? cell.weight() : 0;
     return std::isnan(squares) ? INFINITY : std::sqrt(squares);
   }
 

@@ -32,7 +32,7 @@ Loaded::Loaded(Transformer& model, Recipe text, Device& device)
 
 Loaded::~Loaded() {
   for (Parameter* p : model_.parameters()) {
-    p->value = p->master = p->working = p->remainder = p->gradient = {};
+    p->value = p->master = p->value_shard = p->remainder = p->gradient = {};
   }
 }
 

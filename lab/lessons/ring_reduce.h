@@ -48,7 +48,7 @@ inline void ring_reduce(Board& board) {
   board.paragraph(
       "The ring's error grows with the ranks. The running sum gets larger while each part stays "
       "as small, until whole parts are rounded away, as in the harmonic lesson. So a run that is "
-      "sound on a few cards can go wrong on many, with no change to the model.");
+      "sound on a few GPUs can go wrong on many, with no change to the model.");
   board.paragraph(
       "An fp32 ring cures it with twice the bytes. But the wire was never the trouble; the "
       "additions were. If each rank sends its part straight to the shard's owner, the same bf16 "

@@ -32,7 +32,7 @@ inline void upcast(Board& board) {
       student.train(steps);
       double held = 0;
       for (const Parameter* p : student.model.parameters()) {
-        held += double(p->master.bytes() + (p->working ? p->working.bytes() : 0));
+        held += double(p->master.bytes() + (p->value_shard ? p->value_shard.bytes() : 0));
       }
       const Numbers found{student.held_out_loss(), share_equal(student.weights(), checkpoint),
                           held / 1000, received / 1000};

@@ -167,8 +167,8 @@ void Recorder::see_parameters() {
     if (!is_own(*p)) continue;
     const auto [module, name] = split_name(*p);
     add(module, name, "weight",
-        p->working ? measure_rounding(p->working, p->working.format(), p->master)
-                   : measure(p->master, p->master.format()));
+        p->value_shard ? measure_rounding(p->value_shard, p->value_shard.format(), p->master)
+                       : measure(p->master, p->master.format()));
     if (!p->gradient) continue;
     TensorStats stats = measure(p->gradient, p->gradient.format());
     if (const auto found = contributions_.find(p); found != contributions_.end()) {

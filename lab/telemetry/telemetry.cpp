@@ -80,8 +80,8 @@ Summary train_observed(const TrainRequest& request, const TrainCallbacks& callba
 }
 
 Summary train_observed(const TrainRequest& request, const TrainCallbacks& callbacks,
-                       const Member& member) {
-  Microscope microscope(request, member.mesh);
+                       const Worker& worker) {
+  Microscope microscope(request, worker.mesh);
   TrainCallbacks all = callbacks;
   all.probe = [&](const StepView& step) { return microscope.probe(step); };
   all.on_divergence = [&](const Divergence& event) { microscope.explain(event); };
@@ -90,10 +90,10 @@ Summary train_observed(const TrainRequest& request, const TrainCallbacks& callba
     if (callbacks.on_step) callbacks.on_step(record);
   };
   all.on_end = [&](const Summary& summary) {
-    if (member.mesh.leads()) write_train_report(request.out);
+    if (worker.mesh.leads()) write_train_report(request.out);
     if (callbacks.on_end) callbacks.on_end(summary);
   };
-  return train(request, all, member);
+  return train(request, all, worker);
 }
 
 }  // namespace guardbit

@@ -79,7 +79,7 @@ struct DivergedAt : Diverged {
 /// to find the first bad value, and leaves that and the state before the step in the run's folder.
 Summary train_observed(const TrainRequest& request, const TrainCallbacks& callbacks = {});
 Summary train_observed(const TrainRequest& request, const TrainCallbacks& callbacks,
-                       const Member& member);
+                       const Worker& worker);
 
 /// From a run's telemetry.jsonl, in order: all its observed steps, or `most` of them evenly spread,
 /// the last among them. Nothing if the run has none.

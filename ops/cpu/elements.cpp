@@ -173,7 +173,7 @@ void adamw_strip(const AdamTensor& t, const element::AdamUpdate<T> update, int64
   write(first, count, t.first + at);
   write(second, count, t.second + at);
   // From the stored weights, so that a resumed run, which has only those, gets the same copy.
-  if (t.working) encode(read(t.weights + at, count, buffers[1]), count, t.working + at);
+  if (t.value_shard) encode(read(t.weights + at, count, buffers[1]), count, t.value_shard + at);
 }
 
 // Calls body(tensor, first, count, place) for each unit of each tensor, across the threads.
@@ -222,7 +222,7 @@ void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& set
            const element::StepTotals* totals) {
   if (!totals->finite()) return;
   for_units(tensors, [&](const AdamTensor& t, int64_t first, int64_t count, int64_t) HWY_ATTR {
-    const bool wide = any_fp64({t.weights, t.gradient, t.first, t.second, t.working});
+    const bool wide = any_fp64({t.weights, t.gradient, t.first, t.second, t.value_shard});
     for (int64_t i = 0; i < count; i += strip) {
       const int64_t n = std::min(strip, count - i);
       wide ? adamw_strip<double>(t, {settings, *totals, t.decays}, first + i, n)

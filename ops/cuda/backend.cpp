@@ -32,7 +32,7 @@ auto label(const char* name, int64_t count, const Array& array) {
 
 class Backend final : public Kernels {
  public:
-  explicit Backend(int card) : stream_(card), blas_(stream_) {
+  explicit Backend(int gpu) : stream_(gpu), blas_(stream_) {
     if (std::getenv("GUARDBIT_CUDA_PROFILE") != nullptr) profile_.emplace(stream_);
   }
 
@@ -40,7 +40,7 @@ class Backend final : public Kernels {
 
   std::string_view name() const override { return "cuda"; }
   std::string description() const override {
-    return fmt::format("{}, sm_{}", stream_.card_name(), stream_.capability());
+    return fmt::format("{}, sm_{}", stream_.gpu_name(), stream_.capability());
   }
 
   void* allocate(int64_t bytes) override {
@@ -160,13 +160,13 @@ class Backend final : public Kernels {
     run([] { return "adamw"; }, [&] { cuda::adamw(stream_, tensors, settings, totals); });
   }
 
-  // With fewer tokens, the product for the input's gradient has too few tiles to fill a large card.
+  // With fewer tokens, the product for the input's gradient has too few tiles to fill a large GPU.
   int64_t head_chunk() const override { return 4096; }
 
  private:
-  // Runs on other threads may share the card, and each thread has its own current one.
+  // Runs on other threads may share the GPU, and each thread has its own current one.
   std::unique_lock<std::mutex> take_turn() noexcept {
-    cudaSetDevice(stream_.card());
+    cudaSetDevice(stream_.gpu());
     return std::unique_lock(mutex_);
   }
 
@@ -192,7 +192,7 @@ std::map<int, Backend>& backends() {
 
 void print_profiles() {
   try {
-    for (auto& [card, backend] : backends()) {
+    for (auto& [gpu, backend] : backends()) {
       if (backend.profile()) std::fputs(backend.profile()->table().c_str(), stderr);
     }
   } catch (const std::exception& error) {
@@ -200,7 +200,7 @@ void print_profiles() {
   }
 }
 
-Backend& open(int card) {
+Backend& open(int gpu) {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaErrorInsufficientDriver) {
@@ -209,17 +209,17 @@ Backend& open(int card) {
   }
   if (status != cudaSuccess) {
     refuse(
-        "The NVIDIA driver finds no usable card: {}. Check nvidia-smi and "
+        "The NVIDIA driver finds no usable GPU: {}. Check nvidia-smi and "
         "CUDA_VISIBLE_DEVICES, or use --device cpu.",
         cudaGetErrorString(status));
   }
-  if (card >= count) {
-    refuse("There is no cuda:{}. This machine has {} {}, numbered from 0.", card, count,
-           count == 1 ? "card" : "cards");
+  if (gpu >= count) {
+    refuse("There is no cuda:{}. This machine has {} {}, numbered from 0.", gpu, count,
+           count == 1 ? "GPU" : "GPUs");
   }
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  const auto [place, opened] = backends().try_emplace(card, card);
+  const auto [place, opened] = backends().try_emplace(gpu, gpu);
   if (opened && backends().size() == 1) std::atexit(print_profiles);
   return place->second;
 }
@@ -228,4 +228,4 @@ Backend& open(int card) {
 
 }  // namespace guardbit::detail::cuda
 
-guardbit::Device* guardbit_open_cuda(int card) { return &guardbit::detail::cuda::open(card); }
+guardbit::Device* guardbit_open_cuda(int gpu) { return &guardbit::detail::cuda::open(gpu); }

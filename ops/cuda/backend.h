@@ -2,6 +2,6 @@
 
 #include "ops/cuda/stream.h"
 
-/// The module's one export: the device for a card, which lasts until the process ends. Refuses a
-/// card that the machine lacks.
-extern "C" __attribute__((visibility("default"))) guardbit::Device* guardbit_open_cuda(int card);
+/// The plugin's one export: the device for a GPU, which lasts until the process ends. Refuses a
+/// GPU that the machine lacks.
+extern "C" __attribute__((visibility("default"))) guardbit::Device* guardbit_open_cuda(int gpu);

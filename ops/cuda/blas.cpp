@@ -139,7 +139,7 @@ cublasLtMatmulAlgo_t Blas::choose_algorithm(const Plan& plan, const Multiplicati
       "cuBLASLt has no algorithm for [{}, {}] x [{}, {}] in {} with a result in {} on the {}. "
       "Use another --precision, or --device cpu.",
       m.a.rows, m.a.columns, m.b.rows, m.b.columns, m.type.name, m.out.array.format.name,
-      stream_.card_name());
+      stream_.gpu_name());
 }
 
 void Blas::multiply(const Multiplication& m) {

@@ -51,7 +51,7 @@ class Blas {
   std::map<std::array<int64_t, 11>, Plan> plans_;
 };
 
-/// Whether cuBLASLt multiplies codes of these formats as bytes, on this card.
+/// Whether cuBLASLt multiplies codes of these formats as bytes, on this GPU.
 bool multiplies_codes(const Stream& stream, const Format& a, const Format& b);
 
 /// Any Gemm, as copies and Multiplications.

@@ -27,7 +27,7 @@ bool is_fp8(const Format& f) {
   return code_bits(f) == 8 && core_model(Core::h100, f, f) != nullptr;
 }
 
-// For ./run gpu-check, which compares the models with the card.
+// For ./run gpu-check, which compares the models with the GPU.
 bool uses_own_instruction(const Stream& stream, const Product& p, const Format& accumulate) {
   return accumulate.core != Core::none && accumulate.promote == 0 && stream.capability() >= 80 &&
          model_for(accumulate, p).operand == bf16 && std::getenv("GUARDBIT_CUDA_MMA") != nullptr;

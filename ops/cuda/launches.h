@@ -29,7 +29,7 @@ void unpack(Stream&, Array packed, int64_t rows, int64_t columns, Array out);
 /// applied, and `start` is optional.
 void chain_sums(Stream&, const Product&, const Format& accumulate, Seed, const Matrix& start,
                 const Matrix& out);
-/// The same by the card's own mma.sync, for bf16 operands.
+/// The same by the GPU's own mma.sync, for bf16 operands.
 void instruction_sums(Stream&, const Product&, const Matrix& start, const Matrix& out);
 /// Values of int8, e4m3 or e5m2 as their bytes. What `to` has beyond `from` is zeroed.
 void encode_codes(Stream&, const Matrix& from, const Format&, const Matrix& to);
@@ -51,7 +51,7 @@ void square_sums(Stream&, std::span<const Run> runs, double* sums);
 void adamw(Stream&, std::span<const AdamTensor>, const element::AdamSettings&,
            const element::StepTotals*);
 
-/// Whether the tensor-core kernels can run this attention on this card.
+/// Whether the tensor-core kernels can run this attention on this GPU.
 bool can_fuse(const Stream&, const Attention&, const AttentionGradient& = {});
 void fused_attention(Stream&, const Attention&);
 void fused_attention_gradient(Stream&, const Attention&, const AttentionGradient&);

@@ -1,4 +1,4 @@
-# The CUDA back end is a module beside the program, which loads it only for --device cuda.
+# The CUDA back end is a plugin beside the program, which loads it only for --device cuda.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 cuda = dependency(
   'cuda',

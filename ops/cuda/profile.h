@@ -8,14 +8,14 @@
 
 namespace guardbit::detail::cuda {
 
-/// The card's time in each kind of call, from a pair of events around each.
+/// The GPU's time in each kind of call, from a pair of events around each.
 class Profile {
  public:
   explicit Profile(Stream& stream) : stream_(stream) {}
 
   void begin(std::string label);
   void end();
-  /// Waits for the card, and adds up the calls so far.
+  /// Waits for the GPU, and adds up the calls so far.
   void collect();
   /// A line a label, the longest first.
   std::string table();

@@ -25,22 +25,22 @@ void check(cudaError_t status, const char* doing) {
   fail("CUDA failed to {}: {}.", doing, cudaGetErrorString(status));
 }
 
-Stream::Stream(int card) : card_(card) {
+Stream::Stream(int gpu) : gpu_(gpu) {
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, card), "describe the card");
-  card_name_ = properties.name;
+  check(cudaGetDeviceProperties(&properties, gpu), "describe the GPU");
+  gpu_name_ = properties.name;
   capability_ = 10 * properties.major + properties.minor;
   if (capability_ < 75) {
-    refuse("cuda:{} is a {} of compute capability {}.{}, but 7.5 is needed. Use --device cpu.",
-           card, card_name_, properties.major, properties.minor);
+    refuse("cuda:{} is a {} of compute capability {}.{}, but 7.5 is needed. Use --device cpu.", gpu,
+           gpu_name_, properties.major, properties.minor);
   }
-  check(cudaSetDevice(card), "select the card");
+  check(cudaSetDevice(gpu), "select the GPU");
   check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "create a stream");
 
   cudaMemPoolProps pool{};
   pool.allocType = cudaMemAllocationTypePinned;
   pool.location.type = cudaMemLocationTypeDevice;
-  pool.location.id = card;
+  pool.location.id = gpu;
   check(cudaMemPoolCreate(&pool_, &pool), "create a memory pool");
   // By default the pool gives its memory back at every wait, so at the end of every step.
   uint64_t keep = std::numeric_limits<uint64_t>::max();
@@ -54,7 +54,7 @@ Stream::Stream(int card) : card_(card) {
   }
 
   size_t free = 0, total = 0;
-  check(cudaMemGetInfo(&free, &total), "read the card's free memory");
+  check(cudaMemGetInfo(&free, &total), "read the GPU's free memory");
   memory_limit_ = int64_t(free);
 }
 
@@ -75,8 +75,8 @@ void* Stream::allocate(int64_t bytes) {
     cudaGetLastError();
     fail(
         "cuda:{} ({}) is out of memory: {:.2f} GiB more is needed, with {:.2f} of {:.2f} GiB in "
-        "use. Lower --micro-batch, add --recompute, or spread the model over cards with --fsdp.",
-        card_, card_name_, gibibytes(bytes),
+        "use. Lower --micro-batch, add --recompute, or spread the model over GPUs with --fsdp.",
+        gpu_, gpu_name_, gibibytes(bytes),
         gibibytes(pool_bytes(pool_, cudaMemPoolAttrUsedMemCurrent)), gibibytes(memory_limit_));
   }
   check(status, "allocate memory");
@@ -84,7 +84,7 @@ void* Stream::allocate(int64_t bytes) {
 }
 
 void Stream::release(void* data) noexcept {
-  // This fails only after a fault of the card, which the next checked call reports.
+  // This fails only after a fault of the GPU, which the next checked call reports.
   if (data != nullptr) cudaFreeAsync(data, handle_);
 }
 
@@ -103,14 +103,14 @@ void Stream::upload(void* to, const void* from, int64_t bytes) {
     std::memcpy(staged, static_cast<const char*>(from) + done, piece);
     check(cudaMemcpyAsync(static_cast<char*>(to) + done, staged, piece, cudaMemcpyHostToDevice,
                           handle_),
-          "copy to the card");
+          "copy to the GPU");
     segment_used_ += divide_up(piece, 256) * 256;
     done += piece;
   }
 }
 
 void Stream::download(void* to, const void* from, int64_t bytes) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, handle_), "copy from the card");
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, handle_), "copy from the GPU");
   synchronize();
 }
 

@@ -16,17 +16,17 @@ void check(cudaError_t status, const char* doing);
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-/// One card's only queue of work, and the memory that is handed out in that queue's order.
+/// One GPU's only queue of work, and the memory that is handed out in that queue's order.
 class Stream {
  public:
-  explicit Stream(int card);
+  explicit Stream(int gpu);
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
   cudaStream_t handle() const { return handle_; }
-  int card() const { return card_; }
-  const std::string& card_name() const { return card_name_; }
+  int gpu() const { return gpu_; }
+  const std::string& gpu_name() const { return gpu_name_; }
   /// 75, 80, 90, ...
   int capability() const { return capability_; }
 
@@ -36,7 +36,7 @@ class Stream {
   int64_t memory_limit() const { return memory_limit_; }
   int64_t peak_memory() const;
 
-  /// Waits only when every staging segment is still on its way to the card.
+  /// Waits only when every staging segment is still on its way to the GPU.
   void upload(void* to, const void* from, int64_t bytes);
   void download(void* to, const void* from, int64_t bytes);
   void synchronize();
@@ -44,8 +44,8 @@ class Stream {
  private:
   static constexpr int64_t segment_bytes = 4 << 20;
 
-  int card_, capability_ = 0;
-  std::string card_name_;
+  int gpu_, capability_ = 0;
+  std::string gpu_name_;
   int64_t memory_limit_ = 0;
   cudaStream_t handle_ = nullptr;
   cudaMemPool_t pool_ = nullptr;

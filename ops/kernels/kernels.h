@@ -186,7 +186,7 @@ struct Run {
 struct AdamTensor {
   Array weights, gradient, first, second;
   /// Optional: gets the stored weights, rounded again to its own format.
-  Array working;
+  Array value_shard;
   int64_t count = 0;
   bool decays = false;
 };

@@ -8,27 +8,27 @@
 
 namespace guardbit {
 
-int card_of_device(std::string_view name) {
+int gpu_index(std::string_view name) {
   if (name == "cpu") return -1;
   if (name == "cuda") return 0;
-  int card = -1;
+  int gpu = -1;
   if (constexpr std::string_view prefix = "cuda:"; name.starts_with(prefix)) {
     const char* end = name.data() + name.size();
-    if (std::from_chars(name.data() + prefix.size(), end, card).ptr != end) card = -1;
+    if (std::from_chars(name.data() + prefix.size(), end, gpu).ptr != end) gpu = -1;
   }
-  if (card < 0) refuse("there is no device \"{}\". Use cpu, cuda, or cuda:N for card N.", name);
-  return card;
+  if (gpu < 0) refuse("there is no device \"{}\". Use cpu, cuda, or cuda:N for GPU N.", name);
+  return gpu;
 }
 
 Device& open_device(std::string_view name) {
-  const int card = card_of_device(name);
-  if (card < 0) return cpu();
-  // The driver first: it is quick to look for, and the module's libraries take hundreds of MB.
+  const int gpu = gpu_index(name);
+  if (gpu < 0) return cpu();
+  // The driver first: it is quick to look for, and the plugin's libraries take hundreds of MB.
   if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
     refuse("--device {} needs the NVIDIA driver, and {}. Install it, or use --device cpu.", name,
            dlerror());
   }
-  return *reinterpret_cast<Device* (*)(int)>(detail::load_module("cuda"))(card);
+  return *reinterpret_cast<Device* (*)(int)>(detail::load_plugin("cuda"))(gpu);
 }
 
 }  // namespace guardbit

@@ -9,9 +9,9 @@
 namespace guardbit::detail {
 namespace {
 
-// A module from other sources would read the kernels' arguments at the wrong offsets.
-void refuse_stale(void* module, const std::string& path) {
-  const auto* theirs = static_cast<const char*>(dlsym(module, "guardbit_interface"));
+// A plugin from other sources would read the kernels' arguments at the wrong offsets.
+void refuse_stale(void* plugin, const std::string& path) {
+  const auto* theirs = static_cast<const char*>(dlsym(plugin, "guardbit_interface"));
   if (theirs != nullptr && std::string_view(theirs) == guardbit_interface) return;
   refuse(
       "{} was built from other sources than this program. Build or install the two together "
@@ -21,13 +21,13 @@ void refuse_stale(void* module, const std::string& path) {
 
 }  // namespace
 
-std::string find_module(std::string_view name) {
+std::string find_plugin(std::string_view name) {
   const auto program = std::filesystem::read_symlink("/proc/self/exe").parent_path();
   const std::string file = fmt::format("libguardbit-{}.so", name);
   // In an installation or a bundle, in a build folder, and from its tests.
   for (const char* folder : {"../lib/guardbit", "ops/cuda", "dist", "../../dist"}) {
-    const auto module = program / folder / file;
-    if (std::filesystem::exists(module)) return module;
+    const auto plugin = program / folder / file;
+    if (std::filesystem::exists(plugin)) return plugin;
   }
   if (name == "cuda") {
     refuse(
@@ -39,15 +39,15 @@ std::string find_module(std::string_view name) {
          name == "mpi" ? "Open MPI (libopenmpi-dev, openmpi-bin)" : "the CUDA Toolkit and NCCL");
 }
 
-void* load_module(std::string_view name) {
-  const std::string path = find_module(name);
+void* load_plugin(std::string_view name) {
+  const std::string path = find_plugin(name);
   // Open MPI's own plug-ins look for its symbols among the global ones.
-  void* module = dlopen(path.c_str(), RTLD_NOW | (name == "mpi" ? RTLD_GLOBAL : RTLD_LOCAL));
-  if (module != nullptr && name == "cuda") refuse_stale(module, path);
+  void* plugin = dlopen(path.c_str(), RTLD_NOW | (name == "mpi" ? RTLD_GLOBAL : RTLD_LOCAL));
+  if (plugin != nullptr && name == "cuda") refuse_stale(plugin, path);
   const std::string symbol = fmt::format("guardbit_open_{}", name);
-  void* open = module != nullptr ? dlsym(module, symbol.c_str()) : nullptr;
+  void* open = plugin != nullptr ? dlsym(plugin, symbol.c_str()) : nullptr;
   if (open == nullptr) {
-    refuse("the {} module does not load: {}. Put {} on LD_LIBRARY_PATH.", name, dlerror(),
+    refuse("the {} plugin does not load: {}. Put {} on LD_LIBRARY_PATH.", name, dlerror(),
            name == "cuda" ? "the CUDA Toolkit's libraries" : "its library");
   }
   return open;

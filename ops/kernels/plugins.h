@@ -1,21 +1,21 @@
 #pragma once
 
-// Modules are shared libraries beside the program, loaded only by the runs that need them.
+// Plugins are shared libraries beside the program, loaded only by the runs that need them.
 
 #include <string>
 #include <string_view>
 
-/// A checksum of the headers that the program and the CUDA module must agree on. The build writes
+/// A checksum of the headers that the program and the CUDA plugin must agree on. The build writes
 /// it, and each of the two has a copy.
 extern "C" const char guardbit_interface[];
 
 namespace guardbit::detail {
 
-/// The file of the module "cuda", "mpi" or "nccl". A build without it is refused, with what to
+/// The file of the plugin "cuda", "mpi" or "nccl". A build without it is refused, with what to
 /// install.
-std::string find_module(std::string_view name);
+std::string find_plugin(std::string_view name);
 
-/// Loads the module for good, and returns its function `guardbit_open_NAME`.
-void* load_module(std::string_view name);
+/// Loads the plugin for good, and returns its function `guardbit_open_NAME`.
+void* load_plugin(std::string_view name);
 
 }  // namespace guardbit::detail

@@ -172,10 +172,10 @@ Comparisons adamw(const Formats& f, const Step& step, Device& device) {
     const Tensor weights = make(-1, 1, f.weights, 0), first = make(-0.1, 0.1, f.first_moment, 1);
     const Tensor second = make(0, 0.01, f.second_moment, 2);
     const Tensor gradient = make(-step.loss_scale, step.loss_scale, f.grads, 3);
-    const Tensor working = f.compute == f.weights ? Tensor() : make(-1, 1, f.compute, 4);
+    const Tensor value_shard = f.compute == f.weights ? Tensor() : make(-1, 1, f.compute, 4);
     const bool decays = count != 37;
     tensors.push_back({weights.array(), gradient.array(), first.array(), second.array(),
-                       working.array(), count, decays});
+                       value_shard.array(), count, decays});
     gradients.push_back(gradient);
 
     const Format wide = wide_for(f.weights);
@@ -187,9 +187,9 @@ Comparisons adamw(const Formats& f, const Step& step, Device& device) {
     all.push_back({"weights", weights, state.weights, f.weights});
     all.push_back({"first moments", first, state.first, f.first_moment});
     all.push_back({"second moments", second, state.second, f.second_moment});
-    if (!working) continue;
-    working_copies.push_back(working);
-    masters.push_back(finite ? weights : working.clone());
+    if (!value_shard) continue;
+    working_copies.push_back(value_shard);
+    masters.push_back(finite ? weights : value_shard.clone());
   }
   const Tensor totals =
       Tensor::from({step.totals.sum_of_squares, step.totals.loss}, {2}, fp64, device);

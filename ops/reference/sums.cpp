@@ -177,7 +177,7 @@ Comparisons check_sum(const SumCase& c, Seed seed, Device& device) {
     if (is_integer(fx) || accumulate == fp32) {
       // Integer sums are exact, and their conversion rounds once.
       Format wide = is_integer(fx) ? fp64 : fp32;
-      // A card's own fp8 sums may keep as few bits as an H100's.
+      // A GPU's own fp8 sums may keep as few bits as an H100's.
       if (const CoreModel* model = core_model(Core::h100, fx, fy);
           model != nullptr && detail::kernels(device).multiplies_codes(fx, fy)) {
         wide.fraction_bits = int8_t(model->kept_bits);

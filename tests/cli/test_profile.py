@@ -16,5 +16,5 @@ class Profile(ProgramTest):
         # Each share is rounded to a tenth, and rows under a twentieth are left out.
         self.assertAlmostEqual(sum(shares.values()), 100, delta=0.05 * 60)
 
-    def test_a_card_is_pointed_to_its_own_profile(self):
+    def test_a_gpu_is_pointed_to_its_own_profile(self):
         self.refused(f"train {TEXT} --profile --device cuda", "GUARDBIT_CUDA_PROFILE")

@@ -1,4 +1,4 @@
-// The CUDA back end on the simulated card.
+// The CUDA back end on the simulated GPU.
 
 #include "ops/cuda/backend.h"
 
@@ -30,18 +30,18 @@ void check_cases(Device& device, const SelftestOptions& options) {
 }  // namespace
 
 TEST_CASE("every op agrees with fp64 in both thread orders") {
-  simulator::settings().reversed = GENERATE(false, true);
+  simulator::options().reversed = GENERATE(false, true);
   check_cases(hopper(), {});
 }
 
-TEST_CASE("a card without bf16, tf32, fp8 or the fused attention gives the same answers") {
+TEST_CASE("a GPU without bf16, tf32, fp8 or the fused attention gives the same answers") {
   check_cases(turing(), {.filter = GENERATE("linear", "attention", "accumulate=fp32 of"),
                          .max_elements = 5000});
 }
 
 TEST_CASE("integers, and from Ada on most pairs of fp8, are multiplied as bytes") {
-  const auto as_bytes = [](Device& card, const Format& a, const Format& b) {
-    return detail::kernels(card).multiplies_codes(a, b);
+  const auto as_bytes = [](Device& gpu, const Format& a, const Format& b) {
+    return detail::kernels(gpu).multiplies_codes(a, b);
   };
   CHECK(as_bytes(turing(), int8, parse_format("int4/tensor")));
   CHECK(as_bytes(hopper(), parse_format("e5m2/tensor"), parse_format("e4m3/row")));
@@ -51,7 +51,7 @@ TEST_CASE("integers, and from Ada on most pairs of fp8, are multiplied as bytes"
 }
 
 // The simulated instruction sums as an H100 does.
-TEST_CASE("the card's own instruction can stand in for a model, and matches only its own") {
+TEST_CASE("the GPU's own instruction can stand in for a model, and matches only its own") {
   setenv("GUARDBIT_CUDA_MMA", "1", 1);
   check_cases(hopper(), {.filter = "accumulate=h100 of bf16"});
   const SelftestResult other = selftest(hopper(), {.filter = "accumulate=a100 of bf16"});
@@ -61,7 +61,7 @@ TEST_CASE("the card's own instruction can stand in for a model, and matches only
 
 // meson.build runs these two again with a planted fault each, and expects them to fail.
 TEST_CASE("a block's warps share their sums", "[barrier]") {
-  simulator::settings().reversed = GENERATE(false, true);
+  simulator::options().reversed = GENERATE(false, true);
   check_cases(hopper(), {.filter = "sum", .max_elements = 5000});
 }
 
@@ -78,17 +78,17 @@ TEST_CASE("uploads keep their bytes while the staging ring wraps") {
   CHECK(second.to_vector<int32_t>() == std::vector{7, 8, 9});
 }
 
-TEST_CASE("out of memory names the flags that use less, and the card carries on") {
+TEST_CASE("out of memory names the flags that use less, and the GPU carries on") {
   CHECK_THROWS_WITH(Tensor::empty({1 << 20, 1 << 20}, fp32, hopper()),
                     Contains("4096.00 GiB") && Contains("--micro-batch") &&
                         Contains("--recompute") && Contains("--fsdp"));
   CHECK(Tensor::scalar(1.5, bf16, hopper()).item<double>() == 1.5);
 }
 
-TEST_CASE("a card that the machine lacks is refused") {
+TEST_CASE("a GPU that the machine lacks is refused") {
   CHECK_THROWS_AS(guardbit_open_cuda(2), InputError);
-  CHECK_THROWS_WITH(guardbit_open_cuda(2), Contains("no cuda:2") && Contains("2 cards"));
-  simulator::settings().cards = 0;
-  CHECK_THROWS_WITH(guardbit_open_cuda(0), Contains("no usable card"));
-  simulator::settings().cards = 2;
+  CHECK_THROWS_WITH(guardbit_open_cuda(2), Contains("no cuda:2") && Contains("2 GPUs"));
+  simulator::options().gpus = 0;
+  CHECK_THROWS_WITH(guardbit_open_cuda(0), Contains("no usable GPU"));
+  simulator::options().gpus = 2;
 }

@@ -1,4 +1,4 @@
-// NVIDIA's headers convert on the host as its cards do, so they are the oracle for our casts.
+// NVIDIA's headers convert on the host as its GPUs do, so they are the oracle for our casts.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

@@ -1,6 +1,6 @@
-"""The real program, with the simulated card as its CUDA module, against itself on the CPU.
+"""The real program, with the simulated GPU as its CUDA module, against itself on the CPU.
 
-The card's memory is unreadable, so this also shows that no command touches it from the host.
+The GPU's memory is unreadable, so this also shows that no command touches it from the host.
 """
 
 import json
@@ -66,8 +66,8 @@ class Commands(unittest.TestCase):
 
     def compare(self, config, flags):
         (self.root / "config.json").write_text(json.dumps(SIZES | config))
-        on_card, on_cpu = self.session("cuda", flags), self.session("cpu", flags)
-        for found, expected in zip(on_card, on_cpu, strict=True):
+        on_gpu, on_cpu = self.session("cuda", flags), self.session("cpu", flags)
+        for found, expected in zip(on_gpu, on_cpu, strict=True):
             self.assertAlmostEqual(found, expected, delta=1e-10)
 
     def test_gpt2_trained_whole_agrees_with_the_cpu(self):

@@ -255,7 +255,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
           "the workspace that it was promised, aligned to 256 bytes");
   const uint32_t* alignment = chosen.assumed.alignments;
   for (const auto& [layout, data] : {std::pair{a, a_data}, {b, b_data}, {c, c_data}, {d, d_data}}) {
-    require(simulator::on_device(data, layout.bytes()), "each matrix to be on the card");
+    require(simulator::on_device(data, layout.bytes()), "each matrix to be on the GPU");
     require((reinterpret_cast<uintptr_t>(data) | layout.ld * layout.element()) % *alignment++ == 0,
             "the alignment that its heuristic assumed");
   }

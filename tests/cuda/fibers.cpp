@@ -104,7 +104,7 @@ void resume(unsigned thread) {
   transfer(scheduler, fiber, &context);
 }
 
-int64_t in_order(int64_t i, int64_t count) { return settings().reversed ? count - 1 - i : i; }
+int64_t in_order(int64_t i, int64_t count) { return options().reversed ? count - 1 - i : i; }
 
 // Until each lane has finished or reached a block barrier.
 void run_warp(int64_t warp) {

@@ -4,8 +4,8 @@ if not cuda.found()
 endif
 cuda_headers = cuda.partial_dependency(compile_args: true, includes: true)
 
-simulated_card = static_library(
-  'simulated_card',
+simulated_gpu = static_library(
+  'simulated_gpu',
   cuda_host_sources,
   'cublas.cpp',
   'fibers.cpp',
@@ -23,7 +23,7 @@ test_cuda = executable(
   'backend_test.cpp',
   'casts_test.cpp',
   'training_test.cpp',
-  link_with: simulated_card,
+  link_with: simulated_gpu,
   dependencies: [testing, cuda_headers],
   override_options: test_options,
 )
@@ -32,7 +32,7 @@ test('cuda', test_cuda, timeout: 1200)
 simulated_module = shared_module(
   'simulated-cuda',
   interface_stamp,
-  link_whole: simulated_card,
+  link_whole: simulated_gpu,
   dependencies: fmt,
 )
 test(

@@ -34,7 +34,7 @@ constexpr char unwritten = char(0xff);  // NaN in every floating format.
 // Each page that is touched makes every later mprotect slower.
 constexpr size_t most_marked = 256 << 10;
 
-struct Card {
+struct Gpu {
   char* arena = static_cast<char*>(
       mmap(nullptr, arena_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   size_t arena_used = 0;
@@ -46,14 +46,14 @@ struct Card {
 };
 
 // Never destroyed, since tensors may outlive main.
-Card& card() {
-  static Card* const only = new Card;
+Gpu& gpu() {
+  static Gpu* const only = new Gpu;
   return *only;
 }
 
 size_t block_bytes(size_t bytes) { return std::bit_ceil(bytes + guard_bytes); }
 
-bool lies_in(const std::map<const char*, size_t>& blocks, const void* data, size_t bytes) {
+bool holds_range(const std::map<const char*, size_t>& blocks, const void* data, size_t bytes) {
   const auto* first = static_cast<const char*>(data);
   auto block = blocks.upper_bound(first);
   if (block == blocks.begin()) return false;
@@ -67,10 +67,10 @@ size_t usable(size_t bytes) {
   return bytes - short_by_one;
 }
 
-int64_t submitted() { return card().finished + std::ssize(card().queue); }
+int64_t submitted() { return gpu().finished + std::ssize(gpu().queue); }
 
 cudaError_t wait_for(int64_t work) {
-  Card& c = card();
+  Gpu& c = gpu();
   if (c.finished >= work) return cudaSuccess;
   ++c.waits;
   mprotect(c.arena, c.arena_used, PROT_READ | PROT_WRITE);
@@ -83,13 +83,13 @@ cudaError_t wait_for(int64_t work) {
 }
 
 void require_device(const void* data, size_t bytes) {
-  if (!on_device(data, int64_t(bytes))) violation("a copy or fill is outside the card's memory");
+  if (!on_device(data, int64_t(bytes))) violation("a copy or fill is outside the GPU's memory");
 }
 
 }  // namespace
 
-Settings& settings() {
-  static Settings only;
+Options& options() {
+  static Options only;
   return only;
 }
 
@@ -98,14 +98,14 @@ bool planted(std::string_view fault) {
   return name != nullptr && name == fault;
 }
 
-int64_t waits() { return card().waits; }
-int64_t live_bytes() { return card().live_bytes; }
-int capability() { return card().current == 0 ? 90 : 75; }
-void enqueue(std::function<void()> work) { card().queue.push_back(std::move(work)); }
-bool on_device(const void* data, int64_t bytes) { return lies_in(card().live, data, bytes); }
+int64_t waits() { return gpu().waits; }
+int64_t live_bytes() { return gpu().live_bytes; }
+int capability() { return gpu().current == 0 ? 90 : 75; }
+void enqueue(std::function<void()> work) { gpu().queue.push_back(std::move(work)); }
+bool on_device(const void* data, int64_t bytes) { return holds_range(gpu().live, data, bytes); }
 
 void violation(const std::string& rule) {
-  std::fprintf(stderr, "The simulated card stopped: %s.\n", rule.c_str());
+  std::fprintf(stderr, "The simulated GPU stopped: %s.\n", rule.c_str());
   std::_Exit(1);
 }
 
@@ -117,17 +117,17 @@ cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t) { return "the simulated runtime refused"; }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = settings().cards;
+  *count = options().gpus;
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
 cudaError_t cudaSetDevice(int device) {
-  card().current = device;
+  gpu().current = device;
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  *properties = {.name = "simulated card"};
+  *properties = {.name = "simulated GPU"};
   properties->major = device == 0 ? 9 : 7;
   properties->minor = device == 0 ? 0 : 5;
   return cudaSuccess;
@@ -139,7 +139,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
-  *stream = reinterpret_cast<cudaStream_t>(&card());
+  *stream = reinterpret_cast<cudaStream_t>(&gpu());
   return cudaSuccess;
 }
 cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
@@ -165,23 +165,23 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(event->aft
 // The clock ticks once for each piece of work.
 cudaError_t cudaEventElapsedTime(float* elapsed, cudaEvent_t begin, cudaEvent_t end) {
   *elapsed = float(end->after - begin->after);
-  return end->after <= card().finished ? cudaSuccess : cudaErrorNotReady;
+  return end->after <= gpu().finished ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps*) {
-  *pool = reinterpret_cast<cudaMemPool_t>(&card());
+  *pool = reinterpret_cast<cudaMemPool_t>(&gpu());
   return cudaSuccess;
 }
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t) { return cudaSuccess; }
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t, cudaMemPoolAttr attribute, void* value) {
   *static_cast<uint64_t*>(value) =
-      attribute == cudaMemPoolAttrUsedMemCurrent ? card().live_bytes : card().arena_used;
+      attribute == cudaMemPoolAttrUsedMemCurrent ? gpu().live_bytes : gpu().arena_used;
   return cudaSuccess;
 }
 
 cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t, cudaStream_t) {
-  Card& c = card();
+  Gpu& c = gpu();
   const size_t size = block_bytes(bytes);
   std::vector<char*>& spare = c.spare[size];
   if (spare.empty()) {
@@ -204,7 +204,7 @@ cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t, cu
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t) {
-  Card& c = card();
+  Gpu& c = gpu();
   auto* block = static_cast<char*>(data);
   const auto entry = c.live.extract(block);
   if (!entry) violation("memory was freed that is not allocated");
@@ -225,12 +225,12 @@ cudaError_t cudaFreeAsync(void* data, cudaStream_t) {
 
 cudaError_t cudaMallocHost(void** data, size_t bytes) {
   *data = std::malloc(bytes);
-  card().pinned[static_cast<char*>(*data)] = bytes;
+  gpu().pinned[static_cast<char*>(*data)] = bytes;
   return cudaSuccess;
 }
 
 cudaError_t cudaFreeHost(void* data) {
-  card().pinned.erase(static_cast<char*>(data));
+  gpu().pinned.erase(static_cast<char*>(data));
   std::free(data);
   return cudaSuccess;
 }
@@ -249,6 +249,6 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (kind != cudaMemcpyHostToDevice) require_device(from, bytes);
   enqueue([=] { std::memmove(to, from, bytes); });
   const void* host = kind == cudaMemcpyDeviceToHost ? to : from;
-  const bool pageable = kind != cudaMemcpyDeviceToDevice && !lies_in(card().pinned, host, bytes);
+  const bool pageable = kind != cudaMemcpyDeviceToDevice && !holds_range(gpu().pinned, host, bytes);
   return pageable ? wait_for(submitted()) : cudaSuccess;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// A stand-in for a card: its threads are fibers, its stream is a queue that runs only when the host
+// A stand-in for a GPU: its threads are fibers, its stream is a queue that runs only when the host
 // waits, and its memory is unreadable the rest of the time.
 
 #include <cmath>
@@ -12,14 +12,14 @@
 
 namespace guardbit::simulator {
 
-struct Settings {
+struct Options {
   /// Runs blocks, warps and lanes from the last to the first. Each warp runs as far as it can
   /// before the next one starts, so a missing barrier shows in one order or the other.
   bool reversed = false;
-  /// Card 0 has compute capability 9.0, and card 1 has 7.5.
-  int cards = 2;
+  /// GPU 0 has compute capability 9.0, and GPU 1 has 7.5.
+  int gpus = 2;
 };
-Settings& settings();
+Options& options();
 
 /// Whether GUARDBIT_PLANT names this fault, with which the tests must then fail.
 bool planted(std::string_view fault);
@@ -28,7 +28,7 @@ bool planted(std::string_view fault);
 int64_t waits();
 int64_t live_bytes();
 
-/// The current card's.
+/// The current GPU's.
 int capability();
 void enqueue(std::function<void()> work);
 /// Whether the bytes lie in one live allocation.

@@ -1,4 +1,4 @@
-// Whole training steps on the simulated card.
+// Whole training steps on the simulated GPU.
 
 #include <catch2/catch.hpp>
 
@@ -62,7 +62,7 @@ double distance(const Losses& a, const Losses& b) {
 
 }  // namespace
 
-TEST_CASE("the card trains at most 4 times as far from fp64 as the CPU does, in every preset") {
+TEST_CASE("the GPU trains at most 4 times as far from fp64 as the CPU does, in every preset") {
   const std::string preset = GENERATE(from_range(Recipe::presets()),
                                       "bf16-true,update=kahan,moments=e4m3/block256/stochastic",
                                       "bf16-true,update=stochastic,grads=bf16/stochastic");
@@ -75,7 +75,7 @@ TEST_CASE("the card trains at most 4 times as far from fp64 as the CPU does, in 
   CHECK(distance(Training(preset, rank, *guardbit_open_cuda(0)).run(), exact) <= allowed);
 }
 
-TEST_CASE("a step waits for the card once, and keeps no memory") {
+TEST_CASE("a step waits for the GPU once, and keeps no memory") {
   Training training(GENERATE("fp16-mixed", "fp8", "nvfp4"), GENERATE(0, 2), *guardbit_open_cuda(0));
   training.step();
   const int64_t waits = simulator::waits(), bytes = simulator::live_bytes();
@@ -84,9 +84,9 @@ TEST_CASE("a step waits for the card once, and keeps no memory") {
   CHECK(simulator::live_bytes() == bytes);
 }
 
-TEST_CASE("the order of the card's threads changes no bit of a run") {
+TEST_CASE("the order of the GPU's threads changes no bit of a run") {
   const auto run = [](bool reversed) {
-    simulator::settings().reversed = reversed;
+    simulator::options().reversed = reversed;
     Training training("bf16-mixed", 0, *guardbit_open_cuda(0));
     return Losses{training.step(), training.step(), training.step()};
   };

@@ -38,13 +38,13 @@ test_jobs = executable(
 )
 on_ranks = {'mpi': [test_mpi]}
 
-if nccl.found() and is_variable('simulated_card')
+if nccl.found() and is_variable('simulated_gpu')
   test_nccl = executable(
     'test_nccl',
     'over_nccl.cpp',
     nccl_sources,
     link_whole: shared_tests,
-    link_with: simulated_card,
+    link_with: simulated_gpu,
     link_args: ['-Wl,--wrap=cudaEventRecord', '-Wl,--wrap=cudaStreamSynchronize'],
     dependencies: [testing, nccl.partial_dependency(compile_args: true, includes: true)],
     override_options: test_options,

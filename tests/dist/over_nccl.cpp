@@ -1,4 +1,4 @@
-// The NCCL module on a simulated card, against a stand-in that holds it to NCCL's rules. The bytes
+// The NCCL plugin on a simulated GPU, against a stand-in that holds it to NCCL's rules. The bytes
 // travel over MPI. A transfer runs as late as its stream allows, so that a missing wait shows.
 
 #include <cuda_runtime_api.h>
@@ -130,7 +130,7 @@ ncclResult_t transfer(ncclComm_t comm, cudaStream_t handle, double kind,
     for (const auto& pieces : {sends, receives}) {
       for (const Piece& piece : pieces) {
         rule(simulator::on_device(piece.data, int64_t(piece.bytes)),
-             "a buffer is not on the card, or was freed before its transfer ended");
+             "a buffer is not on the GPU, or was freed before its transfer ended");
       }
     }
     simulator::enqueue(move);
@@ -151,7 +151,7 @@ ncclResult_t add_to_group(std::vector<Piece>& pieces, const Piece& piece, ncclDa
 
 }  // namespace
 
-// The runtime's calls that a second stream needs. The linker sends the two that the simulated card
+// The runtime's calls that a second stream needs. The linker sends the two that the simulated GPU
 // already has through here.
 extern "C" {
 cudaError_t __real_cudaEventRecord(cudaEvent_t, cudaStream_t);

@@ -11,10 +11,10 @@ namespace guardbit::testing {
 
 const Group& hosts() {
   static const Group group = [] {
-    const Member member = join({world_size, 1}, "cpu", 300);
+    const Worker worker = join({world_size, 1}, "cpu", 300);
     set_thread_count(1);
     std::atexit(leave);
-    return member.mesh.world;
+    return worker.mesh.world;
   }();
   return group;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 // These tests run on four real processes at once. One program joins them over MPI, and another over
-// the NCCL module with a simulated card each.
+// the NCCL plugin with a simulated GPU each.
 
 #include "dist/group.h"
 

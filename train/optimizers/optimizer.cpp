@@ -92,7 +92,7 @@ Update Optimizer::apply(const Tensor& totals) {
                                      .gradient = p->gradient.array(),
                                      .first = first.array(),
                                      .second = second.array(),
-                                     .working = p->working.array(),
+                                     .value_shard = p->value_shard.array(),
                                      .count = p->master.count(),
                                      .decays = p->shape.size() > 1});
   }

@@ -8,7 +8,7 @@ namespace guardbit::detail {
 namespace {
 
 // Whole units, so that no scale block is cut, and few enough to stay in cache.
-constexpr int64_t piece_size = 64 * unit_size, piece_size_on_a_card = 16384 * unit_size;
+constexpr int64_t piece_size = 64 * unit_size, piece_size_on_a_gpu = 16384 * unit_size;
 
 Tensor widened(const Tensor& x, const Format& wide) {
   return x.format() == wide ? x.clone() : x.to(wide);
@@ -40,7 +40,7 @@ void step_wide(Parameter& p, const Tensor& first, const Tensor& second,
   if (f.update == UpdateRule::stochastic) weights.rounding = Rounding::stochastic;
 
   const int64_t count = p.master.count();
-  const int64_t piece = &totals.device() == &cpu() ? piece_size : piece_size_on_a_card;
+  const int64_t piece = &totals.device() == &cpu() ? piece_size : piece_size_on_a_gpu;
   for (int64_t begin = 0; begin < count; begin += piece) {
     const auto part = [&](const Tensor& x) {
       return x.sliced(0, begin, std::min(count, begin + piece));
@@ -65,7 +65,7 @@ void step_wide(Parameter& p, const Tensor& first, const Tensor& second,
     store(first, m, f.first_moment, "first moment");
     store(second, v, f.second_moment, "second moment");
     if (p.remainder) store(p.remainder, w - part(p.master).to(wide), f.weights, "remainder");
-    if (p.working) part(p.working).assign(part(p.master));
+    if (p.value_shard) part(p.value_shard).assign(part(p.master));
   }
 }
 

@@ -220,7 +220,7 @@ void Checkpoint::restore(const Shards& shards, Optimizer& optimizer) const {
     // Loading has chosen these blocks' scales afresh, which can move values that were on the grid.
     if (is_scaled(saved.weights)) {
       p->master.assign(shards.read(*p, tensors_->source(*p), format));
-      p->working.assign(p->master);
+      p->value_shard.assign(p->master);
     }
   }
   tensors_->close();

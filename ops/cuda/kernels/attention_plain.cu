@@ -1,4 +1,4 @@
-// Attention for any format, head size and card, on the ordinary arithmetic units. A block is a
+// Attention for any format, head size and GPU, on the ordinary arithmetic units. A block is a
 // square of threads, each with a few rows and columns of a tile. A head that is wider than a tile
 // is cut into slices, and each slice's block computes the scores for itself.
 

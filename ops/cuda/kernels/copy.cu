@@ -95,7 +95,7 @@ void copy_views(Stream& stream, const View& from, const View& to) {
   if (walk.rank == 1 && walk.in_runs_of(1)) {
     return check(cudaMemcpyAsync(to.array.data, from.array.data, walk.count() * element,
                                  cudaMemcpyDeviceToDevice, stream.handle()),
-                 "copy on the card");
+                 "copy on the GPU");
   }
   const int64_t n = packs({from.array, to.array}) && walk.in_runs_of(run) ? run : 1;
   launch_threads(stream, copy_bits, walk.count() / n, static_cast<const char*>(from.array.data),

@@ -80,7 +80,7 @@ __global__ void sum_squares(Table<SquareEntry> table, int64_t units, double* sum
 }
 
 struct AdamEntry {
-  Slot weights, gradient, first, second, working;
+  Slot weights, gradient, first, second, value_shard;
   int64_t begin, end;
   bool decays;
   int64_t first_job;
@@ -109,9 +109,9 @@ __global__ void update_weights(Table<AdamEntry> table, element::AdamSettings set
     store(t.first, j, m);
     store(t.second, j, v);
     store(t.weights, j, w);
-    if (t.working) {
+    if (t.value_shard) {
       round_to(t.weights.precision, w);
-      store(t.working, j, w);
+      store(t.value_shard, j, w);
     }
   }
 }
@@ -134,12 +134,13 @@ void adamw(Stream& stream, std::span<const AdamTensor> tensors,
   const auto run = [&]<class T, int N>(Build<T, N>) {
     JobList<AdamEntry> list;
     for (const AdamTensor& t : tensors) {
-      const auto arrays = {t.weights, t.gradient, t.first, t.second, t.working};
+      const auto arrays = {t.weights, t.gradient, t.first, t.second, t.value_shard};
       with_builds(
           any_fp64(arrays), packs(arrays), t.count, [&](auto build, int64_t begin, int64_t end) {
             if (!std::is_same_v<decltype(build), Build<T, N>>) return;
-            list.add({t.weights, t.gradient, t.first, t.second, t.working, begin, end, t.decays},
-                     divide_up(end - begin, adam_stretch));
+            list.add(
+                {t.weights, t.gradient, t.first, t.second, t.value_shard, begin, end, t.decays},
+                divide_up(end - begin, adam_stretch));
           });
     }
     list.run(stream, [&](Table<AdamEntry> table) {

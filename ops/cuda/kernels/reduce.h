@@ -1,7 +1,7 @@
 #pragma once
 
 // Sums and maxima along the middle axis of [outer, length, inner]. The order of the terms depends
-// on the shape alone, not on the card.
+// on the shape alone, not on the GPU.
 
 #include "ops/cuda/kernels/elements.h"
 
@@ -69,7 +69,7 @@ void reduce_terms(Stream& stream, const Terms& terms, Array out, Reduction r) {
            block_size, block_size * sizeof(Pack<T, N>), from, to, pass);
   };
 
-  // Split the length until there are blocks to fill a large card, or a thread has few terms left.
+  // Split the length until there are blocks to fill a large GPU, or a thread has few terms left.
   Reduction split = r;
   split.parts = std::min(divide_up(1024, blocks), divide_up(r.length, 8 * block_size / r.across));
   if (split.parts <= 1) return run(terms, out, r);

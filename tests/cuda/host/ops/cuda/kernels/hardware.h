@@ -27,11 +27,11 @@ inline void __syncthreads() { simulator::block_barrier(); }
 template <class... Parameters, class... Arguments>
 void launch(Stream&, void (*kernel)(Parameters...), int64_t blocks, int threads,
             size_t shared_bytes, const Arguments&... arguments) {
-  // 99 KiB is the least that any card from compute capability 8.0 on gives a block.
+  // 99 KiB is the least that any GPU from compute capability 8.0 on gives a block.
   const size_t most_shared = (simulator::capability() < 80 ? 64 : 99) << 10;
   if (blocks < 1 || blocks > INT32_MAX || threads < 1 || threads > 1024 || threads % 32 != 0 ||
       shared_bytes > most_shared) {
-    simulator::violation("a launch is outside the card's limits");
+    simulator::violation("a launch is outside the GPU's limits");
   }
   const std::function<void()> thread = [kernel, ... values = Parameters(arguments)] {
     kernel(values...);
