@@ -74,7 +74,7 @@ Table describe(const std::vector<Format>& formats, Json& json) {
 Table round_all(const std::vector<Format>& formats, const Options& o, Json& json) {
   Table table{{"format", "number", "rounds to", "error", "bits", ""}};
   for (size_t i = 0; i < formats.size(); ++i) {
-    const bool is_double = formats[i].fraction_bits == fp64.fraction_bits;
+    const bool is_double = formats[i].grid.fraction_bits == fp64.grid.fraction_bits;
     std::vector<double> numbers;
     numbers.reserve(o.numbers.size());
     for (const std::string& text : o.numbers) {
@@ -129,7 +129,7 @@ int formats_command(Options& o) {
     if (o.formats.empty()) formats.push_back(parse_format(row.name));
   }
   for (const Format& format : formats) {
-    if (format.core == Core::none) continue;
+    if (format.accumulator.core == Core::none) continue;
     refuse("{0} is a way to sum, and not a number format. Use it as accumulate={0}.", format.name);
   }
 

@@ -41,15 +41,16 @@ void check_blocks(const Parameter& p, const Cut& cut) {
         cut.parts, within, p.name, length, format.name, std::gcd(within, length));
   };
   const auto operand = [&](const Format& format, bool along_k) {
-    check(format, along_k || format.scaling == Scaling::tile ? format.block : 0, run);
-    check(format, along_k ? format.hadamard : 0, run);
+    check(format, along_k || format.scaling.extent == Scaling::tile ? format.scaling.length : 0,
+          run);
+    check(format, along_k ? format.transform.hadamard : 0, run);
   };
   const Formats& f = p.formats;
   const bool by_inputs = cut.axis == 1;
   if (p.trainable) {
     const int64_t consecutive = by_inputs ? run : run * cut.width();
     for (const Format& state : {f.weights, f.grads, f.reduce, f.first_moment, f.second_moment}) {
-      check(state, state.block, consecutive);
+      check(state, state.scaling.length, consecutive);
     }
   } else {
     operand(f.frozen, by_inputs);

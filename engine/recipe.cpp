@@ -251,8 +251,8 @@ Formats Recipe::assigned(std::string_view path, Reach reach) const {
     if (!slot.name.starts_with("matmul")) continue;
     Format& operand = slot.in(formats);
     if (operand.name.empty()) operand = formats.compute;
-    if (slot.name == "matmul.forward.input" || operand.outliers == 0) continue;
-    operand.outliers = 0;
+    if (slot.name == "matmul.forward.input" || operand.transform.outliers == 0) continue;
+    operand.transform.outliers = 0;
     if (operand == int8) operand = int8;  // For its name.
   }
   return formats;

@@ -13,7 +13,9 @@ namespace {
 constexpr int unit = 1024;
 
 void check_trained_state(std::string_view role, const Format& f) {
-  if (f.scaling == Scaling::block && unit % f.block == 0 && f.scale_rule != ScaleRule::e4m3) return;
+  if (f.scaling.extent == Scaling::block && unit % f.scaling.length == 0 &&
+      f.scaling.rule != ScaleRule::e4m3)
+    return;
   refuse(
       "{0} cannot be {1}: trained state is sharded in units of {2} elements, so each scale must "
       "stand alone and cover a block that divides {2}. Use {0}=e4m3/block256, or mxfp8.",
@@ -21,23 +23,23 @@ void check_trained_state(std::string_view role, const Format& f) {
 }
 
 void check_core(const Format& a, const Format& b, const Format& accumulate) {
-  const std::string_view gpu = name_of(accumulate.core);
-  const CoreModel* model = core_model(accumulate.core, a, b);
+  const std::string_view gpu = name_of(accumulate.accumulator.core);
+  const CoreModel* model = core_model(accumulate.accumulator.core, a, b);
   if (model == nullptr) {
     std::vector<std::string_view> known;
     for (const CoreModel& m : core_models) {
-      if (m.core == accumulate.core) known.push_back(m.operand.name);
+      if (m.core == accumulate.accumulator.core) known.push_back(m.operand.name);
     }
     refuse("there is no model of the {} multiplying {} by {}, only of {}. Add matmul={}.", gpu,
            a.name, b.name, fmt::join(known, ", "), known.front());
   }
-  if (a.block > 0 || b.block > 0) {
+  if (a.scaling.length > 0 || b.scaling.length > 0) {
     refuse(
         "the {} cannot scale blocks inside its sum, as {} needs. Use a scale for the tensor or "
         "the row, or accumulate=fp32.",
-        gpu, (a.block > 0 ? a : b).name);
+        gpu, (a.scaling.length > 0 ? a : b).name);
   }
-  if (accumulate.promote % model->block != 0) {
+  if (accumulate.accumulator.promote % model->block != 0) {
     refuse(
         "the {0} adds {1} products of {2} at once, so promotion must come at a multiple of {1}. "
         "Use accumulate={0}/promote128.",
@@ -53,17 +55,18 @@ Format format_for(std::string_view role, std::string_view value) {
       kind == "weights" || kind == "grads" || kind == "reduce" || kind == "moments";
   Format f = parse_format(value);
   // A shard has no rows, so an integer that names no scale takes blocks.
-  if (is_state && f.scaling == Scaling::row && value.find("/row") == std::string_view::npos) {
+  if (is_state && f.scaling.extent == Scaling::row &&
+      value.find("/row") == std::string_view::npos) {
     f = parse_format(std::string(value) + "/block256");
   }
-  if (kind != "accumulate" && (f.core != Core::none || f.promote > 0)) {
+  if (kind != "accumulate" && (f.accumulator != Accumulator{})) {
     refuse("{0} is a way to sum, which {1} does not do. Write accumulate={0}.", f.name, role);
   }
-  if (kind != "matmul" && (f.hadamard > 0 || f.outliers > 0)) {
+  if (kind != "matmul" && (f.transform != Transform{})) {
     refuse("{0} acts on both operands of a product, so {1} cannot take it. Write matmul={0}.",
            f.name, role);
   }
-  if (kind == "accumulate" && f.fraction_bits == fp64.fraction_bits && f != fp64) {
+  if (kind == "accumulate" && f.grid.fraction_bits == fp64.grid.fraction_bits && f != fp64) {
     refuse("a sum in fp64 takes no options. Write accumulate=fp64, not {}.", f.name);
   }
   if (!is_scaled(f) || kind == "matmul") return f;
@@ -89,13 +92,13 @@ Format format_for(std::string_view role, std::string_view value) {
 }
 
 void check_product(const Format& a, const Format& b, const Format& accumulate) {
-  if (a.hadamard != b.hadamard) {
+  if (a.transform.hadamard != b.transform.hadamard) {
     refuse(
         "{} cannot be multiplied by {}: a rotation cancels only if both operands have it. Set "
         "it for the whole pass, as in matmul.wgrad={}.",
-        a.name, b.name, (a.hadamard > b.hadamard ? a : b).name);
+        a.name, b.name, (a.transform.hadamard > b.transform.hadamard ? a : b).name);
   }
-  if (accumulate.core != Core::none) return check_core(a, b, accumulate);
+  if (accumulate.accumulator.core != Core::none) return check_core(a, b, accumulate);
   for (const Format& operand : {a, b}) {
     if (operand.storage == Storage::f64 && accumulate.storage != Storage::f64) {
       refuse("{} operands cannot be summed in {}. Use accumulate=fp64.", operand.name,

@@ -3,48 +3,50 @@
 #include "engine/error.h"
 #include "engine/formats/packing.h"
 #include "engine/formats/quantise.h"
-#include "engine/formats/scale_math.h"
 
 namespace guardbit {
 namespace {
 
 std::string specials_of(const Format& f) {
-  if (f.specials == Specials::none) return "none";
-  return f.specials == Specials::ieee ? "inf, NaN" : "NaN";
+  if (f.grid.specials == Specials::none) return "none";
+  return f.grid.specials == Specials::ieee ? "inf, NaN" : "NaN";
 }
 
 std::string scale_of(const Format& f) {
   if (!is_scaled(f)) return "none";
   const std::array rules{"fp32", "e8m0", "e8m0 (ceil)", "e4m3"};
-  const std::array<std::string, 5> extents{"", "row", "tensor", fmt::to_string(f.block),
-                                           fmt::format("{0}x{0}", f.block)};
-  return fmt::format("{} per {}", rules[size_t(f.scale_rule)], extents[size_t(f.scaling)]);
+  const std::array<std::string, 5> extents{"", "row", "tensor", fmt::to_string(f.scaling.length),
+                                           fmt::format("{0}x{0}", f.scaling.length)};
+  return fmt::format("{} per {}", rules[size_t(f.scaling.rule)], extents[size_t(f.scaling.extent)]);
 }
 
 std::string bits_of(const Format& f, double code) {
-  if (std::isnan(code) && (f.specials == Specials::none)) return "";
-  if (f.quantiles) return fmt::format("{:04b}", detail::magnitude_code(f, code));
+  if (std::isnan(code) && (f.grid.specials == Specials::none)) return "";
+  if (f.grid.levels != nullptr)
+    return fmt::format("{:0{}b}", detail::magnitude_code(f, code), code_bits(f));
   if (is_integer(f)) {
     return fmt::format("{:0{}b}", uint64_t(int64_t(code)) & ((1U << code_bits(f)) - 1),
                        code_bits(f));
   }
-  if (f.specials == Specials::positive) {
+  if (f.grid.specials == Specials::positive) {
     return fmt::format("{:08b}", std::isnan(code) ? 255 : std::ilogb(code) + exponent_bias(f));
   }
-  const uint64_t one = uint64_t{1} << f.fraction_bits;
-  const uint64_t ones = (one << f.exponent_bits) - 1;
+  const uint64_t one = uint64_t{1} << f.grid.fraction_bits;
+  const uint64_t ones = (one << f.grid.exponent_bits) - 1;
   bool negative = std::signbit(code) && !std::isnan(code);
   uint64_t magnitude = 0;
   if (std::isfinite(code)) {
     magnitude = detail::magnitude_code(f, code);
-  } else if (f.specials == Specials::unsigned_zero) {
+  } else if (f.grid.specials == Specials::unsigned_zero) {
     negative = true;
   } else {
-    if (std::isnan(code) && f.specials == Specials::ieee && f.fraction_bits == 0) return "";
+    if (std::isnan(code) && f.grid.specials == Specials::ieee && f.grid.fraction_bits == 0)
+      return "";
     magnitude = std::isnan(code) ? ones : ones - (one - 1);
   }
-  const std::string head = fmt::format("{:d} {:0{}b}", negative, magnitude / one, f.exponent_bits);
-  return one == 1 ? head : fmt::format("{} {:0{}b}", head, magnitude % one, f.fraction_bits);
+  const std::string head =
+      fmt::format("{:d} {:0{}b}", negative, magnitude / one, f.grid.exponent_bits);
+  return one == 1 ? head : fmt::format("{} {:0{}b}", head, magnitude % one, f.grid.fraction_bits);
 }
 
 struct Tally {
@@ -68,16 +70,18 @@ Tally tally_of(const Tensor& exact, const Tensor& rounded) {
 }  // namespace
 
 FormatFacts facts_of(const Format& f) {
-  const double per_scale = f.scaling == Scaling::tile ? f.block * f.block : f.block;
+  const double per_scale =
+      f.scaling.extent == Scaling::tile ? f.scaling.length * f.scaling.length : f.scaling.length;
   const double scale_bits =
-      f.block == 0 ? 0 : (f.scale_rule == ScaleRule::fp32 ? 32 : 8) / per_scale;
+      f.scaling.length == 0 ? 0 : (f.scaling.rule == ScaleRule::fp32 ? 32 : 8) / per_scale;
   const bool stored = f == int8 || (is_floating(f) && !is_simulated(f));
-  const double below_one = 1 - element::nf4_level(14);
+  const Levels* table = f.grid.levels;
   return {.bits = code_bits(f) + scale_bits,
           .largest = largest_finite(f),
           .smallest_normal = smallest_normal(f),
           .smallest = smallest_subnormal(f),
-          .spacing = f.quantiles ? below_one : (is_integer(f) ? 1 : 2 * unit_roundoff(f)),
+          .spacing = table != nullptr ? 1 - table->values[table->count - 2]
+                                      : (is_integer(f) ? 1 : 2 * unit_roundoff(f)),
           .specials = specials_of(f),
           .scale = scale_of(f),
           .memory = stored ? "stored" : (detail::can_pack(f) ? "packed" : "simulated")};
@@ -101,7 +105,7 @@ std::vector<RoundedNumber> round_numbers(const std::vector<double>& numbers, con
       number.scale = static_cast<const float*>(quantiser.scales.data())[i / quantiser.blocks.width];
     }
     // After a rotation a value has no code of its own.
-    if (format.hadamard == 0 && !std::isnan(number.scale))
+    if (format.transform.hadamard == 0 && !std::isnan(number.scale))
       number.bits = bits_of(format, number.code);
   }
   return found;

@@ -39,18 +39,18 @@ Tensor largest_over_ranks(const LinearSplit& split, const Tensor& own) {
 // The format of a code. Nothing rounds to it any more.
 Format code_format(Format f) {
   f.storage = is_integer(f) ? Storage::i8 : Storage::f32;
-  f.scaling = Scaling::none;
-  f.scale_rule = ScaleRule::fp32;
-  f.rounding = Rounding::nearest;
-  f.hadamard = f.outliers = 0;
+  f.scaling = {};
+  f.rounding.mode = Rounding::nearest;
+  f.transform = {};
   return f;
 }
 
 // A scale that is the same all along k can wait until after the sum, as it does in hardware.
 bool takes_codes(const Sum& sum, Device& device) {
   const Format &a = sum.main.a.format, &b = sum.main.b.format;
-  if (a.block > 0 || b.block > 0 || (!is_scaled(a) && !is_scaled(b))) return false;
-  return sum.accumulate.core != Core::none ||
+  if (a.scaling.length > 0 || b.scaling.length > 0 || (!is_scaled(a) && !is_scaled(b)))
+    return false;
+  return sum.accumulate.accumulator.core != Core::none ||
          (sum.accumulate == fp32 && is_scaled(a) && is_scaled(b) &&
           kernels(device).multiplies_codes(a, b));
 }
@@ -79,10 +79,11 @@ class Operands {
       return {is_floating(x.format()) || is_int8 ? x : x.to(format), format, f.transposed};
     }
     if (!is_floating(x.format())) x = x.to(wide_);
-    if (format.hadamard > 0) x = rotated(x, format.hadamard, down);
+    if (format.transform.hadamard > 0) x = rotated(x, format.transform.hadamard, down);
     const auto largest = [this](const Tensor& own) { return largest_over_ranks(*sum_.split, own); };
-    const Quantiser quantiser(x, format, {down, f.split_axis, largest},
-                              format.outliers > 0 ? format.outliers : math::not_a_number<double>);
+    const Quantiser quantiser(
+        x, format, {down, f.split_axis, largest},
+        format.transform.outliers > 0 ? format.transform.outliers : math::not_a_number<double>);
     if (!is_scaled(format)) return {quantiser.values(seed), format, f.transposed};
     if (!codes) return {quantiser.values(seed, 0, outliers), wide_, f.transposed};
     return {quantiser.codes(seed, outliers), code_format(format), f.transposed, quantiser.scales};
@@ -99,14 +100,14 @@ struct Outliers {
   Tensor picker;  // [outliers, k]: each row picks one column.
 
   explicit Outliers(const Factor& input) {
-    if (input.format.outliers == 0) return;
+    if (input.format.transform.outliers == 0) return;
     if (input.transposed) refuse("matmul: {} needs a contiguous input.", input.format.name);
     const Tensor& x = input.x;
     const std::vector<double> maxima = block_maxima(x, x.size(0), 1).to_vector<double>();
     std::vector<int32_t> marked(maxima.size());
     std::vector<double> rows;
     for (size_t j = 0; j < maxima.size(); ++j) {
-      if (!(maxima[j] >= input.format.outliers)) continue;
+      if (!(maxima[j] >= input.format.transform.outliers)) continue;
       marked[j] = 1;
       rows.resize(rows.size() + maxima.size());
       rows[rows.size() - maxima.size() + j] = 1;

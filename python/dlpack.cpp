@@ -12,14 +12,15 @@ namespace {
 namespace nb = nanobind;
 
 double value_of(int code, const Format& f) {
-  const int sign_bit = 1 << (f.exponent_bits + f.fraction_bits), one = 1 << f.fraction_bits;
+  const int sign_bit = 1 << (f.grid.exponent_bits + f.grid.fraction_bits),
+            one = 1 << f.grid.fraction_bits;
   const int exponent = code % sign_bit / one, fraction = code % one;
-  const bool is_subnormal = exponent == 0 && f.specials != Specials::positive;
+  const bool is_subnormal = exponent == 0 && f.grid.specials != Specials::positive;
   double size = std::ldexp(is_subnormal ? 2 * fraction : one + fraction,
-                           exponent - exponent_bias(f) - f.fraction_bits);
+                           exponent - exponent_bias(f) - f.grid.fraction_bits);
   if (size > largest_finite(f))
-    size = f.specials == Specials::ieee && fraction == 0 ? INFINITY : NAN;
-  if (code == sign_bit && f.specials == Specials::unsigned_zero) return NAN;
+    size = f.grid.specials == Specials::ieee && fraction == 0 ? INFINITY : NAN;
+  if (code == sign_bit && f.grid.specials == Specials::unsigned_zero) return NAN;
   return code >= sign_bit ? -size : size;
 }
 

@@ -212,7 +212,7 @@ void define(nb::module_& m) {
     return holds(dtype_named(wide), dtype_named(narrow));
   });
   m.def("is_double", [](std::string_view name) {
-    return parse_format(name).fraction_bits == fp64.fraction_bits;
+    return parse_format(name).grid.fraction_bits == fp64.grid.fraction_bits;
   });
   m.def("from_narrow_dlpack", copy_in_narrow);
   m.def("mark_as_copy", mark_as_copy);

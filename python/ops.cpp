@@ -85,8 +85,8 @@ std::vector<int32_t> indices(Args a) { return {a.integers.begin(), a.integers.en
 
 Format dtype_named(std::string_view name) {
   const Format format = parse_format(name);
-  if (!is_floating(format) || format.hadamard > 0 || format.core != Core::none ||
-      format.promote > 0) {
+  if (!is_floating(format) || format.transform.hadamard > 0 ||
+      format.accumulator != Accumulator{}) {
     refuse(
         "\"{}\" is no dtype: it is more than a format of single numbers. Use guardbit.round for a "
         "scaled format, or guardbit.matmul for an accumulator.",

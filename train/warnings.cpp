@@ -8,7 +8,7 @@
 namespace guardbit {
 namespace {
 
-bool has_few_digits(const Format& f) { return f.fraction_bits < fp32.fraction_bits; }
+bool has_few_digits(const Format& f) { return f.grid.fraction_bits < fp32.grid.fraction_bits; }
 
 std::optional<Format> where_gradients_underflow(const Formats& f) {
   for (const Format& format : gradient_formats(f)) {
@@ -43,7 +43,7 @@ class Warnings {
 };
 
 void warn_about_second_moment(Warnings& w, const Format& f, double beta) {
-  if (has_short_range(f) || (is_scaled(f) && f.exponent_bits < 4)) {
+  if (has_short_range(f) || (is_scaled(f) && f.grid.exponent_bits < 4)) {
     w.add(
         true,
         "Adam's second moment is {}, which flushes the squares of small gradients to zero. The run "
@@ -67,12 +67,12 @@ bool has_scaled_state(const Formats& f) {
 
 void warn_about_products(Warnings& w, const Formats& f) {
   const Format& sum = f.accumulate;
-  w.add(has_few_digits(sum) && sum.promote == 0,
+  w.add(has_few_digits(sum) && sum.accumulator.promote == 0,
         "Linear layers sum in {0}, so a long sum stops growing. accumulate={0}/promote128 bounds "
         "that.",
         sum.name);
   for (const Format& operand : {f.matmul.forward_input, f.matmul.forward_weight}) {
-    w.add(!is_scaled(operand) && operand.exponent_bits < fp16.exponent_bits,
+    w.add(!is_scaled(operand) && operand.grid.exponent_bits < fp16.grid.exponent_bits,
           "Operands are {0} with no scale, so only sizes from {1:.3g} to {2:.3g} survive. "
           "matmul={0}/tensor adds one.",
           operand.name, smallest_subnormal(operand), largest_finite(operand));

@@ -6,7 +6,7 @@ namespace guardbit {
 
 /// Whether values that fp32 holds can overflow it, or underflow. A scale moves the range to them.
 constexpr bool has_short_range(const Format& f) {
-  return !is_scaled(f) && f.exponent_bits < fp32.exponent_bits;
+  return !is_scaled(f) && f.grid.exponent_bits < fp32.grid.exponent_bits;
 }
 
 /// Those that a gradient passes through, with the loss scale in it.

@@ -71,12 +71,17 @@ int within(std::string_view what, int value, int least, int most) {
   return value;
 }
 
+// Quantiles of the normal distribution, as Dettmers et al. tabulate them.
+constexpr Levels nf4_levels{
+    16,
+    {-1.0F, -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
+     0.0795803F, 0.1609302F, 0.2461123F, 0.33791524F, 0.44070983F, 0.562617F, 0.72295684F, 1.0F}};
+
 Format elements_named(std::string_view name) {
-  if (name == "nf4") return {.fraction_bits = 3, .specials = Specials::none, .quantiles = true};
+  if (name == "nf4") return {.grid = {0, 3, Specials::none, 0, &nf4_levels}};
   if (const std::optional<int> bits = number_after("int", name)) {
-    return {.fraction_bits = int8_t(within("an integer's width", *bits, 2, 8) - 1),
-            .scaling = Scaling::row,
-            .specials = Specials::none};
+    return {.grid = {0, int8_t(within("an integer's width", *bits, 2, 8) - 1), Specials::none},
+            .scaling = {Scaling::row}};
   }
   std::string_view rest = name;
   if (const std::optional<int> exponent = take(rest, "e")) {
@@ -85,13 +90,12 @@ Format elements_named(std::string_view name) {
       // Values are simulated in fp32 or fp64, so no format can have a longer range than fp64's.
       within("the number of exponent bits", *exponent, 2, 11);
       within("the number of fraction bits", *fraction, 0, 31 - *exponent);
-      return {.exponent_bits = int8_t(*exponent),
-              .fraction_bits = int8_t(*fraction),
-              .specials = name == "e8m0" ? Specials::positive : Specials::ieee};
+      return {.grid = {int8_t(*exponent), int8_t(*fraction),
+                       name == "e8m0" ? Specials::positive : Specials::ieee}};
     }
   }
   for (const Core core : {Core::v100, Core::a100, Core::h100}) {
-    if (name == name_of(core)) return {.exponent_bits = 8, .fraction_bits = 23, .core = core};
+    if (name == name_of(core)) return {.grid = fp32.grid, .accumulator = {core}};
   }
   std::vector<std::string> names;
   names.reserve(named_formats.size());
@@ -107,36 +111,36 @@ struct Switch {
 };
 
 void set_specials(Format& f, Specials specials) {
-  f.specials = specials;
-  f.extra_bias = specials == Specials::unsigned_zero ? 1 : 0;
+  f.grid.specials = specials;
+  f.grid.extra_bias = specials == Specials::unsigned_zero ? 1 : 0;
 }
 
 // clang-format off
 constexpr auto switches = std::to_array<Switch>({
-    {"nearest",    [](Format& f) { f.rounding = Rounding::nearest; }},
-    {"zero",       [](Format& f) { f.rounding = Rounding::zero; }},
-    {"stochastic", [](Format& f) { f.rounding = Rounding::stochastic; }},
-    {"saturate",   [](Format& f) { f.saturate = true; }},
-    {"ftz",        [](Format& f) { f.flush = true; }, true},
+    {"nearest",    [](Format& f) { f.rounding.mode = Rounding::nearest; }},
+    {"zero",       [](Format& f) { f.rounding.mode = Rounding::zero; }},
+    {"stochastic", [](Format& f) { f.rounding.mode = Rounding::stochastic; }},
+    {"saturate",   [](Format& f) { f.rounding.saturate = true; }},
+    {"ftz",        [](Format& f) { f.rounding.flush = true; }, true},
     {"ieee",       [](Format& f) { set_specials(f, Specials::ieee); }, true},
     {"fn",         [](Format& f) { set_specials(f, Specials::nan_only); }, true},
     {"fnuz",       [](Format& f) { set_specials(f, Specials::unsigned_zero); }, true},
     {"finite",     [](Format& f) { set_specials(f, Specials::none); }, true},
-    {"tensor",     [](Format& f) { f.scaling = Scaling::tensor, f.block = 0; }},
-    {"row",        [](Format& f) { f.scaling = Scaling::row, f.block = 0; }},
-    {"fp32",       [](Format& f) { f.scale_rule = ScaleRule::fp32; }},
-    {"e8m0",       [](Format& f) { if (f.scale_rule != ScaleRule::e8m0_ceil) f.scale_rule = ScaleRule::e8m0_floor; }},
-    {"floor",      [](Format& f) { f.scale_rule = ScaleRule::e8m0_floor; }},
-    {"ceil",       [](Format& f) { f.scale_rule = ScaleRule::e8m0_ceil; }},
-    {"e4m3",       [](Format& f) { f.scale_rule = ScaleRule::e4m3; }},
-    {"hadamard",   [](Format& f) { f.hadamard = 16; }},
-    {"outliers",   [](Format& f) { f.outliers = 6; }},
+    {"tensor",     [](Format& f) { f.scaling.extent = Scaling::tensor, f.scaling.length = 0; }},
+    {"row",        [](Format& f) { f.scaling.extent = Scaling::row, f.scaling.length = 0; }},
+    {"fp32",       [](Format& f) { f.scaling.rule = ScaleRule::fp32; }},
+    {"e8m0",       [](Format& f) { if (f.scaling.rule != ScaleRule::e8m0_ceil) f.scaling.rule = ScaleRule::e8m0_floor; }},
+    {"floor",      [](Format& f) { f.scaling.rule = ScaleRule::e8m0_floor; }},
+    {"ceil",       [](Format& f) { f.scaling.rule = ScaleRule::e8m0_ceil; }},
+    {"e4m3",       [](Format& f) { f.scaling.rule = ScaleRule::e4m3; }},
+    {"hadamard",   [](Format& f) { f.transform.hadamard = 16; }},
+    {"outliers",   [](Format& f) { f.transform.outliers = 6; }},
 });
 // clang-format on
 
 void set_block(Format& f, int length, std::string_view rest) {
-  f.block = int16_t(within("a block's length", length, 2, 16384));
-  f.scaling = rest.empty() ? Scaling::block : Scaling::tile;
+  f.scaling.length = int16_t(within("a block's length", length, 2, 16384));
+  f.scaling.extent = rest.empty() ? Scaling::block : Scaling::tile;
   if (!rest.empty() && number_after("x", rest) != length) {
     refuse("a block in two dimensions is square. Write block{0}x{0}.", length);
   }
@@ -148,7 +152,7 @@ void set_option(Format& f, std::string_view option, std::optional<int>& bias) {
   for (const Switch& known : switches) {
     names.emplace_back(known.name);
     if (known.name != option) continue;
-    if (known.floats_only && f.exponent_bits == 0) {
+    if (known.floats_only && f.grid.exponent_bits == 0) {
       refuse("\"{}\" is an option of floating-point formats only. Leave it out.", option);
     }
     return known.set(f);
@@ -156,49 +160,49 @@ void set_option(Format& f, std::string_view option, std::optional<int>& bias) {
   std::string_view rest = option;
   if (const auto length = take(rest, "block")) return set_block(f, *length, rest);
   if (const auto terms = number_after("promote", option)) {
-    f.promote = within("the promotion interval", *terms, 1, 1 << 20);
+    f.accumulator.promote = within("the promotion interval", *terms, 1, 1 << 20);
   } else if (const auto size = number_after("outliers", option)) {
-    f.outliers = int16_t(within("the outliers' threshold", *size, 1, 16384));
+    f.transform.outliers = int16_t(within("the outliers' threshold", *size, 1, 16384));
   } else if (const auto order = number_after("hadamard", option)) {
-    f.hadamard = int16_t(within("a rotation's length", *order, 2, 256));
+    f.transform.hadamard = int16_t(within("a rotation's length", *order, 2, 256));
     if (!std::has_single_bit(unsigned(*order))) refuse("a rotation's length is a power of two.");
-  } else if (const auto given = number_after("bias", option); given && f.exponent_bits > 0) {
-    bias = within("the bias", *given, 0, (1 << f.exponent_bits) - 1);
+  } else if (const auto given = number_after("bias", option); given && f.grid.exponent_bits > 0) {
+    bias = within("the bias", *given, 0, (1 << f.grid.exponent_bits) - 1);
   } else {
     refuse("\"{}\" is not an option. {}", option, choices(option, names));
   }
 }
 
 bool fits(const Format& f, const Format& in) {
-  return f.exponent_bits == 0 ||
-         (f.fraction_bits <= in.fraction_bits && max_exponent(f) <= max_exponent(in) &&
+  return f.grid.exponent_bits == 0 ||
+         (f.grid.fraction_bits <= in.grid.fraction_bits && max_exponent(f) <= max_exponent(in) &&
           min_exponent(f) >= min_exponent(in));
 }
 
 void check(const Format& f) {
-  if (f.specials == Specials::positive && (is_scaled(f) || f.hadamard > 0)) {
+  if (f.grid.specials == Specials::positive && (is_scaled(f) || f.transform.hadamard > 0)) {
     refuse("e8m0 has no sign, so it can be a scale, as in e4m3/block32/e8m0, but cannot take one.");
   }
   if (!fits(f, fp64)) refuse("its range is longer than fp64's. Use fewer exponent bits.");
   if (is_scaled(f) && !fits(f, fp32)) refuse("a scaled format must fit in fp32.");
-  if (!is_scaled(f) && (f.scale_rule != ScaleRule::fp32 || f.outliers > 0)) {
+  if (!is_scaled(f) && (f.scaling.rule != ScaleRule::fp32 || f.transform.outliers > 0)) {
     refuse("it has no scale yet. Add /tensor, /row or /block32.");
   }
-  if (f.outliers > 0 && f.hadamard > 0) refuse("take either outliers or hadamard, not both.");
-  if (f.core == Core::none) return;
+  if (f.transform.outliers > 0 && f.transform.hadamard > 0)
+    refuse("take either outliers or hadamard, not both.");
+  if (f.accumulator.core == Core::none) return;
   Format plain = f;
-  plain.core = Core::none;
-  plain.promote = 0;
+  plain.accumulator = {};
   if (plain != fp32) refuse("a GPU's only option is promotion, as in h100/promote128.");
 }
 
 Storage storage_for(Format f) {
   const bool deterministic = !is_stochastic(f);
   // These options act before or after the rounding, and leave the values as they are.
-  f.outliers = 0;
-  if (!is_scaled(f)) f.hadamard = 0;
-  f.promote = 0;
-  if (!deterministic) f.rounding = Rounding::nearest;
+  f.transform.outliers = 0;
+  if (!is_scaled(f)) f.transform.hadamard = 0;
+  f.accumulator.promote = 0;
+  if (!deterministic) f.rounding.mode = Rounding::nearest;
   for (const Format& stored : {fp16, bf16, int8}) {
     f.storage = stored.storage;
     if (f == stored && (deterministic || stored != int8)) return stored.storage;
@@ -217,10 +221,10 @@ Format parse(const std::vector<std::string_view>& given) {
   Format f = elements_named(parts[0]);
   std::optional<int> bias;
   for (size_t i = 1; i < parts.size(); ++i) set_option(f, parts[i], bias);
-  if (bias) f.extra_bias = int16_t(f.extra_bias + *bias - exponent_bias(f));
+  if (bias) f.grid.extra_bias = int16_t(f.grid.extra_bias + *bias - exponent_bias(f));
   check(f);
   // These saturate anyway.
-  if (is_scaled(f) || f.specials == Specials::none) f.saturate = false;
+  if (is_scaled(f) || f.grid.specials == Specials::none) f.rounding.saturate = false;
   f.storage = storage_for(f);
   return f;
 }

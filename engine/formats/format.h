@@ -11,9 +11,6 @@ namespace guardbit {
 /// How elements lie in memory. `packed` rows hold 4-bit or 8-bit codes and their scales.
 enum class Storage : uint8_t { f64, f32, f16, bf16, i8, i32, packed };
 
-/// Which elements share a scale. Rows and blocks run along the summed axis; a tile is square.
-enum class Scaling : uint8_t { none, row, tensor, block, tile };
-
 /// How a scale follows from the largest magnitude that it covers.
 enum class ScaleRule : uint8_t {
   fp32,        ///< That magnitude over the largest code.
@@ -30,63 +27,106 @@ enum class Specials : uint8_t {
   positive,       ///< OCP's e8m0: no sign or zero. Those, and an overflow, are the top code, NaN.
 };
 
-enum class Rounding : uint8_t { nearest, zero, stochastic };
-
 /// A GPU whose tensor cores do the sum.
 enum class Core : uint8_t { none, v100, a100, h100 };
 
-/// A number format with its options. Range, bias and roundoff are derived from these fields.
-struct Format {
-  std::string_view name;
-  Storage storage = Storage::f32;
-  /// Zero for integers, whose magnitude has `fraction_bits` bits, and for NF4.
-  int8_t exponent_bits = 0;
-  int8_t fraction_bits = 0;
-  Scaling scaling = Scaling::none;
+/// A table of values in rising order, such as NF4's. The largest magnitude is 1.
+struct Levels {
+  static constexpr int most = 16;
+  int count = 0;
+  std::array<float, most> values{};
+
+  constexpr bool operator==(const Levels&) const = default;
+};
+
+/// The values that an element can have, before any scale: floating-point numbers, integers, or a
+/// table of levels. Range, bias and roundoff are derived from these fields.
+struct Grid {
+  /// Integers and tables have no exponent. Their codes have `fraction_bits` + 1 bits.
+  int8_t exponent_bits = 0, fraction_bits = 0;
   Specials specials = Specials::ieee;
-  /// A block's length, or a tile's side.
-  int16_t block = 0;
-  ScaleRule scale_rule = ScaleRule::fp32;
-  /// NF4's sixteen levels take the place of a sign and a magnitude.
-  bool quantiles = false;
   /// Added to IEEE's bias.
   int16_t extra_bias = 0;
-  Rounding rounding = Rounding::nearest;
+  /// Null unless it is a table. It lies in the host's memory, and lasts as long as the process.
+  const Levels* levels = nullptr;
+
+  constexpr bool operator==(const Grid& o) const {
+    return exponent_bits == o.exponent_bits && fraction_bits == o.fraction_bits &&
+           specials == o.specials && extra_bias == o.extra_bias &&
+           (levels == nullptr || o.levels == nullptr ? levels == o.levels : *levels == *o.levels);
+  }
+};
+
+/// How a value that lies off the grid is brought onto it.
+struct Rounding {
+  enum Mode : uint8_t { nearest, zero, stochastic };
+  Mode mode = nearest;
   bool saturate = false;
   /// A result below the smallest normal number becomes zero.
   bool flush = false;
 
-  /// Operands only: the length of the Hadamard rotation, and the magnitude from which an input's
-  /// column is multiplied unquantised. Zero for none.
+  constexpr bool operator==(const Rounding&) const = default;
+};
+
+/// Which elements share a scale, and how that scale is chosen.
+struct Scaling {
+  /// Rows and blocks run along the summed axis. A tile is a square block.
+  enum Extent : uint8_t { none, row, tensor, block, tile };
+  Extent extent = none;
+  ScaleRule rule = ScaleRule::fp32;
+  /// A block's length, or a tile's side.
+  int16_t length = 0;
+
+  constexpr bool operator==(const Scaling&) const = default;
+};
+
+/// What is done to an operand of a product before it is rounded. Zero turns either off.
+struct Transform {
+  /// The length of the Hadamard rotation.
   int16_t hadamard = 0;
+  /// The magnitude from which an input's column is multiplied unquantised.
   int16_t outliers = 0;
 
-  /// Accumulators only. Every `promote` terms, the sum moves into an fp32 total.
+  constexpr bool operator==(const Transform&) const = default;
+};
+
+/// How a running sum in this format is kept.
+struct Accumulator {
   Core core = Core::none;
+  /// Every `promote` terms, the sum moves into an fp32 total.
   int32_t promote = 0;
+
+  constexpr bool operator==(const Accumulator&) const = default;
+};
+
+/// A number format with its options.
+struct Format {
+  std::string_view name;
+  Grid grid;
+  Storage storage = Storage::f32;
+  Rounding rounding;
+  Scaling scaling;
+  Transform transform;
+  Accumulator accumulator;
 
   /// Two spellings of one format are equal.
   constexpr bool operator==(const Format& o) const {
-    return storage == o.storage && exponent_bits == o.exponent_bits &&
-           fraction_bits == o.fraction_bits && scaling == o.scaling && specials == o.specials &&
-           block == o.block && scale_rule == o.scale_rule && quantiles == o.quantiles &&
-           extra_bias == o.extra_bias && rounding == o.rounding && saturate == o.saturate &&
-           flush == o.flush && hadamard == o.hadamard && outliers == o.outliers && core == o.core &&
-           promote == o.promote;
+    return storage == o.storage && grid == o.grid && rounding == o.rounding &&
+           scaling == o.scaling && transform == o.transform && accumulator == o.accumulator;
   }
 };
 
 // clang-format off
-inline constexpr Format fp64{"fp64", Storage::f64, 11, 52};
-inline constexpr Format fp32{"fp32", Storage::f32, 8, 23};
-inline constexpr Format tf32{"tf32", Storage::f32, 8, 10};
-inline constexpr Format fp16{"fp16", Storage::f16, 5, 10};
-inline constexpr Format bf16{"bf16", Storage::bf16, 8, 7};
-inline constexpr Format e5m2{"e5m2", Storage::f32, 5, 2};
-inline constexpr Format e4m3{"e4m3", Storage::f32, 4, 3, Scaling::none, Specials::nan_only};
-inline constexpr Format int8{"int8", Storage::i8, 0, 7, Scaling::row, Specials::none};
+inline constexpr Format fp64{"fp64", {11, 52}, Storage::f64};
+inline constexpr Format fp32{"fp32", {8, 23}};
+inline constexpr Format tf32{"tf32", {8, 10}};
+inline constexpr Format fp16{"fp16", {5, 10}, Storage::f16};
+inline constexpr Format bf16{"bf16", {8, 7}, Storage::bf16};
+inline constexpr Format e5m2{"e5m2", {5, 2}};
+inline constexpr Format e4m3{"e4m3", {4, 3, Specials::nan_only}};
+inline constexpr Format int8{"int8", {0, 7, Specials::none}, Storage::i8, {}, {Scaling::row}};
 /// Token ids and other indices. No recipe can name it.
-inline constexpr Format int32{"int32", Storage::i32, 0, 31};
+inline constexpr Format int32{"int32", {0, 31}, Storage::i32};
 // clang-format on
 
 /// `FORMAT{/option}`, as docs/formats.md has it. A mistake is refused with the likely fix.
@@ -112,50 +152,57 @@ constexpr int64_t element_bytes(const Format& f) {
 
 /// The width of an element's code, without its share of the scales.
 constexpr int code_bits(const Format& f) {
-  return (f.specials == Specials::positive ? 0 : 1) + f.exponent_bits + f.fraction_bits;
+  return (f.grid.specials == Specials::positive ? 0 : 1) + f.grid.exponent_bits +
+         f.grid.fraction_bits;
 }
 
 /// Whether each element is a floating-point number by itself, which any op can read.
 constexpr bool is_floating(const Format& f) {
-  return f.exponent_bits > 0 && f.storage != Storage::packed;
+  return f.grid.exponent_bits > 0 && f.storage != Storage::packed;
 }
-constexpr bool is_integer(const Format& f) { return f.exponent_bits == 0 && !f.quantiles; }
-constexpr bool is_scaled(const Format& f) { return f.scaling != Scaling::none; }
-constexpr bool is_stochastic(const Format& f) { return f.rounding == Rounding::stochastic; }
+constexpr bool is_integer(const Format& f) {
+  return f.grid.exponent_bits == 0 && f.grid.levels == nullptr;
+}
+constexpr bool is_scaled(const Format& f) { return f.scaling.extent != Scaling::none; }
+constexpr bool is_stochastic(const Format& f) { return f.rounding.mode == Rounding::stochastic; }
 
 /// Whether rounding needs more than the value: a scale, a random number or a rotation. Kernels
 /// cannot do that as they write, so it is a pass of its own; see engine/formats/quantise.h.
 constexpr bool rounds_apart(const Format& f) {
-  return is_scaled(f) || is_stochastic(f) || f.hadamard > 0;
+  return is_scaled(f) || is_stochastic(f) || f.transform.hadamard > 0;
 }
 
 constexpr int exponent_bias(const Format& f) {
-  return (1 << (f.exponent_bits - 1)) - 1 + f.extra_bias;
+  return (1 << (f.grid.exponent_bits - 1)) - 1 + f.grid.extra_bias;
 }
 constexpr int min_exponent(const Format& f) {
-  return (f.specials == Specials::positive ? 0 : 1) - exponent_bias(f);
+  return (f.grid.specials == Specials::positive ? 0 : 1) - exponent_bias(f);
 }
 constexpr int max_exponent(const Format& f) {
-  const bool top_is_special = f.specials == Specials::ieee || f.specials == Specials::positive ||
-                              (f.specials == Specials::nan_only && f.fraction_bits == 0);
-  return (1 << f.exponent_bits) - (top_is_special ? 2 : 1) - exponent_bias(f);
+  const bool top_is_special = f.grid.specials == Specials::ieee ||
+                              f.grid.specials == Specials::positive ||
+                              (f.grid.specials == Specials::nan_only && f.grid.fraction_bits == 0);
+  return (1 << f.grid.exponent_bits) - (top_is_special ? 2 : 1) - exponent_bias(f);
 }
 
 /// Whether the format has fewer bits than its storage, as tf32 has in an fp32 word.
 constexpr bool is_simulated(const Format& f) {
-  const bool has_own_rules = f.specials != Specials::ieee || f.extra_bias != 0 || f.saturate ||
-                             f.flush || f.rounding == Rounding::zero;
+  const bool has_own_rules = f.grid.specials != Specials::ieee || f.grid.extra_bias != 0 ||
+                             f.rounding.saturate || f.rounding.flush ||
+                             f.rounding.mode == Rounding::zero;
   return is_floating(f) && (code_bits(f) < 8 * element_bytes(f) || has_own_rules);
 }
 
 /// Whether every value of `narrow` is a value of `wide`, so that converting rounds nothing.
 constexpr bool holds(const Format& wide, const Format& narrow) {
-  if (!is_floating(wide) || !is_floating(narrow) || wide.fraction_bits < narrow.fraction_bits) {
+  if (!is_floating(wide) || !is_floating(narrow) ||
+      wide.grid.fraction_bits < narrow.grid.fraction_bits) {
     return false;
   }
-  if (wide.specials != Specials::ieee || wide.saturate || wide.flush) return wide == narrow;
+  if (wide.grid.specials != Specials::ieee || wide.rounding.saturate || wide.rounding.flush)
+    return wide == narrow;
   // The least power of two in e8m0 is a subnormal of fp32 and bf16.
-  const int below_normal = narrow.specials == Specials::positive ? wide.fraction_bits : 0;
+  const int below_normal = narrow.grid.specials == Specials::positive ? wide.grid.fraction_bits : 0;
   return max_exponent(wide) >= max_exponent(narrow) &&
          min_exponent(wide) - below_normal <= min_exponent(narrow);
 }
@@ -170,18 +217,25 @@ constexpr Format carrier(const Format& f) { return is_scaled(f) ? fp32 : f; }
 
 /// The largest relative error of one rounding to nearest, in the normal range.
 GUARDBIT_HOST_DEVICE double unit_roundoff(const Format& f) {
-  return math::power_of_two<double>(-(f.fraction_bits + 1));
+  return math::power_of_two<double>(-(f.grid.fraction_bits + 1));
 }
 GUARDBIT_HOST_DEVICE double smallest_normal(const Format& f) {
-  if (f.quantiles) return 0.0795803F;
-  return f.exponent_bits == 0 ? 1 : math::power_of_two<double>(min_exponent(f));
+  if (const Levels* table = f.grid.levels) {
+    int least_positive = 0;
+    while (table->values[least_positive] <= 0) ++least_positive;
+    return table->values[least_positive];
+  }
+  return f.grid.exponent_bits == 0 ? 1 : math::power_of_two<double>(min_exponent(f));
 }
 GUARDBIT_HOST_DEVICE double smallest_subnormal(const Format& f) {
-  return smallest_normal(f) * (f.exponent_bits == 0 || f.flush ? 1 : 2 * unit_roundoff(f));
+  return smallest_normal(f) *
+         (f.grid.exponent_bits == 0 || f.rounding.flush ? 1 : 2 * unit_roundoff(f));
 }
 GUARDBIT_HOST_DEVICE double largest_finite(const Format& f) {
-  if (f.exponent_bits == 0) return f.quantiles ? 1 : double((int64_t{1} << f.fraction_bits) - 1);
-  const int steps_below_two = f.specials == Specials::nan_only && f.fraction_bits > 0 ? 2 : 1;
+  if (f.grid.exponent_bits == 0)
+    return f.grid.levels != nullptr ? 1 : double((int64_t{1} << f.grid.fraction_bits) - 1);
+  const int steps_below_two =
+      f.grid.specials == Specials::nan_only && f.grid.fraction_bits > 0 ? 2 : 1;
   return math::power_of_two<double>(max_exponent(f)) * (2 - steps_below_two * 2 * unit_roundoff(f));
 }
 

@@ -13,9 +13,9 @@ namespace {
 constexpr int64_t rows_per_task = 16;
 
 void put_scale(const Format& f, float scale, float outer, uint8_t* row, int64_t index) {
-  if (f.scale_rule == ScaleRule::fp32) {
+  if (f.scaling.rule == ScaleRule::fp32) {
     reinterpret_cast<float*>(row)[1 + index] = scale;
-  } else if (f.scale_rule == ScaleRule::e4m3) {
+  } else if (f.scaling.rule == ScaleRule::e4m3) {
     // The scale is an e4m3 number times `outer`, rounded. Rounding the quotient finds it again.
     row[4 + index] = magnitude_code(e4m3, scale > 0 ? Rounder<float>(e4m3)(scale / outer) : 0);
   } else {
@@ -34,7 +34,8 @@ void pack_row(const Format& f, const element::PackedRow& layout, std::span<const
   if (layout.blocks == 0) outer = scales != nullptr ? scales[0] : 1;
   for (int64_t j = 0; j < std::ssize(codes); ++j) {
     finite &= math::is_finite(codes[j]);
-    const uint64_t sign = !f.quantiles && std::signbit(codes[j]) ? 1U << (layout.code_bits - 1) : 0;
+    const uint64_t sign =
+        f.grid.levels == nullptr && std::signbit(codes[j]) ? 1U << (layout.code_bits - 1) : 0;
     const uint64_t code = finite ? sign | magnitude_code(f, codes[j]) : 0;
     const int shift = layout.code_bits == 4 && j % 2 == 0 ? 4 : 0;
     row[layout.codes_at + j * layout.code_bits / 8] |= code << shift;
@@ -50,17 +51,17 @@ int64_t tensor_bytes(const Shape& shape, const Format& format) {
 }
 
 uint64_t magnitude_code(const Format& f, double value) {
-  if (f.quantiles) {
-    uint64_t code = 0;
-    for (int i = 1; i < 16; ++i) code += value >= element::nf4_level(i) ? 1 : 0;
-    return code;
+  if (const Levels* table = f.grid.levels) {
+    return std::count_if(&table->values[1], table->values.data() + table->count,
+                         [&](float level) { return value >= level; });
   }
   const double size = std::fabs(value);
-  if (f.exponent_bits == 0) return uint64_t(size);
+  if (f.grid.exponent_bits == 0) return uint64_t(size);
   if (size < smallest_normal(f))
     return uint64_t(size / smallest_normal(f) / (2 * unit_roundoff(f)));
   const int64_t rebias = math::bias<double> - exponent_bias(f);
-  return (math::to_bits(size) >> (52 - f.fraction_bits)) - (uint64_t(rebias) << f.fraction_bits);
+  return (math::to_bits(size) >> (52 - f.grid.fraction_bits)) -
+         (uint64_t(rebias) << f.grid.fraction_bits);
 }
 
 Tensor pack(const Tensor& matrix, const Format& format, Seed seed, const Part& part) {

@@ -9,7 +9,7 @@
 namespace guardbit::detail {
 
 /// Plain signed bytes.
-inline constexpr Format byte{"byte", Storage::i8, 0, 7};
+inline constexpr Format byte{"byte", {0, 7}, Storage::i8};
 
 constexpr bool can_pack(const Format& f) { return code_bits(f) <= 8 && wide_for(f) == fp32; }
 
@@ -22,7 +22,7 @@ constexpr Format packed(Format format) {
 /// The memory of a tensor. int8's scales lie apart, and do not count.
 int64_t tensor_bytes(const Shape& shape, const Format& format);
 
-/// A value of the format as its code, without the sign bit; NF4's whole code.
+/// A value of the format as its code, without the sign bit; for a table, its whole code.
 uint64_t magnitude_code(const Format& format, double value);
 
 /// Some of a matrix: `shape` in all, from a column on, with each row taken from `row(i)`.

@@ -13,10 +13,11 @@ Blocks blocks_of(const Tensor& x, int64_t height, int64_t width) {
 }
 
 Blocks blocks_for(const Tensor& x, const Format& f, bool down) {
-  switch (f.scaling) {
+  switch (f.scaling.extent) {
     case Scaling::row: return down ? blocks_of(x, x.size(0), 1) : blocks_of(x, 1, x.size(1));
-    case Scaling::block: return down ? blocks_of(x, f.block, 1) : blocks_of(x, 1, f.block);
-    case Scaling::tile: return blocks_of(x, f.block, f.block);
+    case Scaling::block:
+      return down ? blocks_of(x, f.scaling.length, 1) : blocks_of(x, 1, f.scaling.length);
+    case Scaling::tile: return blocks_of(x, f.scaling.length, f.scaling.length);
     default: return blocks_of(x, x.size(0), x.size(1));
   }
 }
@@ -59,13 +60,13 @@ Quantiser::Quantiser(Tensor matrix, const Format& format, const Placing& placing
       matrix_(std::move(matrix)),
       format_(format) {
   if (!is_scaled(format)) return;
-  Tensor maxima = format.scaling == Scaling::tensor
+  Tensor maxima = format.scaling.extent == Scaling::tensor
                       ? overall_maximum(matrix_, ignored, placing)
                       : block_maxima(matrix_, blocks.height, blocks.width, ignored);
-  if (format.scaling == Scaling::row && placing.split_axis == (placing.down ? 0 : 1)) {
+  if (format.scaling.extent == Scaling::row && placing.split_axis == (placing.down ? 0 : 1)) {
     maxima = placing.largest(maxima);
   }
-  if (format.scale_rule == ScaleRule::e4m3) overall = overall_maximum(maxima, ignored, placing);
+  if (format.scaling.rule == ScaleRule::e4m3) overall = overall_maximum(maxima, ignored, placing);
   scales = Tensor::empty(maxima.shape(), fp32, maxima.device());
   maxima.device().block_scales(format, maxima.array(), overall.array(),
                                static_cast<float*>(scales.data()), scales.count());
@@ -112,7 +113,7 @@ Tensor rounded_sum(const Tensor& total, const Tensor& term, const Format& format
 
 Tensor rounded(const Tensor& x, const Format& format, Seed seed, int64_t first) {
   using namespace detail;
-  if (format.core != Core::none || format.promote > 0 || format.outliers > 0) {
+  if (format.accumulator != Accumulator{} || format.transform.outliers > 0) {
     refuse("{} says how a matrix product is done, and cannot round a tensor alone.", format.name);
   }
   if (x.format() == format && is_floating(format)) return x;
@@ -120,10 +121,13 @@ Tensor rounded(const Tensor& x, const Format& format, Seed seed, int64_t first) 
   if (!rounds_apart(format) || x.count() == 0) return x.to(carrier(format));
 
   const Tensor rows = x.rank() == 0 ? x.reshaped({1, 1}) : as_rows(x);
-  if (format.hadamard == 0) return Quantiser(rows, format).values(seed, first).reshaped(x.shape());
+  if (format.transform.hadamard == 0)
+    return Quantiser(rows, format).values(seed, first).reshaped(x.shape());
   const Tensor turned =
-      Quantiser(rotated(rows, format.hadamard, false), format).values(seed, first);
-  return unrotated(turned, format.hadamard).sliced(1, 0, rows.size(1)).reshaped(x.shape());
+      Quantiser(rotated(rows, format.transform.hadamard, false), format).values(seed, first);
+  return unrotated(turned, format.transform.hadamard)
+      .sliced(1, 0, rows.size(1))
+      .reshaped(x.shape());
 }
 
 }  // namespace guardbit

@@ -20,10 +20,10 @@ template <class T>
 class Rounder {
  public:
   GUARDBIT_HOST_DEVICE explicit Rounder(const Format& f) {
-    const bool integer = f.exponent_bits == 0;
-    const bool to_zero = f.rounding == Rounding::zero;
-    const bool positive = f.specials == Specials::positive;
-    const int spare = math::fraction_bits<T> - f.fraction_bits;
+    const bool integer = f.grid.exponent_bits == 0;
+    const bool to_zero = f.rounding.mode == Rounding::zero;
+    const bool positive = f.grid.specials == Specials::positive;
+    const int spare = math::fraction_bits<T> - f.grid.fraction_bits;
     if (!integer && spare > 0) {
       dropped_ = spare;
       kept_ = ~Bits{0} << dropped_;
@@ -31,30 +31,32 @@ class Rounder {
       unit_ = to_zero || positive ? 0 : 1;
       half_ = to_zero ? 0 : (Bits{1} << (dropped_ - 1)) - unit_;
       // With no fraction, the exponent's last bit says which neighbour is even.
-      parity_ = f.fraction_bits == 0 ? Bits(f.extra_bias) & 1 : 0;
+      parity_ = f.grid.fraction_bits == 0 ? Bits(f.grid.extra_bias) & 1 : 0;
     }
     epsilon_ = T(2 * unit_roundoff(f));
 
     // Below `normal_` the step is fixed. A format with more range or digits than T is cut to T's.
     const int least = 1 - math::bias<T>;
-    const int lowest = integer ? f.fraction_bits : min_exponent(f);
+    const int lowest = integer ? f.grid.fraction_bits : min_exponent(f);
     const int shift = lowest + spare > least ? lowest + spare : least;
     shifter_ = math::power_of_two<T>(shift);
     step_ = shifter_ * math::power_of_two<T>(-math::fraction_bits<T>);
     normal_ = spare < 0 || lowest < least ? shifter_ : math::power_of_two<T>(lowest);
     step_back_ = to_zero ? step_ : 0;
-    least_kept_ = f.flush || positive ? T(smallest_normal(f)) : 0;
+    least_kept_ = f.rounding.flush || positive ? T(smallest_normal(f)) : 0;
     underflowed_ = positive ? least_kept_ : 0;
     // No number compares with a NaN, so formats that have a sign have no such bound.
     undefined_up_to_ = positive ? T(0) : +math::not_a_number<T>;
-    zero_ = f.specials == Specials::unsigned_zero ? T(0) : -T(0);
+    zero_ = f.grid.specials == Specials::unsigned_zero ? T(0) : -T(0);
 
     largest_ = T(largest_finite(f));
-    const bool saturates = f.saturate || f.specials == Specials::none || is_scaled(f);
-    const T special = f.specials == Specials::ieee ? +math::infinity<T> : +math::not_a_number<T>;
+    const bool saturates = f.rounding.saturate || f.grid.specials == Specials::none || is_scaled(f);
+    const T special =
+        f.grid.specials == Specials::ieee ? +math::infinity<T> : +math::not_a_number<T>;
     infinite_ = saturates ? largest_ : special;
     overflowed_ = to_zero ? largest_ : infinite_;
-    rounds_ = spare > 0 || lowest > least || f.specials != Specials::ieee || f.saturate || f.flush;
+    rounds_ = spare > 0 || lowest > least || f.grid.specials != Specials::ieee ||
+              f.rounding.saturate || f.rounding.flush;
   }
 
   /// False when the format holds every T, and the call is the identity.

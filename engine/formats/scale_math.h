@@ -2,26 +2,25 @@
 
 // The element math of scaled formats, for every back end.
 
+#include <algorithm>
+
 #include "engine/formats/rounding.h"
 #include "engine/random.h"
 
 namespace guardbit::element {
 
-/// NF4's levels: quantiles of the normal distribution, as Dettmers et al. tabulate them.
-GUARDBIT_HOST_DEVICE float nf4_level(int code) {
-  constexpr float levels[16] = {-1.0F,        -0.6961928F,  -0.52507305F,  -0.3949175F,
-                                -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
-                                0.0795803F,   0.1609302F,   0.2461123F,    0.33791524F,
-                                0.44070983F,  0.562617F,    0.72295684F,   1.0F};
-  return levels[code];
-}
-
-/// Rounds to NF4's levels, as Rounder does to a grid.
+/// Rounds to a table of levels, as Rounder does to a floating or integer grid. The host builds it,
+/// and it carries a copy of the table to the device.
 template <class T>
 class LevelRounder {
  public:
-  GUARDBIT_HOST_DEVICE explicit LevelRounder(const Format& f)
-      : to_zero_(f.rounding == Rounding::zero) {}
+  explicit LevelRounder(const Format& f) : to_zero_(f.rounding.mode == Rounding::zero) {
+    // A short table repeats its last gap, so that the search has a fixed length and vectorises.
+    for (int i = 0; i < gaps; ++i) {
+      const int lower = std::min(i, f.grid.levels->count - 2);
+      gaps_[i] = {f.grid.levels->values[lower], f.grid.levels->values[lower + 1]};
+    }
+  }
 
   GUARDBIT_HOST_DEVICE T operator()(T x) const {
     const auto [below, above] = neighbours(x);
@@ -39,9 +38,11 @@ class LevelRounder {
   struct Pair {
     T below, above;
   };
-  template <int Code = 14>
-  GUARDBIT_HOST_DEVICE static Pair neighbours(T x) {
-    const Pair here{nf4_level(Code), nf4_level(Code + 1)};
+  static constexpr int gaps = Levels::most - 1;
+
+  template <int Code = gaps - 1>
+  GUARDBIT_HOST_DEVICE Pair neighbours(T x) const {
+    const Pair here = gaps_[Code];
     if constexpr (Code == 0) {
       return here;
     } else {
@@ -51,6 +52,7 @@ class LevelRounder {
     }
   }
 
+  Pair gaps_[gaps];
   bool to_zero_;
 };
 
@@ -78,7 +80,7 @@ template <class T>
 class BlockScale {
  public:
   GUARDBIT_HOST_DEVICE BlockScale(const Format& f, float overall)
-      : rule_(f.scale_rule),
+      : rule_(f.scaling.rule),
         largest_(T(largest_finite(f))),
         top_exponent_(int(math::to_bits(float(largest_)) >> 23) - 127),
         outer_(outer_scale(f, overall)),
@@ -100,7 +102,7 @@ class BlockScale {
   GUARDBIT_HOST_DEVICE static Format saturating_e4m3() {
     constexpr Format plain = e4m3;
     Format f = plain;
-    f.saturate = true;
+    f.rounding.saturate = true;
     return f;
   }
 
@@ -119,11 +121,11 @@ GUARDBIT_HOST_DEVICE T hadamard_factor(int64_t length, int64_t i) {
   return (Seed{0}.bits(i) & 1) != 0 ? -size : size;
 }
 
-/// The magnitude of a code without its sign bit, or NF4's level.
+/// The magnitude of a code without its sign bit, or a table's level, which only the host can read.
 GUARDBIT_HOST_DEVICE double level(const Format& f, uint32_t code) {
-  if (f.quantiles) return nf4_level(int(code));
-  if (f.exponent_bits == 0) return code;
-  const uint32_t exponent = code >> f.fraction_bits, one = 1U << f.fraction_bits;
+  if (f.grid.levels != nullptr) return f.grid.levels->values[code];
+  if (f.grid.exponent_bits == 0) return code;
+  const uint32_t exponent = code >> f.grid.fraction_bits, one = 1U << f.grid.fraction_bits;
   const double size = double((code & (one - 1)) + (exponent > 0 ? one : 0)) / one;
   return size *
          math::power_of_two<double>(min_exponent(f) + (exponent > 0 ? int(exponent) - 1 : 0));
@@ -136,9 +138,9 @@ struct PackedRow {
   int64_t block, blocks, scale_bytes, code_bits, codes_at, bytes;
 
   GUARDBIT_HOST_DEVICE PackedRow(const Format& f, int64_t columns)
-      : block(f.block > 0 ? f.block : columns),
-        blocks(f.block > 0 ? (columns + block - 1) / block : 0),
-        scale_bytes(f.scale_rule == ScaleRule::fp32 ? 4 : 1),
+      : block(f.scaling.length > 0 ? f.scaling.length : columns),
+        blocks(f.scaling.length > 0 ? (columns + block - 1) / block : 0),
+        scale_bytes(f.scaling.rule == ScaleRule::fp32 ? 4 : 1),
         code_bits(guardbit::code_bits(f) <= 4 ? 4 : 8),
         codes_at(4 + blocks * scale_bytes),
         bytes((codes_at + (columns * code_bits + 7) / 8 + 3) / 4 * 4) {}
@@ -149,7 +151,7 @@ struct PackedRow {
     if (scale_bytes == 4) return words[1 + index] * words[0];
     constexpr Format inner = e4m3;
     const uint8_t code = row[4 + index];
-    return (f.scale_rule == ScaleRule::e4m3 ? float(level(inner, code)) : decode_e8m0(code)) *
+    return (f.scaling.rule == ScaleRule::e4m3 ? float(level(inner, code)) : decode_e8m0(code)) *
            words[0];
   }
 
@@ -159,7 +161,7 @@ struct PackedRow {
   }
 
   GUARDBIT_HOST_DEVICE float value(const Format& f, uint32_t code) const {
-    const uint32_t sign = f.quantiles ? 0 : code & (1U << (code_bits - 1));
+    const uint32_t sign = f.grid.levels != nullptr ? 0 : code & (1U << (code_bits - 1));
     const auto size = float(level(f, code - sign));
     return sign != 0 ? -size : size;
   }

@@ -36,11 +36,7 @@ constexpr std::string_view name_of(Core core) {
 constexpr const CoreModel* core_model(Core core, const Format& a, const Format& b) {
   const auto model_of = [core](const Format& f) -> const CoreModel* {
     for (const CoreModel& model : core_models) {
-      const Format& known = model.operand;
-      if (model.core == core && f.exponent_bits == known.exponent_bits && f.extra_bias == 0 &&
-          f.fraction_bits == known.fraction_bits && f.specials == known.specials) {
-        return &model;
-      }
+      if (model.core == core && f.grid == model.operand.grid) return &model;
     }
     return nullptr;
   };

@@ -227,7 +227,7 @@ Site update_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& 
   Formats worst = recipe.at("");
   for (const Module* module : model.modules()) {
     const Formats f = recipe.at(module->path(), module->reach);
-    if (f.weights.fraction_bits < worst.weights.fraction_bits) worst.weights = f.weights;
+    if (f.weights.grid.fraction_bits < worst.weights.grid.fraction_bits) worst.weights = f.weights;
     if (is_scaled(worst.second_moment)) continue;
     if (!holds(f.second_moment, worst.second_moment)) worst.second_moment = f.second_moment;
   }

@@ -58,7 +58,7 @@ std::vector<std::string> widening(Transformer& model, Module& module, const std:
     bool falls_short = false;
     for (const Module* inside : module.modules()) {
       for (const Format& format : formats_of(role, model, *inside, recipe)) {
-        falls_short |= !holds(format, target) || format.core != Core::none;
+        falls_short |= !holds(format, target) || format.accumulator.core != Core::none;
       }
       if (falls_short) break;
     }

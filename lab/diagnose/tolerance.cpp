@@ -9,8 +9,8 @@ namespace guardbit {
 double detail::tolerance_for(const Format& f) {
   if (is_scaled(f)) return code_bits(f) > 6 ? 0.3 : 0.8;
   if (f == fp64) return 1e-9;
-  if (f.fraction_bits > fp16.fraction_bits) return 2e-4;
-  return f.fraction_bits == fp16.fraction_bits ? 0.02 : 0.1;
+  if (f.grid.fraction_bits > fp16.grid.fraction_bits) return 2e-4;
+  return f.grid.fraction_bits == fp16.grid.fraction_bits ? 0.02 : 0.1;
 }
 
 double detail::scaled_tolerance(const Formats& f) {

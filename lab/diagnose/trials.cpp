@@ -220,7 +220,7 @@ double Trials::reshuffled_error(const std::string& recipe, int draw) {
   const Format own = Recipe(recipe).at(path).compute;
   const int bits = -std::ilogb(std::clamp(nudge * plain.error, 0x1p-22, 0x1p-4));
   const std::string format =
-      own.fraction_bits <= bits ? std::string(own.name) : fmt::format("e8m{}", bits);
+      own.grid.fraction_bits <= bits ? std::string(own.name) : fmt::format("e8m{}", bits);
   Loaded loaded(model_, Recipe(fmt::format("{},{}:compute={}/stochastic", recipe, path, format)),
                 device_);
   Outcome outcome =

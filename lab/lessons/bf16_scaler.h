@@ -22,7 +22,7 @@ inline void bf16_scaler(Board& board) {
       "fp16 has {} exponent bits, so it works only in a window, and a scaler's job is to find it. "
       "bf16 has {}, as fp32 does. A power of two changes a number's exponent and none of its "
       "digits, so in bf16 every rounding falls the same way at any of these scales.",
-      fp16.exponent_bits, bf16.exponent_bits));
+      fp16.grid.exponent_bits, bf16.grid.exponent_bits));
 
   constexpr int steps = 40;
   board.paragraph(fmt::format("The same holds for {} steps of training:", steps));
@@ -35,7 +35,7 @@ inline void bf16_scaler(Board& board) {
       "{:.4g}% of the weights are equal, bit for bit. So a scaler does bf16 no harm and no good. "
       "Nor can it win back what bf16 paid for its range: {} fraction bits against fp16's {}, which "
       "is why fp16 is the more accurate of the two inside its window.",
-      100 * same, bf16.fraction_bits, fp16.fraction_bits));
+      100 * same, bf16.grid.fraction_bits, fp16.grid.fraction_bits));
   board.try_next("check it on your own text.",
                  "compare --model tiny --data README.md --steps 20 --precision bf16-mixed "
                  "--precision bf16-mixed,scale=dynamic");

@@ -137,7 +137,7 @@ void Recorder::see_operand(const Event& event) {
   const Format& format =
       forward ? call.formats.matmul.forward_input : call.formats.matmul.dgrad_grad;
   // With outliers set aside, an operand is two tensors in two formats.
-  if (format.outliers > 0) return;
+  if (format.transform.outliers > 0) return;
   if ((!is_scaled(format) && holds(format, x.format())) || !is_own(event, forward)) return;
   add(event.scope, event.op.name, forward ? "operand" : "gradient_operand",
       measure_rounding(rounded(x, format, call.seed), format, x));

@@ -136,7 +136,7 @@ void round_blocks_as(const RoundBlocks& r) {
       } else {
         spread_scales(r.scales + i / b.height * across, b.width, column, count, scales);
         const auto first = uint32_t(r.first + at);
-        r.format.quantiles
+        r.format.grid.levels != nullptr
             ? quantise_strip(r, element::LevelRounder<T>(r.format), x, scales, count, first, out)
             : quantise_strip(r, round, x, scales, count, first, out);
       }

@@ -25,7 +25,7 @@ cudaDataType data_type(const Format& format) {
     case Storage::i32: return CUDA_R_32I;
     case Storage::i8:
       if (is_integer(format)) return CUDA_R_8I;
-      return format.exponent_bits == 4 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+      return format.grid.exponent_bits == 4 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
     default: return CUDA_R_32F;
   }
 }

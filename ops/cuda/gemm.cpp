@@ -29,8 +29,9 @@ bool is_fp8(const Format& f) {
 
 // For ./run gpu-check, which compares the models with the GPU.
 bool uses_own_instruction(const Stream& stream, const Product& p, const Format& accumulate) {
-  return accumulate.core != Core::none && accumulate.promote == 0 && stream.capability() >= 80 &&
-         model_for(accumulate, p).operand == bf16 && std::getenv("GUARDBIT_CUDA_MMA") != nullptr;
+  return accumulate.accumulator.core != Core::none && accumulate.accumulator.promote == 0 &&
+         stream.capability() >= 80 && model_for(accumulate, p).operand == bf16 &&
+         std::getenv("GUARDBIT_CUDA_MMA") != nullptr;
 }
 
 // scale = copies * factor, where multiplying a value of `type` by the factor is exact.
@@ -229,7 +230,7 @@ bool multiplies_codes(const Stream& stream, const Format& a, const Format& b) {
   if (is_integer(a) && is_integer(b)) return true;
   // There is no e5m2 x e5m2.
   return stream.capability() >= 89 && is_fp8(a) && is_fp8(b) &&
-         std::min(a.exponent_bits, b.exponent_bits) == 4;
+         std::min(a.grid.exponent_bits, b.grid.exponent_bits) == 4;
 }
 
 void gemm(Stream& stream, Blas& blas, const Gemm& g) { GemmRun(stream, blas, g).run(); }

@@ -49,8 +49,8 @@ constexpr Format wide_format(const Gemm& g) {
 inline Seed extra_seed(const Gemm& g) { return g.seed.with("extra"); }
 
 inline const CoreModel& model_for(const Format& accumulate, const Product& p) {
-  const CoreModel* model = core_model(accumulate.core, p.a_format, p.b_format);
-  if (model == nullptr || accumulate.promote % model->block != 0) {
+  const CoreModel* model = core_model(accumulate.accumulator.core, p.a_format, p.b_format);
+  if (model == nullptr || accumulate.accumulator.promote % model->block != 0) {
     // Not `fail`, since nvcc cannot read fmt. check_product has refused this with a better message.
     throw std::logic_error("gemm: the accumulator has no model for these operands.");
   }

@@ -49,7 +49,8 @@ Tensors rounded_every_way(const Format& format, Device& device) {
   for (const Format& from : {bf16, fp32, fp64}) {
     const Tensor x = laid_out(awkward_matrix(from, from == bf16), Layout::sliced, device);
     all.push_back(rounded(x, format, Seed{5}, 1000));
-    if (format.hadamard > 0) all.push_back(detail::rotated(x, format.hadamard, true));
+    if (format.transform.hadamard > 0)
+      all.push_back(detail::rotated(x, format.transform.hadamard, true));
     if (!is_scaled(format)) continue;
     const detail::Quantiser down(x, format, {.down = true}, from == fp32 ? 6 : HUGE_VAL);
     all.insert(all.end(), {down.scales, down.values(Seed{6})});
@@ -60,7 +61,7 @@ Tensors rounded_every_way(const Format& format, Device& device) {
 }
 
 Tensors unpacked(const Format& format, Device& device) {
-  const Tensor packed = awkward_matrix(fp32, format.block > 0).to(format).to(device);
+  const Tensor packed = awkward_matrix(fp32, format.scaling.length > 0).to(format).to(device);
   return {packed.to(bf16), packed.to(fp32), packed.to(fp64)};
 }
 

@@ -95,9 +95,9 @@ double growth(int64_t n, const Roundoff& roundoff) {
   return double(n) * roundoff.relative / (1 - double(n) * roundoff.relative);
 }
 
-class Grid {
+class Spacing {
  public:
-  explicit Grid(const Format& format)
+  explicit Spacing(const Format& format)
       : smallest_normal_(smallest_normal(format)),
         spacing_(2 * unit_roundoff(format)),
         largest_(largest_finite(format)) {}
@@ -266,11 +266,11 @@ Bounded scatter_sums(const Bounded& x, const Indices& to, int64_t count) {
   return y;
 }
 
-double nearest(double x, const Format& format) { return Grid(format).nearest(x); }
+double nearest(double x, const Format& format) { return Spacing(format).nearest(x); }
 
 Bounded rounded(Bounded x, const Format& format) {
   if (holds_wide(format, x) && !is_exact(x)) return x;
-  const Grid grid(format);
+  const Spacing grid(format);
   for (int64_t i = 0; i < x.count(); ++i) {
     const double low = grid.nearest(x.value[i] - x.error[i]);
     const double high = x.error[i] == 0 ? low : grid.nearest(x.value[i] + x.error[i]);

@@ -47,9 +47,9 @@ double rounded_sum(double x, double y, const Format& f, double limit = 0.5) {
   if (sum == 0 || !std::isfinite(sum)) return sum;
   const double beyond = (y - (sum - x)) * std::copysign(1.0, sum);
   const double inside = beyond < 0 ? std::nextafter(size, 0.0) : size;
-  const double step = std::ldexp(1.0, exponent(inside, f) - f.fraction_bits);
+  const double step = std::ldexp(1.0, exponent(inside, f) - f.grid.fraction_bits);
   const double below = std::floor(inside / step), middle = (below + limit) * step;
-  if (f.rounding == Rounding::zero) {
+  if (f.rounding.mode == Rounding::zero) {
     return std::copysign(std::min(below * step, largest_finite(f)), sum);
   }
   const bool tie_goes_up =
@@ -66,13 +66,13 @@ struct Dot {
   int64_t first_draw, draw_step;
 
   double chain(size_t begin, size_t end, double sum) const {
-    if (accumulate.core == Core::none) {
+    if (accumulate.accumulator.core == Core::none) {
       sum = rounded_sum(sum, 0, accumulate, limit(0));
       for (size_t p = begin; p < end; ++p)
         sum = rounded_sum(sum, a[p] * b[p], accumulate, limit(p + 1));
       return sum;
     }
-    const CoreModel& model = *core_model(accumulate.core, a_format, b_format);
+    const CoreModel& model = *core_model(accumulate.accumulator.core, a_format, b_format);
     for (size_t p = begin; p < end; p += model.block) {
       const size_t terms = std::min<size_t>(model.block, end - p);
       sum = core_block(a.subspan(p, terms), b.subspan(p, terms), sum, a_format, b_format, model);
@@ -81,7 +81,7 @@ struct Dot {
   }
 
   double from(double start) const {
-    const size_t stretch = accumulate.promote;
+    const size_t stretch = accumulate.accumulator.promote;
     if (stretch == 0) return chain(0, a.size(), start);
     for (size_t p = 0; p < a.size(); p += stretch) {
       start = rounded_sum(start, nearest(chain(p, std::min(p + stretch, a.size()), 0), fp32), fp32);
@@ -180,7 +180,7 @@ Comparisons check_sum(const SumCase& c, Seed seed, Device& device) {
       // A GPU's own fp8 sums may keep as few bits as an H100's.
       if (const CoreModel* model = core_model(Core::h100, fx, fy);
           model != nullptr && detail::kernels(device).multiplies_codes(fx, fy)) {
-        wide.fraction_bits = int8_t(model->kept_bits);
+        wide.grid.fraction_bits = int8_t(model->kept_bits);
       }
       const Bounded sum = product({x.lines, terms, wide}, transposed({y.lines, terms, wide}));
       return is_integer(fx) ? rounded({sum.value, n, fp32}, fp32) : sum;

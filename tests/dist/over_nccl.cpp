@@ -28,7 +28,7 @@ struct ncclComm {
 
 namespace {
 
-constexpr Format byte{"byte", Storage::i8, 0, 7};
+constexpr Format byte{"byte", {0, 7}, Storage::i8};
 
 struct Piece {
   char* data;

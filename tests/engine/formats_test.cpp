@@ -72,12 +72,13 @@ TEST_CASE("two spellings of a format are equal, and a mistake is refused with it
 
 // The values from zero up, in the order of their codes, with one more where overflow starts.
 Values ladder(const Format& f) {
-  const int bias = (1 << (f.exponent_bits - 1)) - 1 + f.extra_bias, one = 1 << f.fraction_bits;
+  const int bias = (1 << (f.grid.exponent_bits - 1)) - 1 + f.grid.extra_bias,
+            one = 1 << f.grid.fraction_bits;
   Values all;
   for (int code = 0; all.empty() || all.back() <= largest_finite(f); ++code) {
     const int exponent = code / one;
     all.push_back(std::ldexp(code % one + (exponent > 0 ? one : 0),
-                             std::max(exponent, 1) - bias - f.fraction_bits));
+                             std::max(exponent, 1) - bias - f.grid.fraction_bits));
   }
   return all;
 }

@@ -29,16 +29,20 @@ bool identical(double a, double b) {
 
 // What IEEE 754 says a code without its sign means, were there no special exponent.
 double magnitude(uint32_t code, const Format& f) {
-  const int exponent = int(code >> f.fraction_bits), bias = (1 << (f.exponent_bits - 1)) - 1;
-  const uint32_t fraction = code & ((1U << f.fraction_bits) - 1);
-  const uint32_t significand = exponent == 0 ? fraction : fraction + (1U << f.fraction_bits);
-  return std::ldexp(significand, std::max(exponent, 1) - bias - f.fraction_bits);
+  const int exponent = int(code >> f.grid.fraction_bits),
+            bias = (1 << (f.grid.exponent_bits - 1)) - 1;
+  const uint32_t fraction = code & ((1U << f.grid.fraction_bits) - 1);
+  const uint32_t significand = exponent == 0 ? fraction : fraction + (1U << f.grid.fraction_bits);
+  return std::ldexp(significand, std::max(exponent, 1) - bias - f.grid.fraction_bits);
 }
 
-uint32_t infinity_code(const Format& f) { return ((1U << f.exponent_bits) - 1) << f.fraction_bits; }
+uint32_t infinity_code(const Format& f) {
+  return ((1U << f.grid.exponent_bits) - 1) << f.grid.fraction_bits;
+}
 
 double meaning(uint32_t code, const Format& f) {
-  const uint32_t sign = 1U << (f.exponent_bits + f.fraction_bits), rest = code & (sign - 1);
+  const uint32_t sign = 1U << (f.grid.exponent_bits + f.grid.fraction_bits),
+                 rest = code & (sign - 1);
   const double special = rest == infinity_code(f) ? inf : nan;
   return std::copysign(rest < infinity_code(f) ? magnitude(rest, f) : special,
                        code & sign ? -1 : 1);

@@ -17,7 +17,7 @@ Tensor widened(const Tensor& x, const Format& wide) {
 // fp32 arithmetic would leave nothing below an fp32 weight's last place to keep or to draw on.
 Format wide_enough(const Formats& f) {
   const bool keeps_more = f.update != UpdateRule::nearest || is_stochastic(f.weights);
-  if (keeps_more && f.weights.fraction_bits > fp16.fraction_bits) return fp64;
+  if (keeps_more && f.weights.grid.fraction_bits > fp16.grid.fraction_bits) return fp64;
   for (const Format& state : {f.weights, f.first_moment, f.second_moment}) {
     if (wide_for(state) == fp64) return fp64;
   }
@@ -37,7 +37,7 @@ void step_wide(Parameter& p, const Tensor& first, const Tensor& second,
   const Formats& f = p.formats;
   const Format wide = wide_enough(f);
   Format weights = f.weights;
-  if (f.update == UpdateRule::stochastic) weights.rounding = Rounding::stochastic;
+  if (f.update == UpdateRule::stochastic) weights.rounding.mode = Rounding::stochastic;
 
   const int64_t count = p.master.count();
   const int64_t piece = &totals.device() == &cpu() ? piece_size : piece_size_on_a_gpu;

@@ -110,9 +110,9 @@ HWY_NOINLINE void add_terms(const Rounder<Real>& rounder, const Real* a, const R
 // Whether floats, at twice the speed, give the bits of doubles. They must hold every product that
 // can decide a tie, and two bits more than the accumulator.
 bool floats_suffice(const Product& p, const Format& sum) {
-  const int product_bits = p.a_format.fraction_bits + p.b_format.fraction_bits + 2;
-  return sum.rounding == Rounding::nearest && sum.fraction_bits <= 21 && product_bits <= 24 &&
-         min_exponent(sum) - sum.fraction_bits - product_bits >= -149;
+  const int product_bits = p.a_format.grid.fraction_bits + p.b_format.grid.fraction_bits + 2;
+  return sum.rounding.mode == Rounding::nearest && sum.grid.fraction_bits <= 21 &&
+         product_bits <= 24 && min_exponent(sum) - sum.grid.fraction_bits - product_bits >= -149;
 }
 
 // The chains of one tile. Operands are rounded in T, and summed in Real.
@@ -134,7 +134,7 @@ class Chains {
   // `to` has rows of chain_width, and comes with the starting sums.
   void run(T* to) {
     const int64_t k = product_.a.columns, count = place_.rows * chain_width;
-    const int64_t promote = accumulate_.promote;
+    const int64_t promote = accumulate_.accumulator.promote;
     Real* const sums = sums_;
     promote > 0 ? void(std::fill_n(sums, count, 0)) : start(to);
     for (int64_t first = 0; first < k; first += span) {
@@ -158,7 +158,7 @@ class Chains {
 
  private:
   void start(T* from) {
-    const bool is_core = accumulate_.core != Core::none;
+    const bool is_core = accumulate_.accumulator.core != Core::none;
     decode<Real>({from, format_of<T>}, place_.rows * chain_width, sums_);
     for (int64_t i = 0; i < place_.rows; ++i) {
       Real* row = sums_ + i * chain_width;
@@ -168,7 +168,7 @@ class Chains {
   }
 
   void load(int64_t first, int64_t terms) {
-    const bool is_core = accumulate_.core != Core::none;
+    const bool is_core = accumulate_.accumulator.core != Core::none;
     const int64_t padded =
         is_core ? round_up(terms, model_for(accumulate_, product_).block) : terms;
     a_.template load<T>(columns_of(product_.a, first, terms), product_.a_format, place_.rows,
@@ -183,7 +183,7 @@ class Chains {
   void add(int64_t first, int64_t begin, int64_t end) {
     auto kernel = add_terms<false, Real>;
     if constexpr (std::is_same_v<Real, double>) {
-      if (accumulate_.core != Core::none) return add_blocks(begin, end);
+      if (accumulate_.accumulator.core != Core::none) return add_blocks(begin, end);
       if (is_stochastic(accumulate_)) kernel = add_terms<true, Real>;
     }
     const Rounder<Real> round(accumulate_);

@@ -22,28 +22,21 @@ struct Precision {
   int16_t extra_bias;
   Specials specials;
   Rounding rounding;
-  bool saturate, flush, holds_float, holds_double;
+  bool holds_float, holds_double;
 
   Precision(const Format& f = fp64)
-      : exponent_bits(f.exponent_bits),
-        fraction_bits(f.fraction_bits),
-        extra_bias(f.extra_bias),
-        specials(f.specials),
+      : exponent_bits(f.grid.exponent_bits),
+        fraction_bits(f.grid.fraction_bits),
+        extra_bias(f.grid.extra_bias),
+        specials(f.grid.specials),
         rounding(f.rounding),
-        saturate(f.saturate),
-        flush(f.flush),
         holds_float(holds(f, fp32)),
         holds_double(holds(f, fp64)) {}
 
   template <class T>
   __device__ __forceinline__ Rounder<T> rounder() const {
-    return Rounder<T>(Format{.exponent_bits = exponent_bits,
-                             .fraction_bits = fraction_bits,
-                             .specials = specials,
-                             .extra_bias = extra_bias,
-                             .rounding = rounding,
-                             .saturate = saturate,
-                             .flush = flush});
+    return Rounder<T>(
+        Format{.grid = {exponent_bits, fraction_bits, specials, extra_bias}, .rounding = rounding});
   }
 };
 

@@ -7,11 +7,11 @@ namespace guardbit::detail::cuda {
 namespace {
 
 // What a kernel needs of `Blocks`.
-struct Grid {
+struct BlockGrid {
   Slot slot;
   int64_t rows, columns, row_stride, height, width, across, count;
 
-  Grid(const Blocks& b)
+  BlockGrid(const Blocks& b)
       : slot(b.array),
         rows(b.rows),
         columns(b.columns),
@@ -30,7 +30,7 @@ struct Grid {
 
 // A warp takes a block, or with one lane, a thread: either way, neighbours read neighbours.
 template <class T>
-__global__ void find_maxima(Grid in, int lanes, T ignored, T* maxima) {
+__global__ void find_maxima(BlockGrid in, int lanes, T ignored, T* maxima) {
   const int64_t block = thread_number() / lanes;
   if (block >= in.count) return;
   const int64_t row = block / in.across * in.height, column = block % in.across * in.width;
@@ -63,7 +63,7 @@ struct Quantisation {
 };
 
 template <class T, class Round>
-__global__ void quantise_elements(Grid in, Round round, Quantisation q, Slot out) {
+__global__ void quantise_elements(BlockGrid in, Round round, Quantisation q, Slot out) {
   const int64_t index = thread_number(), i = index / in.columns, j = index % in.columns;
   if (i >= in.rows) return;
   const T x = in.at<T>(i, j);
@@ -82,7 +82,7 @@ __global__ void quantise_elements(Grid in, Round round, Quantisation q, Slot out
 // A thread holds one element, and a block of threads some whole rotations. Down the columns they
 // are interleaved, so that neighbours read neighbours.
 template <class T>
-__global__ void rotate(Grid in, T* out) {
+__global__ void rotate(BlockGrid in, T* out) {
   const bool down = in.height > 1;
   const int length = int(down ? in.height : in.width), together = block_size / length;
   const int thread = threadIdx.x, step = down ? together : 1, place = thread / step % length;
@@ -102,13 +102,13 @@ __global__ void rotate(Grid in, T* out) {
   if (block < in.count) out[i * in.across * in.width + j] = x;
 }
 
-struct Levels {
+struct Decoded {
   float of_code[256];
 };
 
 template <class T>
 __global__ void unpack_elements(const uint8_t* packed, Format format, element::PackedRow layout,
-                                Levels levels, int64_t rows, int64_t columns, Slot out) {
+                                Decoded levels, int64_t rows, int64_t columns, Slot out) {
   const int64_t index = thread_number(), i = index / columns, j = index % columns;
   if (i >= rows) return;
   const uint8_t* row = packed + i * layout.bytes;
@@ -119,7 +119,7 @@ __global__ void unpack_elements(const uint8_t* packed, Format format, element::P
 }  // namespace
 
 void block_maxima(Stream& stream, const Blocks& in, double ignored, Array maxima) {
-  const Grid grid(in);
+  const BlockGrid grid(in);
   const int lanes = in.width == 1 ? 1 : warp_size;
   with_wide({maxima}, [&]<class T>(T) {
     launch_threads(stream, find_maxima<T>, grid.count * lanes, grid, lanes, ignored,
@@ -143,12 +143,13 @@ void round_blocks(Stream& stream, const RoundBlocks& r) {
       launch_threads(stream, quantise_elements<T, Round>, r.in.rows * r.in.columns, r.in, round, q,
                      r.out);
     };
-    r.format.quantiles ? run(element::LevelRounder<T>(r.format)) : run(Rounder<T>(r.format));
+    r.format.grid.levels != nullptr ? run(element::LevelRounder<T>(r.format))
+                                    : run(Rounder<T>(r.format));
   });
 }
 
 void hadamard(Stream& stream, const Blocks& in, Array out) {
-  const Grid grid(in);
+  const BlockGrid grid(in);
   with_wide({out}, [&]<class T>(T) {
     launch(stream, rotate<T>, divide_up(grid.count * in.height * in.width, block_size), block_size,
            sizeof(T[block_size]), grid, static_cast<T*>(out.data));
@@ -157,7 +158,7 @@ void hadamard(Stream& stream, const Blocks& in, Array out) {
 
 void unpack(Stream& stream, Array packed, int64_t rows, int64_t columns, Array out) {
   const element::PackedRow layout(packed.format, columns);
-  Levels levels{};
+  Decoded levels{};
   for (uint32_t code = 0; code < 1U << layout.code_bits; ++code) {
     levels.of_code[code] = layout.value(packed.format, code);
   }

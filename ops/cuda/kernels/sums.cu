@@ -155,10 +155,10 @@ __global__ void finish_sums(Cells main, Cells extra, Cells addend, Factors by, C
 void chain_sums(Stream& stream, const Product& p, const Format& accumulate, Seed seed,
                 const Matrix& start, const Matrix& out) {
   const auto run = [&]<class Links>(const Links& links) {
-    launch_threads(stream, run_chains<Links>, out.rows * out.columns, links, accumulate.promote,
-                   p.a, p.b, start, out);
+    launch_threads(stream, run_chains<Links>, out.rows * out.columns, links,
+                   accumulate.accumulator.promote, p.a, p.b, start, out);
   };
-  if (accumulate.core == Core::none) {
+  if (accumulate.accumulator.core == Core::none) {
     return run(NarrowLinks{Rounder<double>(accumulate), seed, is_stochastic(accumulate)});
   }
   const CoreModel& model = model_for(accumulate, p);
@@ -172,7 +172,7 @@ void instruction_sums(Stream& stream, const Product& p, const Matrix& start, con
 }
 
 void encode_codes(Stream& stream, const Matrix& from, const Format& format, const Matrix& to) {
-  launch_threads(stream, encode_bytes, to.rows * to.columns, from, format.exponent_bits, to);
+  launch_threads(stream, encode_bytes, to.rows * to.columns, from, format.grid.exponent_bits, to);
 }
 
 void finish_gemm(Stream& stream, const Gemm& g, const Matrix& main, const Matrix& extra) {
