@@ -16,6 +16,8 @@ add_project_arguments(
   # Neither changes a value. They let branch-free element math become vector code.
   '-fno-math-errno',
   '-fno-trapping-math',
+  # For `#pragma omp simd`, which needs no OpenMP runtime.
+  '-fopenmp-simd',
   # Designated initialisers leave fields at their defaults on purpose.
   '-Wno-missing-field-initializers',
   language: 'cpp',
@@ -27,7 +29,6 @@ fmt = dependency('fmt')
 deps = [
   eigen,
   fmt,
-  dependency('openmp'),
   dependency('threads'),
   dependency('dl'),
   dependency('libhwy', include_type: 'system'),

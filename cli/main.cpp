@@ -1,6 +1,5 @@
 #include <fcntl.h>
 #include <fmt/ranges.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -8,6 +7,7 @@
 #include "cli/console.h"
 #include "cli/options.h"
 #include "engine/error.h"
+#include "engine/system.h"
 #include "engine/text.h"
 
 namespace guardbit::cli {
@@ -115,7 +115,7 @@ void set_up_process() {
   if (constexpr const char* variable = "GUARDBIT_STOP_WITH_PARENT";
       std::getenv(variable) != nullptr) {
     unsetenv(variable);
-    prctl(PR_SET_PDEATHSIG, SIGUSR1);
+    detail::signal_when_orphaned(SIGUSR1);
   }
 }
 

@@ -1,6 +1,5 @@
 #include "dist/job.h"
 
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,6 +13,7 @@
 
 #include "engine/error.h"
 #include "engine/parallel.h"
+#include "engine/system.h"
 #include "engine/text.h"
 #include "io/files.h"
 #include "ops/kernels/plugins.h"
@@ -176,7 +176,7 @@ bool is_rank() {
 Worker join(MeshShape shape, std::string_view device, double timeout) {
   const Place place = read_place();
   if (const auto folder = job_folder()) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    detail::signal_when_orphaned(SIGKILL);
     std::ofstream(*folder / fmt::format("pid-{}", place.rank)) << getpid() << '\n';
   }
   if (place.size != shape.ranks()) {

@@ -1,7 +1,6 @@
 // Starting a job's ranks on this host, and seeing that none outlives it.
 
 #include <fcntl.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -18,6 +17,7 @@
 #include "dist/job.h"
 #include "dist/signals.h"
 #include "engine/error.h"
+#include "engine/system.h"
 #include "io/files.h"
 #include "ops/kernels/plugins.h"
 
@@ -98,7 +98,7 @@ class Processes {
     const pid_t pid = fork();
     if (pid < 0) fail("cannot start {}: {}.", name, std::strerror(errno));
     if (pid == 0) {
-      prctl(PR_SET_PDEATHSIG, end_signal_);
+      detail::signal_when_orphaned(end_signal_);
       setpgid(0, 0);  // At Ctrl-C, mpirun would kill the ranks before they had saved.
       if (end_signal_ != SIGKILL) shield_mpirun();
       // mpirun would swallow the input of a script that runs this command in a loop.
@@ -129,7 +129,7 @@ class Processes {
         break;
       }
       for (int rank = 0; polls % polls_per_second == 0 && rank < ranks; ++rank) {
-        stopped[rank] = is_stopped(rank) ? stopped[rank] + 1 : 0;
+        stopped[rank] = detail::is_process_stopped(pid_of(rank)) ? stopped[rank] + 1 : 0;
         if (stopped[rank] < seconds_stopped) continue;
         fail("rank {} has been stopped for {} s, so the job was ended. Carry on with --resume.",
              rank, seconds_stopped);
@@ -173,12 +173,6 @@ class Processes {
     }
   }
 
-  bool is_stopped(int rank) const {
-    std::string line;
-    std::ifstream stat(fmt::format("/proc/{}/stat", pid_of(rank)));
-    return std::getline(stat, line) && line.compare(line.rfind(')'), 3, ") T") == 0;
-  }
-
   void check(const std::string& name, int status) const {
     if (status == 0) return;
     if (const fs::path path = folder_ / "failure"; fs::exists(path)) {
@@ -216,7 +210,7 @@ void launch(const std::vector<std::string>& arguments, int ranks, std::string_vi
   }
   const bool on_cpu = device == "cpu";
   detail::find_plugin(on_cpu ? "mpi" : "nccl");
-  std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
+  std::vector<std::string> command{detail::program_path()};
   command.insert(command.end(), arguments.begin(), arguments.end());
 
   // mpirun ends its ranks at SIGINT, and cleans up after them. Nor do they survive its death.

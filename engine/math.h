@@ -54,11 +54,6 @@ template <class T>
 inline constexpr T integer_shifter = T(Bits<T>{3} << (fraction_bits<T> - 1));
 
 template <class T>
-GUARDBIT_HOST_DEVICE T nearest_integer(T x) {
-  return (x + integer_shifter<T>)-integer_shifter<T>;
-}
-
-template <class T>
 GUARDBIT_HOST_DEVICE bool is_finite(T x) {
   return std::fabs(x) < infinity<T>;
 }

@@ -9,6 +9,7 @@ sources += files(
   'profile.cpp',
   'recipe.cpp',
   'roles.cpp',
+  'system.cpp',
   'tape.cpp',
   'tensor.cpp',
   'text.cpp',

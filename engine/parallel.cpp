@@ -1,7 +1,5 @@
 #include "engine/parallel.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -13,14 +11,22 @@
 #include <vector>
 
 #include "engine/error.h"
-#include "engine/interrupt.h"
 #include "engine/profile.h"
+#include "engine/system.h"
 
 namespace guardbit {
 namespace {
 
 using Body = std::function<void(int64_t, int64_t)>;
 
+// Users of other numerical libraries expect OMP_NUM_THREADS to be obeyed.
+int default_thread_count() {
+  const char* asked = std::getenv("OMP_NUM_THREADS");
+  const long count = asked != nullptr ? std::strtol(asked, nullptr, 10) : 0;
+  return count > 0 ? int(std::min(count, 4096L)) : detail::usable_cores();
+}
+
+thread_local int threads_in_use = default_thread_count();
 thread_local bool inside_loop = false;
 
 void run_piece(const Body& body, int64_t begin, int64_t end) {
@@ -108,12 +114,11 @@ class Team {
 
 }  // namespace
 
-// OpenMP's count follows OMP_NUM_THREADS and the affinity mask, as users of other tools expect.
-int thread_count() { return omp_get_max_threads(); }
+int thread_count() { return threads_in_use; }
 
 void set_thread_count(int threads) {
   if (threads < 1) refuse("the thread count is {}, and must be at least 1.", threads);
-  omp_set_num_threads(threads);
+  threads_in_use = threads;
 }
 
 void parallel_for(int64_t count, int64_t grain, const Body& body) {

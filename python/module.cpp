@@ -11,7 +11,6 @@
 #include <chrono>
 
 #include "engine/error.h"
-#include "engine/interrupt.h"
 #include "engine/parallel.h"
 #include "engine/roles.h"
 #include "engine/tape.h"

@@ -13,7 +13,7 @@
 #include "lab/report/report.h"
 #include "lab/telemetry/records.h"
 #include "lab/telemetry/telemetry.h"
-#include "ops/cpu/peak.h"
+#include "ops/cpu/memory.h"
 #include "train/prepare.h"
 
 namespace guardbit {

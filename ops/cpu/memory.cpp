@@ -1,11 +1,7 @@
 #include "ops/cpu/memory.h"
 
-#include <malloc.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
-#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -15,7 +11,6 @@
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "engine/text.h"
-#include "ops/cpu/peak.h"
 
 namespace guardbit::detail {
 namespace {
@@ -71,11 +66,7 @@ class Pool {
 
   void drop_idle_pages() {
     const std::lock_guard lock(mutex_);
-    const int64_t page = sysconf(_SC_PAGESIZE);
-    for (const auto& [start, bytes] : by_start_) {
-      const int64_t skipped = round_up(intptr_t(start), page) - intptr_t(start);
-      if (bytes > skipped) madvise(start + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
-    }
+    for (const auto& [start, bytes] : by_start_) drop_pages(start, bytes);
   }
 
  private:
@@ -94,10 +85,8 @@ class Pool {
     if (bytes > host_memory_limit() - in_use) out_of_memory(bytes);
     // Large, so that the untouched end is the worst fit, and is taken only when no hole will do.
     const int64_t size = round_up(std::max(bytes, host_memory_limit() / 4), 2 << 20);
-    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) out_of_memory(bytes);
-    madvise(start, size, MADV_HUGEPAGE);
+    void* start = reserve_pages(size);
+    if (start == nullptr) out_of_memory(bytes);
     mappings_[static_cast<char*>(start)] = size;
     insert(static_cast<char*>(start), size);
   }
@@ -160,36 +149,9 @@ void* push_scratch(int64_t bytes) {
 
 void pop_scratch() noexcept { --scratch.depth; }
 
-int64_t l2_cache_bytes() {
-  static const int64_t bytes = std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10);
-  return bytes;
-}
-
-int64_t host_memory_limit() {
-  int64_t limit = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t bytes = 0; std::ifstream(path) >> bytes) limit = std::min(limit, bytes);
-  }
-  rlimit address_space{};
-  getrlimit(RLIMIT_AS, &address_space);
-  return int64_t(std::min<rlim_t>(limit, address_space.rlim_cur));
-}
-
-// getrusage would report the peak of the process that started this one, if that was larger.
-int64_t peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  int64_t kilobytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:") status >> kilobytes;
-  }
-  return kilobytes * 1024;
-}
-
 bool restart_peak_resident_bytes() {
   pool().drop_idle_pages();
-  malloc_trim(0);
-  return bool(std::ofstream("/proc/self/clear_refs") << "5" << std::flush);
+  return forget_peak_resident_bytes();
 }
 
 }  // namespace guardbit::detail

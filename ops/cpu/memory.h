@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "engine/system.h"
+
 namespace guardbit::detail {
 
 /// Tensor memory. Freed blocks are joined and reused, so a steady step makes no system call and
@@ -28,9 +30,8 @@ class Scratch {
   T* data_;
 };
 
-int64_t l2_cache_bytes();
-/// The least of the machine's memory, the container's limit and the process's.
-int64_t host_memory_limit();
-int64_t peak_resident_bytes();
+/// Gives idle memory back to the system, and has `cpu().peak_memory()` measure afresh from here.
+/// False if the system does not allow that.
+bool restart_peak_resident_bytes();
 
 }  // namespace guardbit::detail

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "engine/error.h"
+#include "engine/system.h"
 
 namespace guardbit::detail {
 namespace {
@@ -22,7 +23,7 @@ void refuse_stale(void* plugin, const std::string& path) {
 }  // namespace
 
 std::string find_plugin(std::string_view name) {
-  const auto program = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  const auto program = std::filesystem::path(program_path()).parent_path();
   const std::string file = fmt::format("libguardbit-{}.so", name);
   // In an installation or a bundle, in a build folder, and from its tests.
   for (const char* folder : {"../lib/guardbit", "ops/cuda", "dist", "../../dist"}) {

@@ -214,8 +214,6 @@ TEMPLATE_TEST_CASE("the elementary functions give IEEE's special values", "", fl
   check(math::tanh<T>, {{0, 0}, {-0.0, -0.0}, {huge, 1}, {inf, 1}, {-inf, -1}, {nan, nan}});
   CHECK(std::isnan(math::maximum(T(nan), T(1))));
   CHECK(std::isnan(math::maximum(T(1), T(nan))));
-  CHECK(math::nearest_integer(T(2.5)) == 2);
-  CHECK(math::nearest_integer(T(-3.5)) == -4);
 }
 
 TEST_CASE(

@@ -63,6 +63,6 @@ custom_target(
   'fuzz',
   input: [parsers, library, core],
   output: 'fuzz',
-  command: [clang, sanitizers, '@INPUT@', '-o', '@OUTPUT@', '-l:libgomp.so.1']
+  command: [clang, sanitizers, '@INPUT@', '-o', '@OUTPUT@']
   + ['-lfmt', '-lhwy', '-lpcre2-8', '-lutf8proc', '-lxxhash', '-larchive', '-lz', '-lcurl', '-lcrypto'],
 )
