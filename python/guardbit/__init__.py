@@ -1,11 +1,11 @@
 """Tensors, autograd and transformer training in the precision that you choose."""
 
 from . import _engine
-from ._ambient import Event, autocast, manual_seed, no_grad, observe, scope
+from ._ambient import autocast, manual_seed, no_grad, scope
 from ._commands import Result, compare, diagnose, train
 from ._engine import Diverged, InputError
-from ._functions import cat, cross_entropy, gelu, linear, matmul, round, silu
-from ._tensor import Tensor, tensor
+from ._functions import cat, cross_entropy, gelu, linear, matmul, observe, round, silu
+from ._tensor import Event, Tensor, tensor
 
 __version__: str = _engine.version
 

@@ -11,28 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 from . import _engine
 from ._arrays import text_of
 from ._engine import InputError
-
-if TYPE_CHECKING:
-    from ._tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Event:
-    """One op that has just run."""
-
-    op: str
-    phase: Literal["forward", "backward"]
-    scope: str
-    """The path of the innermost `scope`, or ""."""
-    inputs: tuple[Tensor | None, ...]
-    """Forward: the inputs, after their casts. Backward: the gradient of the result."""
-    outputs: tuple[Tensor | None, ...]
-    """Forward: the result. Backward: each input's gradient, or None where none is wanted."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +24,7 @@ class Ambient:
     path: str = ""
     # The scopes that have been entered under the recipe.
     paths: set[str] | None = None
-    observers: tuple[Callable[[Event], object], ...] = ()
+    observers: tuple[Callable[[Any], object], ...] = ()
     recording: bool = True
     # Those of the whole process, if None.
     seeds: Iterator[tuple[int, int]] | None = None
@@ -159,16 +142,6 @@ def scope(name: str) -> Iterator[None]:
     if outer.paths is not None:
         outer.paths.add(path)
     with using(path=path):
-        yield
-
-
-@contextmanager
-def observe(observer: Callable[[Event], object]) -> Iterator[None]:
-    """Calls `observer` after each op in the block, and later after that op's gradient.
-
-    Ops that the observer runs follow no recipe, and nothing records or observes them.
-    """
-    with using(observers=(*current.get().observers, observer)):
         yield
 
 

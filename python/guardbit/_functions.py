@@ -1,8 +1,8 @@
 """The ops that are not methods. `round` and `matmul` also serve other libraries' arrays."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from . import _arrays
 from ._ambient import current, seeds_from, under, using
 from ._engine import InputError
-from ._tensor import Tensor, apply, indices, operands, whole
+from ._tensor import Event, Tensor, apply, indices, operands, whole
 
 Array = TypeVar("Array")
 
@@ -122,3 +122,13 @@ def cross_entropy(input: Tensor, target: Any) -> Tensor:
     if targets.ndim != 1 or counted == 0:
         raise InputError("cross_entropy: give a class for each row, at least one not negative.")
     return apply("cross_entropy", *operands(input), number=1 / counted, integers=targets.tolist())
+
+
+@contextmanager
+def observe(observer: Callable[[Event], object]) -> Iterator[None]:
+    """Calls `observer` after each op in the block, and later after that op's gradient.
+
+    Ops that the observer runs follow no recipe, and nothing records or observes them.
+    """
+    with using(observers=(*current.get().observers, observer)):
+        yield

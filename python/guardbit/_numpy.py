@@ -1,29 +1,32 @@
 """NumPy's functions, when they are given a tensor. None may cut it off from its gradient unseen."""
 
-import numbers
-import operator
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
-from . import _tensor
 from ._ambient import current
 from ._engine import InputError
 
-_OPERATORS = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "matmul": operator.matmul,
-}
+
+class Operand(ABC):
+    """What this module needs of a tensor."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def requires_grad(self) -> bool: ...
+
+    @abstractmethod
+    def numpy(self) -> Any: ...
 
 
 def is_tracked(data: Any) -> bool:
     """Whether it is, or holds, a tensor whose gradient is being recorded."""
     if isinstance(data, list | tuple):
         return any(is_tracked(item) for item in data if not isinstance(item, float | int))
-    return isinstance(data, _tensor.Tensor) and data.requires_grad and current.get().recording
+    return isinstance(data, Operand) and data.requires_grad and current.get().recording
 
 
 def call(function: Any, args: Any, options: dict[str, Any]) -> Any:
@@ -32,11 +35,11 @@ def call(function: Any, args: Any, options: dict[str, Any]) -> Any:
     def plain(data: Any) -> Any:
         if type(data) in (list, tuple):
             return type(data)(map(plain, data))
-        return data.numpy() if isinstance(data, _tensor.Tensor) else data
+        return data.numpy() if isinstance(data, Operand) else data
 
     has_gradient = is_tracked([*args, *options.values()])
     out = options.get("out")
-    if any(isinstance(x, _tensor.Tensor) for x in (out if isinstance(out, tuple) else [out])):
+    if any(isinstance(x, Operand) for x in (out if isinstance(out, tuple) else [out])):
         raise InputError("NumPy cannot write into a Guardbit tensor.")
     if out is None or not has_gradient:
         result = function(*plain(args), **{key: plain(value) for key, value in options.items()})
@@ -48,14 +51,3 @@ def call(function: Any, args: Any, options: dict[str, Any]) -> Any:
         f"numpy.{function.__name__} would cut this tensor off from its gradient. Use the tensor's "
         "own methods, or .detach() if no gradient is wanted."
     )
-
-
-def call_ufunc(ufunc: Any, method: str, inputs: Any, options: dict[str, Any]) -> Any:
-    """`array + tensor` comes here too, and gives a tensor."""
-    if method != "__call__":
-        return call(getattr(ufunc, method), inputs, options)
-    if options or ufunc.__name__ not in _OPERATORS:
-        return call(ufunc, inputs, options)
-    a, b = inputs
-    a = float(a) if isinstance(a, numbers.Real) else _tensor.operands(a, b)[0]
-    return _OPERATORS[ufunc.__name__](a, b)

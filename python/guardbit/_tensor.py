@@ -14,20 +14,42 @@ import operator
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from . import _arrays, _engine, _numpy
-from ._ambient import BARE, Event, current, next_seed, seeds_from, using
+from ._ambient import BARE, current, next_seed, seeds_from, using
 from ._engine import InputError, Values
 
+_OPERATORS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "matmul": operator.matmul,
+}
 _order = itertools.count()
 # Threads may add to one tensor's `grad` at the same time.
 _grad_lock = threading.Lock()
 os.register_at_fork(
     before=_grad_lock.acquire, after_in_parent=_grad_lock.release, after_in_child=_grad_lock.release
 )
+
+
+@dataclass(frozen=True)
+class Event:
+    """One op that has just run."""
+
+    op: str
+    phase: Literal["forward", "backward"]
+    scope: str
+    """The path of the innermost `scope`, or ""."""
+    inputs: tuple[Tensor | None, ...]
+    """Forward: the inputs, after their casts. Backward: the gradient of the result."""
+    outputs: tuple[Tensor | None, ...]
+    """Forward: the result. Backward: each input's gradient, or None where none is wanted."""
 
 
 class _Node:
@@ -122,7 +144,7 @@ def _sizes(shape: tuple[Any, ...]) -> list[int]:
     return [whole(size) for size in spread]
 
 
-class Tensor:
+class Tensor(_numpy.Operand):
     """An array of up to six axes on the CPU, in one number format. `tensor` makes one.
 
     Its methods follow PyTorch's. Each computes in fp32, or fp64, and rounds once: to the recipe's
@@ -219,7 +241,14 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return _numpy.call_ufunc(ufunc, method, inputs, options)
+        """`array + tensor` comes here too, and gives a tensor."""
+        if method != "__call__":
+            return _numpy.call(getattr(ufunc, method), inputs, options)
+        if options or ufunc.__name__ not in _OPERATORS:
+            return _numpy.call(ufunc, inputs, options)
+        a, b = inputs
+        a = float(a) if isinstance(a, numbers.Real) else operands(a, b)[0]
+        return _OPERATORS[ufunc.__name__](a, b)
 
     def __array_function__(self, function: Any, _types: Any, args: Any, options: Any) -> Any:
         return _numpy.call(function, args, options)
