@@ -42,13 +42,17 @@ test(
   timeout: 600,
 )
 
-foreach fault, tag : {'overrun': '[product]', 'barrier': '[barrier]', 'transpose': '[product]'}
+# Each planted fault must be reported as what it is: a crash for another reason is no catch.
+foreach fault, case : {
+  'overrun': ['[product]', 'a kernel wrote past the end of an allocation'],
+  'barrier': ['[barrier]', 'sum .* element .* got .* expected'],
+  'transpose': ['[product]', 'matmul .* element .* got .* expected'],
+}
   test(
     'cuda catches a planted ' + fault,
-    test_cuda,
-    args: [tag, '--abort'],
+    find_program('bash'),
+    args: ['-c', '"$0" "$1" --abort 2>&1 | tr -s "\n " " " | grep -E "$2"', test_cuda, case],
     env: {'GUARDBIT_PLANT': fault},
-    should_fail: true,
   )
 endforeach
 
