@@ -36,17 +36,13 @@ std::string line(const Row& row, double all_seconds, double peak) {
 }  // namespace
 
 int run_profiled(const Command& command, Options& options) {
-  if (options.settings.device != "cpu") {
-    refuse("--profile times the CPU, and --device is {}. For a GPU, set GUARDBIT_CUDA_PROFILE=1.",
-           options.settings.device);
-  }
   const detail::Profile profile;
   const int status = command.run(options);
   const std::vector<Row> rows = profile.rows();
   if (rows.empty()) return status;  // No op ran here, as in the launcher of several ranks.
 
-  Row all{"all"};
-  for (const Row& row : rows) all.seconds += row.seconds, all.flops += row.flops;
+  Row all{"all", profile.seconds()};
+  for (const Row& row : rows) all.flops += row.flops;
   const double peak = median_peak();
   say(fmt::format("\n{}, with an FMA peak of {:.0f} GFLOP/s. The first op began after {:.2f} s.",
                   cpu().description(), peak / 1e9, profile.seconds_before_first()));

@@ -13,10 +13,15 @@ thread_local Profile* active = nullptr;
 Profile::Profile() : outer_(std::exchange(active, this)) {}
 Profile::~Profile() { active = outer_; }
 
+void Profile::follow(Device& device) {
+  if (active != nullptr) active->device_ = &device;
+}
+
 void Profile::turn_to(Row* row) {
-  const auto now = std::chrono::steady_clock::now();
-  (before_first_ == 0 ? before_first_ : current_->seconds) +=
-      std::chrono::duration<double>(now - std::exchange(since_, now)).count();
+  if (device_ != nullptr && std::uncaught_exceptions() == 0) device_->synchronize();
+  const Clock::time_point now = Clock::now();
+  if (first_ == Clock::time_point()) first_ = since_ = now;
+  current_->seconds += Seconds(now - std::exchange(since_, now)).count();
   current_ = row;
 }
 
@@ -38,7 +43,7 @@ Section::Section(std::string_view name, std::string_view detail) {
   active->turn_to(&active->rows_.try_emplace(path, Profile::Row{path}).first->second);
 }
 
-Section::~Section() {
+Section::~Section() noexcept(false) {
   if (outer_ != nullptr) active->turn_to(outer_);
 }
 

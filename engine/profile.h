@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/device.h"
+
 namespace guardbit::detail {
 
 /// While it lives, this thread's time is charged to the innermost open Section. The time between
@@ -28,9 +30,17 @@ class Profile {
 
   /// The longest first.
   std::vector<Row> rows() const;
-  double seconds_before_first() const { return before_first_; }
+  /// From the profile's start to the first section, and from there to the end of the last.
+  double seconds_before_first() const { return Seconds(first_ - start_).count(); }
+  double seconds() const { return Seconds(since_ - first_).count(); }
+
+  /// From now on this thread's profile, if it has one, waits for the device's work at both ends of
+  /// each section. Otherwise it would time only the queueing of that work.
+  static void follow(Device& device);
 
  private:
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
   friend class Section;
   friend void count_flops(double flops);
   friend void count_tasks(int64_t tasks);
@@ -40,8 +50,8 @@ class Profile {
 
   std::map<std::string, Row> rows_;
   Row* current_ = &rows_[""];
-  std::chrono::steady_clock::time_point since_ = std::chrono::steady_clock::now();
-  double before_first_ = 0;
+  Clock::time_point start_ = Clock::now(), first_, since_;
+  Device* device_ = nullptr;
   Profile* outer_;
 };
 
@@ -49,7 +59,7 @@ class Profile {
 class Section {
  public:
   explicit Section(std::string_view name, std::string_view detail = {});
-  ~Section();
+  ~Section() noexcept(false);
   Section(const Section&) = delete;
   Section& operator=(const Section&) = delete;
 

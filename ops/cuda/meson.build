@@ -10,7 +10,6 @@ cuda_host_sources = files(
   'backend.cpp',
   'blas.cpp',
   'gemm.cpp',
-  'profile.cpp',
   'stream.cpp',
 )
 

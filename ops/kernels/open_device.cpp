@@ -4,6 +4,7 @@
 
 #include "engine/device.h"
 #include "engine/error.h"
+#include "engine/profile.h"
 #include "ops/kernels/plugins.h"
 
 namespace guardbit {
@@ -28,7 +29,9 @@ Device& open_device(std::string_view name) {
     refuse("--device {} needs the NVIDIA driver, and {}. Install it, or use --device cpu.", name,
            dlerror());
   }
-  return *reinterpret_cast<Device* (*)(int)>(detail::load_plugin("cuda"))(gpu);
+  Device& device = *reinterpret_cast<Device* (*)(int)>(detail::load_plugin("cuda"))(gpu);
+  detail::Profile::follow(device);
+  return device;
 }
 
 }  // namespace guardbit

@@ -13,8 +13,6 @@ class Profile(ProgramTest):
         shares = {n: float(s) for n, s in re.findall(r"(?m)^(.+?) +[\d.]+ +([\d.]+)%", err)}
         self.assertEqual(shares.pop("all"), 100)
         self.assertLessEqual({"attention backward", "optimizer", "between ops"}, set(shares))
+        # "all" has a clock of its own, so time that no row gets would show here.
         # Each share is rounded to a tenth, and rows under a twentieth are left out.
         self.assertAlmostEqual(sum(shares.values()), 100, delta=0.05 * 60)
-
-    def test_a_gpu_is_pointed_to_its_own_profile(self):
-        self.refused(f"train {TEXT} --profile --device cuda", "GUARDBIT_CUDA_PROFILE")

@@ -76,7 +76,14 @@ class Commands(unittest.TestCase):
     def test_an_adapter_with_dropout_and_recomputation_agrees_with_the_cpu(self):
         self.compare(QWEN, "--lora-rank 1 --lora-dropout 0.2 --recompute")
 
-    def test_a_module_from_other_sources_is_refused(self):
+    def test_a_profile_has_the_ops_that_ran_on_the_gpu(self):
+        (self.root / "config.json").write_text(json.dumps(SIZES | GPT2))
+        command = "eval --model config.json --data text.txt --seq-len 9 --device cuda"
+        done = self.call(f"{command} --profile")
+        self.assertEqual(json.loads(done.stdout), self.guardbit(command))
+        self.assertRegex(done.stderr, r"(?m)^linear forward +\d")
+
+    def test_a_plugin_from_other_sources_is_refused(self):
         stamp = re.search(r'"([0-9 ]+)"', STAMP.read_text())[1].encode()
         module = self.root / "lib/guardbit/libguardbit-cuda.so"
         # One with another checksum, and one from before there were any.
