@@ -4,7 +4,6 @@
 #include "cli/options.h"
 #include "engine/error.h"
 #include "engine/parallel.h"
-#include "models/sharding.h"
 
 namespace guardbit::cli {
 namespace {

@@ -11,6 +11,12 @@ namespace guardbit {
 
 namespace fs = std::filesystem;
 
+/// Like `fs::exists`, but false for a name that cannot be looked up, such as one that is too long.
+inline bool is_there(const fs::path& path) {
+  std::error_code unreadable;
+  return fs::exists(path, unreadable);
+}
+
 /// A file open for reading. Every failure is an InputError that names it.
 class InputFile {
  public:

@@ -22,19 +22,14 @@ constexpr std::string_view config_name = "adapter_config.json";
 constexpr std::string_view weights_name = "adapter_model.safetensors";
 const std::string prefix = "base_model.model.";
 
-bool exists_here(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 void require_files(const fs::path& folder) {
-  if (!exists_here(folder / config_name)) {
+  if (!is_there(folder / config_name)) {
     refuse("{} is not an adapter: there is no {} in it. {}", folder.string(), config_name,
-           exists_here(folder / "adapter" / config_name)
+           is_there(folder / "adapter" / config_name)
                ? fmt::format("The run's adapter is {}.", (folder / "adapter").string())
                : "Name a folder that LoRA training or PEFT's save_pretrained wrote.");
   }
-  if (!exists_here(folder / weights_name) && exists_here(folder / "adapter_model.bin")) {
+  if (!is_there(folder / weights_name) && is_there(folder / "adapter_model.bin")) {
     refuse(
         "{} has its tensors as adapter_model.bin, and only safetensors are read. Load it in "
         "PEFT and call save_pretrained.",
@@ -122,8 +117,7 @@ std::vector<std::string> read_targets(const JsonObject& file, Transformer& model
                                       const std::vector<std::string>& saved) {
   const Json* given = file.find("target_modules");
   const bool all_linear = given != nullptr && *given == "all-linear";
-  const Selector usual =
-      model.config().family == Family::gpt2 ? any_of({"c_attn"}) : any_of({"q_proj", "v_proj"});
+  const Selector usual = any_of(model.config().family->lora_targets);
   const Selector named = given == nullptr ? usual : read_selector(file, "target_modules");
   const Selector excluded = read_selector(file, "exclude_modules");
   const Selector in_layers = read_layers(file);
@@ -252,7 +246,7 @@ std::string base_of_adapter(const fs::path& folder) {
   const JsonObject file(json, (folder / config_name).string());
   std::string base = file.text("base_model_name_or_path", "");
   // A revision means nothing to a folder, in PEFT too.
-  if (!file.is_set("revision") || !is_hub_id(base) || exists_here(base)) return base;
+  if (!file.is_set("revision") || !is_hub_id(base) || is_there(base)) return base;
   base += "@" + file.text("revision");
   if (!is_hub_id(base)) file.reject("revision", "It must be a branch, a tag or a commit.");
   return base;
@@ -261,8 +255,7 @@ std::string base_of_adapter(const fs::path& folder) {
 void fit_vocabulary(ModelSpec& spec, const fs::path& folder) {
   require_files(folder);
   const Safetensors file = detail::open_unwrapped(folder / weights_name);
-  const bool gpt2 = spec.config.family == Family::gpt2;
-  for (const std::string& name : table_names(gpt2 ? "transformer.wte" : "model.embed_tokens")) {
+  for (const std::string& name : table_names(spec.config.family->embedding_path())) {
     const StoredTensor* table = file.find(name);
     if (table == nullptr || table->shape.size() != 2 || table->shape[0] == 0) continue;
     if (table->shape[0] == spec.config.vocabulary || table->shape[1] != spec.config.width) continue;
@@ -331,7 +324,7 @@ void save_adapter(Transformer& model, const LoraOptions& options, const ModelSpe
               {"modules_to_save",
                options.modules_to_save.empty() ? Json() : Json(options.modules_to_save)},
               {"bias", "none"},
-              {"fan_in_fan_out", model.config().family == Family::gpt2}});
+              {"fan_in_fan_out", model.config().family->stores_transposed}});
 }
 
 }  // namespace guardbit

@@ -6,16 +6,21 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/formats/format.h"
+#include "ops/layers.h"
 
 namespace guardbit {
 
-/// SmolLM2 is a Llama.
-enum class Family { llama, qwen2, qwen3, gpt2 };
+class Block;
+struct Family;
 
 /// What a Hugging Face `config.json` says about a transformer.
 struct ModelConfig {
-  Family family = Family::llama;
+  const Family* family = nullptr;
+  /// Adds a block of this name to the stack. It knows the options that only this family has.
+  std::function<std::unique_ptr<Block>(Module&, const std::string&, const ModelConfig&,
+                                       const Init&)>
+      make_block;
+
   int64_t vocabulary = 0, width = 0, mlp_width = 0, layers = 0;
   int64_t heads = 0, kv_heads = 0, head_size = 0;
   /// The longest row that the model was made for.
@@ -24,8 +29,7 @@ struct ModelConfig {
   /// The deviation of fresh weights.
   double init_deviation = 0;
   bool tied = false;
-  bool qkv_bias = false, output_bias = false, mlp_bias = false;
-  /// In radians a position, scaling included. Empty for GPT-2.
+  /// In radians a position, scaling included. Empty for a model with a table of positions.
   std::vector<double> rope_frequencies;
 
   std::optional<int32_t> bos, padding;
@@ -36,9 +40,9 @@ struct ModelConfig {
   /// The whole file, so that an export keeps what is not read here.
   std::string json;
 
-  /// GPT-2 has a table of positions, and cannot go past its end. RoPE can.
+  /// A model with a table of positions cannot go past its end. One with RoPE can.
   std::optional<int64_t> position_limit() const {
-    return family == Family::gpt2 ? std::optional(positions) : std::nullopt;
+    return rope_frequencies.empty() ? std::optional(positions) : std::nullopt;
   }
 };
 

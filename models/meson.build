@@ -1,6 +1,8 @@
 sources += files(
   'adapter.cpp',
   'config.cpp',
+  'families/gpt2.cpp',
+  'families/llama.cpp',
   'generate.cpp',
   'generation_config.cpp',
   'hub/download.cpp',
@@ -8,7 +10,6 @@ sources += files(
   'lora.cpp',
   'merge.cpp',
   'model.cpp',
-  'sharding.cpp',
   'stored_tensors.cpp',
   'tokenizer/bpe.cpp',
   'tokenizer/files.cpp',

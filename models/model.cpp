@@ -84,8 +84,7 @@ Safetensors open_weights(const fs::path& folder) {
 // without its head has no "model." or "transformer." in its names, and of two tied tensors either
 // may be the one that was kept.
 std::string stored_name(const ModelSpec& spec, const std::string& name) {
-  const std::string embedding =
-      spec.config.family == Family::gpt2 ? "transformer.wte.weight" : "model.embed_tokens.weight";
+  const std::string embedding = spec.config.family->embedding_path() + ".weight";
   const bool shared = spec.config.tied && (name == embedding || name == head_name);
   const std::string& own = shared ? embedding : name;
   const std::string headless = own == head_name ? own : own.substr(own.find('.') + 1);
@@ -115,7 +114,7 @@ bool has_own_head(const ModelSpec& spec) {
 
 // Older checkpoints hold masks and RoPE tables, and some hold heads for other tasks.
 bool may_go_unused(std::string_view name) {
-  for (const char* end : {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"}) {
+  for (const char* end : {".attn.bias", ".attention.bias", ".masked_bias", "rotary_emb.inv_freq"}) {
     if (name.ends_with(end)) return true;
   }
   return name == head_name || name.starts_with("v_head.") || name.starts_with("score.");
@@ -197,6 +196,9 @@ ModelSpec find_model(const std::string& name, Fetch what) {
     if (what == Fetch::all) throw;
     return spec;
   }
+  spec.weights->rename([&](const std::string& stored) {
+    return stored == spec.config.family->stored_head ? head_name : stored;
+  });
   spec.files.insert(spec.files.end(), spec.weights->files().begin(), spec.weights->files().end());
   if (spec.config.tied && has_own_head(spec)) spec.config.tied = false;
   return spec;
@@ -280,7 +282,9 @@ void save_model(Transformer& model, const ModelSpec& spec, const Tokenizer& toke
   std::vector<TensorEntry> entries;
   for (const Parameter* parameter : model.parameters()) {
     if (is_factor(*parameter)) continue;
-    entries.push_back(detail::stored_entry(model, *parameter, parameter->name, noting));
+    const std::string name(parameter->name == head_name ? spec.config.family->stored_head
+                                                        : parameter->name);
+    entries.push_back(detail::stored_entry(model, *parameter, name, noting));
   }
 
   detail::make_folder(folder);

@@ -4,9 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "models/config.h"
-#include "ops/layers.h"
-#include "ops/transformer.h"
+#include "models/families/family.h"
 
 namespace guardbit {
 
@@ -34,15 +32,14 @@ class Transformer : public Module {
  public:
   /// Describes a model with fresh weights, drawn as transformers draws them.
   Transformer(ModelConfig config, Seed seed);
-  ~Transformer() override;
 
   const ModelConfig& config() const { return config_; }
-  std::vector<Module*> blocks();
-  Embedding& embedding();
+  std::vector<Module*> blocks() { return stack_->children(); }
+  Embedding& embedding() { return *tokens_; }
   /// When tied, its weight is the embedding's.
-  Linear& head();
+  Linear& head() { return *head_; }
   /// Where `fill` put the weights.
-  Device& device() const;
+  Device& device() const { return tokens_->weight->value.device(); }
 
   /// `targets[i]` follows `ids[i]`, and is negative where it does not count. At least one counts,
   /// and `per_token` has those that do, in order.
@@ -58,11 +55,20 @@ class Transformer : public Module {
   bool is_stored_transposed(const Parameter& parameter) const;
 
  private:
-  struct Parts;
   Tensor stream(std::span<const int32_t> ids, const Rows& rows, KvCache* cache) const;
 
   ModelConfig config_;
-  std::unique_ptr<Parts> parts_;
+  Module body_;
+  std::optional<Embedding> tokens_, positions_;
+  std::optional<Rotary> rotary_;
+  std::optional<Module> stack_;
+  std::vector<std::unique_ptr<Block>> blocks_;
+  std::optional<Norm> final_norm_;
+  std::optional<Linear> head_;
 };
+
+/// An FSDP stage for each block, and the family's rules for tensor parallelism. Call it after
+/// `add_lora`, which may untie the head.
+ShardingPlan sharding_plan(Transformer& model);
 
 }  // namespace guardbit

@@ -8,7 +8,6 @@
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "engine/text.h"
-#include "models/sharding.h"
 #include "train/warnings.h"
 
 namespace guardbit {
@@ -118,19 +117,14 @@ void add_tp(Plan& plan, const Layout& layout, double ranks, double tokens, bool 
   }
 }
 
-// For one token: what the tape keeps of a block. The norms' and the activation's results are not
-// among it, since backward computes them again.
-double block_bytes(const ModelConfig& c, const Module& block, const Recipe& recipe, int64_t tp) {
-  const int64_t q = c.heads * c.head_size;
-  const int64_t kv = c.kv_heads * c.head_size;
-  const int64_t attention = 2 * q + 2 * kv + (c.family == Family::qwen3 ? q + kv : 0);
-  const int64_t mlp = (c.family == Family::gpt2 ? 1 : 2) * c.mlp_width;
-  // An override often names only the attention or the MLP, which each follow a norm.
-  const auto width_in = [&](size_t child) {
-    return element_bytes(recipe.at(block.children()[child]->path()).compute);
-  };
-  return double(2 * c.width * element_bytes(recipe.at(block.path()).residual) +
-                ceil_div(attention * width_in(1) + mlp * width_in(3), tp));
+// What the tape keeps of one token.
+double block_bytes(const Block& block, const Recipe& recipe, int64_t tp) {
+  int64_t inside = 0;
+  for (const auto& [module, width] : block.saved.inside) {
+    inside += width * element_bytes(recipe.at(module->path()).compute);
+  }
+  return double(block.saved.on_stream * element_bytes(recipe.at(block.path()).residual) +
+                ceil_div(inside, tp));
 }
 
 Passing add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe,
@@ -139,7 +133,7 @@ Passing add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& rec
   double largest_block = 0;
   for (const Module* block : a.model->blocks()) {
     const Formats f = recipe.at(block->path());
-    const double kept = tokens * block_bytes(c, *block, recipe, s.tp);
+    const double kept = tokens * block_bytes(dynamic_cast<const Block&>(*block), recipe, s.tp);
     const double input = tokens * double(c.width * element_bytes(f.residual));
     if (training) memory.activations += s.recompute ? input : kept;
     // The activation's result and three gradients, or with nothing kept, the block itself.

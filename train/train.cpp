@@ -4,7 +4,6 @@
 
 #include "engine/error.h"
 #include "io/hash.h"
-#include "models/sharding.h"
 #include "train/language/evaluate.h"
 #include "train/language/export.h"
 #include "train/prepare.h"

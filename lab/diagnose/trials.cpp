@@ -6,7 +6,6 @@
 #include "lab/telemetry/first_bad.h"
 #include "lab/telemetry/recorder.h"
 #include "lab/telemetry/rerun.h"
-#include "models/sharding.h"
 
 namespace guardbit::detail {
 namespace {

@@ -12,7 +12,6 @@
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "engine/text.h"
-#include "models/sharding.h"
 
 namespace guardbit::lesson {
 namespace {

@@ -3,7 +3,6 @@
 #include <catch2/catch.hpp>
 
 #include "models/lora.h"
-#include "models/sharding.h"
 #include "ops/cuda/backend.h"
 #include "tests/cuda/simulator.h"
 #include "train/step.h"

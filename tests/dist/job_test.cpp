@@ -45,7 +45,7 @@ class Job {
     std::string text;
     for (int i = 0; i < 97; ++i) text += char('a' + Seed{1}.bits(i) % 26);
     scratch_.write("text.txt", text);
-    scratch_.write("config.json", small_config(Family::gpt2));
+    scratch_.write("config.json", small_config(ModelType::gpt2));
   }
 
   fs::path operator/(std::string_view name) const { return scratch_ / name; }

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "models/lora.h"
-#include "models/sharding.h"
 #include "ops/ops.h"
 #include "tests/dist/ranks.h"
 #include "tests/support/models.h"
@@ -50,7 +49,7 @@ struct Pair : Module {
 };
 
 struct Setup {
-  Family family;
+  ModelType family;
   std::string recipe;
   std::optional<LoraOptions> lora;
   bool recompute = false;
@@ -196,7 +195,7 @@ TEST_CASE("an int8 row keeps its scale when its columns are split") {
 }
 
 TEST_CASE("fresh weights do not depend on the mesh") {
-  const Setup setup{Family::gpt2, "fp32", plain_lora};
+  const Setup setup{ModelType::gpt2, "fp32", plain_lora};
   const Values one = Trainer(setup, {}).weights();
   for (const auto& [fsdp, tp] : {std::pair{1, 2}, {1, 4}, {2, 2}, {3, 1}}) {
     CHECK(largest_difference(Trainer(setup, mesh(fsdp, tp)).weights(), one) == 0);
@@ -204,12 +203,12 @@ TEST_CASE("fresh weights do not depend on the mesh") {
 }
 
 TEST_CASE("a mesh that the model cannot take is refused with the sizes that it can") {
-  CHECK_THROWS_WITH(Trainer({Family::llama, "fp32"}, mesh(1, 4)),
+  CHECK_THROWS_WITH(Trainer({ModelType::llama, "fp32"}, mesh(1, 4)),
                     Contains("2 key-value heads") && Contains("work are 1, 2."));
 }
 
 TEST_CASE("every token has the same weight, however the rows fall on micro-batches and ranks") {
-  const Setup setup{Family::llama, "fp64"};
+  const Setup setup{ModelType::llama, "fp64"};
   const std::vector<MicroBatch> apart = Trainer::batches(3, Seed{6});
   MicroBatch together;
   for (const MicroBatch& one : apart) together.add({one.inputs, one.targets});
@@ -221,7 +220,7 @@ TEST_CASE("every token has the same weight, however the rows fall on micro-batch
 }
 
 TEST_CASE("an overflow on one rank makes all four skip the step and halve the scale") {
-  Trainer trainer({Family::llama, "fp16-mixed,frozen=int8", saving_lora}, mesh(2, 2));
+  Trainer trainer({ModelType::llama, "fp16-mixed,frozen=int8", saving_lora}, mesh(2, 2));
   trainer.optimizer.scaler.scale = 1024;
   const Values before = trainer.weights();
   const std::vector<MicroBatch> batches = Trainer::batches(2, Seed{7});
@@ -242,10 +241,10 @@ TEST_CASE("an overflow on one rank makes all four skip the step and halve the sc
 TEST_CASE("--fsdp changes no bit, whether or not it divides the tensors and micro-batches",
           "[cpu]") {
   const Setup setup = GENERATE(
-      Setup{Family::llama, "bf16-mixed"}, Setup{Family::gpt2, "bf16-true"},
-      Setup{Family::qwen3, "fp16-mixed,frozen=int8,scale=64", saving_lora, true},
-      Setup{Family::gpt2, "int8,*.wte:frozen=int8", plain_lora},
-      Setup{Family::qwen2, "fp32,*.1.mlp:compute=bf16,*.0:grads=fp16,*.k_proj:reduce=bf16"});
+      Setup{ModelType::llama, "bf16-mixed"}, Setup{ModelType::gpt2, "bf16-true"},
+      Setup{ModelType::qwen3, "fp16-mixed,frozen=int8,scale=64", saving_lora, true},
+      Setup{ModelType::gpt2, "int8,*.wte:frozen=int8", plain_lora},
+      Setup{ModelType::qwen2, "fp32,*.1.mlp:compute=bf16,*.0:grads=fp16,*.k_proj:reduce=bf16"});
   CAPTURE(setup.recipe);
   const Values one = Trainer(setup, {}).run(2, 5);
   for (const int fsdp : {2, 3, 4}) {
@@ -256,9 +255,10 @@ TEST_CASE("--fsdp changes no bit, whether or not it divides the tensors and micr
 }
 
 TEST_CASE("--tp agrees with one rank to fp64's precision", "[cpu]") {
-  const Setup setup = GENERATE(Setup{Family::qwen3, "fp64"}, Setup{Family::gpt2, "fp64", {}, true},
-                               Setup{Family::qwen2, "fp64,frozen=int8", saving_lora, true},
-                               Setup{Family::gpt2, "fp64,frozen=int8", saving_lora});
+  const Setup setup =
+      GENERATE(Setup{ModelType::qwen3, "fp64"}, Setup{ModelType::gpt2, "fp64", {}, true},
+               Setup{ModelType::qwen2, "fp64,frozen=int8", saving_lora, true},
+               Setup{ModelType::gpt2, "fp64,frozen=int8", saving_lora});
   CAPTURE(int(setup.family), setup.recipe);
   // Adam divides a gradient that is all rounding, such as a key bias's, by eps: 1e-16 / 1e-8 * lr.
   const Values one = Trainer(setup, {}).run(2, 2), two = Trainer(setup, mesh(1, 2)).run(2, 2);
@@ -267,9 +267,9 @@ TEST_CASE("--tp agrees with one rank to fp64's precision", "[cpu]") {
 }
 
 TEST_CASE("a rank holds its share between steps, and no gathered weight") {
-  Trainer trainer({Family::llama, "bf16-mixed"}, mesh(2, 2));
+  Trainer trainer({ModelType::llama, "bf16-mixed"}, mesh(2, 2));
   CHECK(largest_difference(trainer.run(1, 3),
-                           Trainer({Family::llama, "bf16-mixed"}, mesh(1, 2)).run(1, 3)) == 0);
+                           Trainer({ModelType::llama, "bf16-mixed"}, mesh(1, 2)).run(1, 3)) == 0);
   for (const Parameter* parameter : trainer.model->parameters()) {
     CHECK_THROWS_WITH(parameter->value.data(), Contains("outside the module that gathers it"));
     const Values held = trainer.shards.mesh().data.gather({double(parameter->master.count())});

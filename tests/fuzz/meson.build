@@ -24,6 +24,8 @@ foreach source : [
   'models/adapter.cpp',
   'models/tokenizer/bpe.cpp',
   'models/config.cpp',
+  'models/families/gpt2.cpp',
+  'models/families/llama.cpp',
   'models/generation_config.cpp',
   'io/json.cpp',
   'io/safetensors.cpp',

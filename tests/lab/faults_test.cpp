@@ -122,7 +122,7 @@ bool moves_its_weights(const Patient&, const TrainRequest& run, double, Truth& t
 }
 
 void check_faults(std::string_view kind, Plant plant, Judge is_well) {
-  const Family family = GENERATE(Family::llama, Family::gpt2);
+  const ModelType family = GENERATE(ModelType::llama, ModelType::gpt2);
   int right = 0;
   std::string misses;
   for (int i = 0; i < faults; ++i) {
@@ -273,7 +273,7 @@ TEST_CASE("an error that is spread evenly is blamed on no module, with or withou
   int blamed = 0;
   std::string mistakes;
   for (int i = 0; i < faults; ++i) {
-    const Patient patient(i % 2 == 0 ? Family::llama : Family::gpt2, Seed{3}.with(i));
+    const Patient patient(i % 2 == 0 ? ModelType::llama : ModelType::gpt2, Seed{3}.with(i));
     const TrainRequest run = on_rows(patient.run(recipes[i % recipes.size()]), patient, rows);
     const double error = diagnose({.run = run, .batches = 1}).gradient_error;
     const Diagnosis found = diagnose({.run = run, .tolerance = 0.98 * error});
@@ -313,7 +313,7 @@ TEST_CASE("erased updates are named by their role, and cured") {
 }
 
 TEST_CASE("healthy runs raise no alarm") {
-  const Family family = GENERATE(Family::llama, Family::gpt2);
+  const ModelType family = GENERATE(ModelType::llama, ModelType::gpt2);
   std::vector<std::string> recipes = Recipe::presets();
   std::erase(recipes, "fp16-true");  // Its moments do underflow.
   recipes.insert(recipes.end(), {"fp16-mixed,scores=fp16", "bf16-mixed,matmul=int8",

@@ -106,7 +106,7 @@ TEST_CASE("sketches give the distance between tensors, even with a channel of ou
 }
 
 TEST_CASE("telemetry tells zeros that were flushed from zeros that are true") {
-  const Patient patient(Family::llama, Seed{6});
+  const Patient patient(ModelType::llama, Seed{6});
   const std::string layer = patient.mlp(1) + ".down_proj";
   TrainRequest run = patient.run("fp16-mixed,scale=0.00001");
   const TensorStats lost = row(first_step(run), layer, "linear", "gradient");
@@ -115,7 +115,7 @@ TEST_CASE("telemetry tells zeros that were flushed from zeros that are true") {
   CHECK(lost.range.largest_finite == 65504);
 
   // Nothing flows back through a layer whose weights are zero.
-  Patient cut(Family::llama, Seed{6});
+  Patient cut(ModelType::llama, Seed{6});
   cut.scale(layer + ".weight", [](int64_t, int64_t column) { return column % 2; });
   const TensorStats kept =
       row(first_step(cut.run("fp16-mixed,scale=1024")), layer, "linear", "gradient");
@@ -124,7 +124,7 @@ TEST_CASE("telemetry tells zeros that were flushed from zeros that are true") {
 }
 
 TEST_CASE("telemetry counts the updates that rounding erased") {
-  const Patient patient(Family::llama, Seed{7});
+  const Patient patient(ModelType::llama, Seed{7});
   const std::string layer = patient.mlp(0) + ".up_proj";
   const auto erased = [&](const std::string& recipe) {
     TrainRequest run = patient.run(recipe);
@@ -140,7 +140,7 @@ TEST_CASE("telemetry counts the updates that rounding erased") {
 }
 
 TEST_CASE("telemetry shows what 8-bit operands flush") {
-  Patient patient(Family::gpt2, Seed{8});
+  Patient patient(ModelType::gpt2, Seed{8});
   patient.scale(patient.block(1) + ".ln_2.weight",
                 [](int64_t, int64_t column) { return column == 3 ? 1e6 : 1; });
   const auto rows = first_step(patient.run("bf16-mixed,matmul=int8/tensor"));
@@ -149,7 +149,7 @@ TEST_CASE("telemetry shows what 8-bit operands flush") {
 }
 
 TEST_CASE("the first bad value has its place, its role and its true size") {
-  Patient patient(Family::gpt2, Seed{9});
+  Patient patient(ModelType::gpt2, Seed{9});
   const std::string layer = patient.mlp(1) + ".c_fc";
 
   SECTION("an op's result") {
@@ -201,7 +201,7 @@ TEST_CASE("the first bad value has its place, its role and its true size") {
 }
 
 TEST_CASE("a run that diverged is diagnosed at the step that failed") {
-  const Patient patient(Family::llama, Seed{10});
+  const Patient patient(ModelType::llama, Seed{10});
   TrainRequest run = patient.run("fp16-mixed,scale=256");
   run.settings.lr = 30;
   const NonFinite bad = first_bad_value(run);
@@ -214,7 +214,7 @@ TEST_CASE("a run that diverged is diagnosed at the step that failed") {
 }
 
 TEST_CASE("the gradient's error is that of training, at the scale that training reaches") {
-  Patient patient(Family::llama, Seed{11});
+  Patient patient(ModelType::llama, Seed{11});
   patient.scale("model.norm.weight", 30);
   TrainRequest run = patient.run("fp16-mixed");
   run.settings.micro_batch = 1;
@@ -230,7 +230,7 @@ TEST_CASE("the gradient's error is that of training, at the scale that training 
 }
 
 TEST_CASE("error is charged to the op that adds it, and the fix goes no wider than that op") {
-  const Patient patient(Family::llama, Seed{12});
+  const Patient patient(ModelType::llama, Seed{12});
   const std::string layer = patient.mlp(1) + ".up_proj", later = patient.mlp(2) + ".up_proj";
   const std::string recipe = fmt::format("fp32,{}:matmul=e5m2", layer);
   const Diagnosis found = diagnose({patient.run(recipe)});
@@ -244,7 +244,7 @@ TEST_CASE("error is charged to the op that adds it, and the fix goes no wider th
 }
 
 TEST_CASE("two faults get two overrides, and an error that is everywhere gets its role") {
-  const Patient patient(Family::gpt2, Seed{13});
+  const Patient patient(ModelType::gpt2, Seed{13});
   const Diagnosis two = diagnose({patient.run(
       fmt::format("fp32,{}:compute=bf16,{}:scores=e5m2", patient.mlp(0), patient.attention(2)))});
   REQUIRE(two.sites.size() == 2);
@@ -256,14 +256,14 @@ TEST_CASE("two faults get two overrides, and an error that is everywhere gets it
 }
 
 TEST_CASE("the reduction's share of the error is told apart") {
-  const Patient patient(Family::llama, Seed{14});
+  const Patient patient(ModelType::llama, Seed{14});
   const Diagnosis found = diagnose({patient.run("fp32,reduce=bf16")});
   CHECK_THAT(found.reduction_error, WithinRel(found.gradient_error, 2 * sketch_error));
   CHECK(found.fix == "fp32,reduce=bf16,reduce=fp32");
 }
 
 TEST_CASE("stochastic rounding is noise, and rounding toward zero beside it is bias") {
-  const Patient patient(Family::llama, Seed{15});
+  const Patient patient(ModelType::llama, Seed{15});
   const Diagnosis fair = diagnose({patient.run("fp32,matmul.wgrad.grad=e5m2/tensor/stochastic")});
   CHECK_THAT(fair.noise.value(), WithinRel(fair.gradient_error, 2 * sketch_error));
   // Sixteen draws leave a quarter of the noise in their mean, and that is then taken out.
@@ -275,7 +275,7 @@ TEST_CASE("stochastic rounding is noise, and rounding toward zero beside it is b
 }
 
 TEST_CASE("updates that are made up later are no fault") {
-  const Patient patient(Family::llama, Seed{16});
+  const Patient patient(ModelType::llama, Seed{16});
   for (const char* rule : {"stochastic", "kahan"}) {
     TrainRequest run = patient.run(fmt::format("bf16-true,update={}", rule));
     run.settings.lr = 1e-5;
@@ -284,7 +284,7 @@ TEST_CASE("updates that are made up later are no fault") {
 }
 
 TEST_CASE("scores that only eager PyTorch would overflow on are reported") {
-  Patient patient(Family::gpt2, Seed{17});
+  Patient patient(ModelType::gpt2, Seed{17});
   patient.scale(patient.attention(2) + ".c_attn.weight",
                 [](int64_t row, int64_t) { return row < 2 * Patient::width ? 400 : 1; });
   const Diagnosis found = diagnose({patient.run("fp16-mixed")});
@@ -300,7 +300,7 @@ TEST_CASE("scores that only eager PyTorch would overflow on are reported") {
 }
 
 TEST_CASE("a NaN in the model's file is blamed on no format") {
-  Patient patient(Family::llama, Seed{18});
+  Patient patient(ModelType::llama, Seed{18});
   const TrainRequest run = patient.run("bf16-mixed");
   // `save_model` refuses a NaN, so it goes straight into the file.
   const fs::path file = patient.scratch / "model/model.safetensors";

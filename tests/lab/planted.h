@@ -16,8 +16,8 @@ class Patient {
  public:
   static constexpr int layers = 3, width = 32, mlp_width = 48;
 
-  Patient(Family family, Seed seed)
-      : gpt2(family == Family::gpt2),
+  Patient(ModelType family, Seed seed)
+      : gpt2(family == ModelType::gpt2),
         spec_(small_spec(family, gpt2 ? R"("n_layer": 3)" : R"("num_hidden_layers": 3)")),
         model_(describe(spec_, seed)),
         seed_(seed) {}

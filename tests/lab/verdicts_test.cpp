@@ -66,7 +66,7 @@ TEST_CASE("Holm's method steps down, and a margin can show equivalence") {
 }
 
 TEST_CASE("a fix for an overflow also covers what comes within a factor of two of the limit") {
-  Patient patient(Family::gpt2, Seed{21});
+  Patient patient(ModelType::gpt2, Seed{21});
   // A unit of the MLP grows by this factor, and what it adds to the stream stays as it was.
   const auto enlarge = [&](int layer, double factor) {
     patient.scale(patient.mlp(layer) + ".c_fc.weight",
@@ -94,7 +94,7 @@ TEST_CASE("a fix for an overflow also covers what comes within a factor of two o
 }
 
 TEST_CASE("a fault that spares the first batch is found on the batch that has it") {
-  Patient patient(Family::llama, Seed{22});
+  Patient patient(ModelType::llama, Seed{22});
   patient.scale("model.embed_tokens.weight",
                 [](int64_t row, int64_t) { return row == '#' ? 1e7 : 1; });
   TrainRequest run = patient.run("fp16-mixed");
@@ -107,7 +107,7 @@ TEST_CASE("a fault that spares the first batch is found on the batch that has it
 }
 
 TEST_CASE("a rate is advised only if training under it has been tried") {
-  const Patient patient(Family::llama, Seed{23});
+  const Patient patient(ModelType::llama, Seed{23});
   TrainRequest run = patient.run("fp16-mixed,scale=256");
   run.settings.lr = 30;
   CHECK_THROWS_AS(train_observed(run), Diverged);
@@ -121,7 +121,7 @@ TEST_CASE("a rate is advised only if training under it has been tried") {
 }
 
 TEST_CASE("a search that is stopped gives what it has found") {
-  const Patient patient(Family::llama, Seed{24});
+  const Patient patient(ModelType::llama, Seed{24});
   const TrainRequest run = patient.run(fmt::format("fp32,{}:matmul=e5m2", patient.mlp(1)));
   const int64_t all = diagnose({run}).passes;
   bool had_a_fix = false;

@@ -24,7 +24,7 @@ Names trainable_names(Module& model) {
 
 // A base model in "base", and an adapter with nonzero factors for it in "adapter".
 struct Adapted : Scratch {
-  Adapted(Family family, const LoraOptions& options, std::string_view extra = {})
+  Adapted(ModelType family, const LoraOptions& options, std::string_view extra = {})
       : spec(find_model(write_small_model(*this / "base", family, fp32, extra))),
         model(describe(spec)) {
     add_lora(*model, options, Seed{3});
@@ -48,9 +48,9 @@ struct Adapted : Scratch {
 // Merges into the attention output of a model of width 2. Matrices are [out, in], and the result
 // is as the file holds it.
 struct Merged : Scratch {
-  Merged(Family family, const Values& w, const Values& a, const Values& b, std::string_view recipe,
-         const Format& format) {
-    const bool gpt2 = family == Family::gpt2;
+  Merged(ModelType family, const Values& w, const Values& a, const Values& b,
+         std::string_view recipe, const Format& format) {
+    const bool gpt2 = family == ModelType::gpt2;
     const std::string layer =
         gpt2 ? "transformer.h.0.attn.c_proj" : "model.layers.0.self_attn.o_proj";
     const ModelSpec fresh = small_spec(family, R"("hidden_size": 2, "num_attention_heads": 1,
@@ -80,12 +80,12 @@ struct Merged : Scratch {
 }  // namespace
 
 TEST_CASE("fresh LoRA freezes the base, leaves out the head and changes no logit") {
-  const Family family = GENERATE(from_range(families));
+  const ModelType family = GENERATE(from_range(families));
   const auto model = describe(small_spec(family));
   const Values before = logits_of(*describe(small_spec(family)));
   add_lora(*model, {}, Seed{3});
   CHECK(logits_of(*model) == before);
-  CHECK(trainable_names(*model).size() == (family == Family::gpt2 ? 4 : 7) * 2 * 2);
+  CHECK(trainable_names(*model).size() == (family == ModelType::gpt2 ? 4 : 7) * 2 * 2);
   CHECK(model->head().lora_a == nullptr);
   for (const Parameter* parameter : model->parameters()) {
     if (!parameter->name.ends_with("lora_A.weight")) continue;
@@ -97,7 +97,7 @@ TEST_CASE("fresh LoRA freezes the base, leaves out the head and changes no logit
 
 TEST_CASE("targets are whole parts of a path, and mistakes are refused with the choices") {
   const auto adapting = [](const LoraOptions& options) {
-    const auto model = describe(small_spec(Family::qwen3));
+    const auto model = describe(small_spec(ModelType::qwen3));
     add_lora(*model, options, Seed{});
     return trainable_names(*model);
   };
@@ -131,7 +131,7 @@ TEST_CASE("targets are whole parts of a path, and mistakes are refused with the 
 TEST_CASE("a saved head or embedding is untied, and trains in fp32 on any base") {
   const std::string name = GENERATE("lm_head", "wte");
   const Recipe recipe(GENERATE("fp16-mixed", "bf16-mixed", "int8,*:frozen=int8"));
-  const auto model = describe(small_spec(Family::gpt2));
+  const auto model = describe(small_spec(ModelType::gpt2));
   add_lora(*model, {.modules_to_save = {name}}, Seed{});
   const Parameter* saved = model->head().weight;
   const Parameter* other = model->embedding().weight;
@@ -150,7 +150,7 @@ TEST_CASE("a saved head or embedding is untied, and trains in fp32 on any base")
 }
 
 TEST_CASE("LoRA's dropout acts only while a tape records") {
-  const Adapted with(Family::llama, {.dropout = 0.5}), without(Family::llama, {});
+  const Adapted with(ModelType::llama, {.dropout = 0.5}), without(ModelType::llama, {});
   const Values expected = logits_of(*without.model);
   CHECK(logits_of(*with.model) == expected);
   const Tape tape;
@@ -158,7 +158,7 @@ TEST_CASE("LoRA's dropout acts only while a tape records") {
 }
 
 TEST_CASE("an adapter has PEFT's names and shapes") {
-  const Adapted adapted(Family::gpt2,
+  const Adapted adapted(ModelType::gpt2,
                         {.rank = 2, .targets = {"c_attn"}, .modules_to_save = {"lm_head", "c_fc"}});
   const Safetensors file(adapted.tensors());
   CHECK_NOTHROW(file.at("base_model.model.transformer.h.0.attn.c_attn.lora_A.weight", {2, 32}));
@@ -169,9 +169,9 @@ TEST_CASE("an adapter has PEFT's names and shapes") {
 }
 
 TEST_CASE("an adapter gives the same model when loaded, saved again or merged") {
-  const Family family = GENERATE(from_range(families));
-  const std::string embedding = family == Family::gpt2 ? "wte" : "embed_tokens";
-  const std::string down = family == Family::gpt2 ? "1.mlp.c_proj" : "1.mlp.down_proj";
+  const ModelType family = GENERATE(from_range(families));
+  const std::string embedding = family == ModelType::gpt2 ? "wte" : "embed_tokens";
+  const std::string down = family == ModelType::gpt2 ? "1.mlp.c_proj" : "1.mlp.down_proj";
   const std::vector<LoraOptions> kinds{
       {.rank = 4, .alpha = 6.5},
       {.rank = 3, .targets = {down, "lm_head"}, .rank_stabilised = true},
@@ -198,7 +198,8 @@ TEST_CASE("an adapter gives the same model when loaded, saved again or merged") 
 }
 
 TEST_CASE("PEFT's ways of selecting layers are honoured") {
-  const Adapted adapted(Family::llama, {.targets = {"1.self_attn.q_proj", "1.self_attn.v_proj"}});
+  const Adapted adapted(ModelType::llama,
+                        {.targets = {"1.self_attn.q_proj", "1.self_attn.v_proj"}});
   const char* settings = GENERATE(
       R"("target_modules": ".*\\.1\\..*[qv]_proj")",
       R"("target_modules": null, "layers_to_transform": 1)",
@@ -211,7 +212,7 @@ TEST_CASE("PEFT's ways of selecting layers are honoured") {
 }
 
 TEST_CASE("a PEFT option that would change the result is refused by name") {
-  const Adapted adapted(Family::llama, {}, R"("tie_word_embeddings": true)");
+  const Adapted adapted(ModelType::llama, {}, R"("tie_word_embeddings": true)");
   const std::string original = read_file(adapted.config());
   for (const std::string_view setting :
        {R"("peft_type": "IA3")", R"("task_type": "SEQ_CLS")", R"("use_dora": true)",
@@ -230,7 +231,7 @@ TEST_CASE("a PEFT option that would change the result is refused by name") {
 }
 
 TEST_CASE("an adapter whose tensors do not all land is an error") {
-  const Adapted adapted(Family::llama, {.targets = {"q_proj", "lm_head"}});
+  const Adapted adapted(ModelType::llama, {.targets = {"q_proj", "lm_head"}});
   const auto loading = [&] { return refusal([&] { logits_of(*adapted.load()); }); };
   SECTION("another prefix") {
     edit_tensors(adapted.tensors(), [](TensorMap& tensors) {
@@ -261,7 +262,7 @@ TEST_CASE("an adapter whose tensors do not all land is an error") {
 }
 
 TEST_CASE("what torch.compile and DistributedDataParallel add to names is passed over") {
-  const Adapted adapted(Family::llama, {});
+  const Adapted adapted(ModelType::llama, {});
   const std::string prefix = GENERATE("_orig_mod.", "module.", "module._orig_mod.");
   const Values expected = logits_of(*adapted.model);
   for (const fs::path& file : {adapted.tensors(), adapted / "base/model.safetensors"}) {
@@ -278,7 +279,7 @@ TEST_CASE("what torch.compile and DistributedDataParallel add to names is passed
 
 TEST_CASE("no weight that is not finite is written, whatever made it") {
   const auto merging = [](const Values& w, const Values& b, const Format& format) {
-    return refusal([&] { Merged(Family::llama, w, {1, 0}, b, "fp32", format); });
+    return refusal([&] { Merged(ModelType::llama, w, {1, 0}, b, "fp32", format); });
   };
   CHECK_THAT(merging({1, 1, 1, 1}, {NAN, 0}, fp32), Contains("o_proj.lora_B.weight"));
   CHECK_THAT(merging({1, INFINITY, 1, 1}, {0, 0}, fp32), Contains("o_proj.weight"));
@@ -288,41 +289,41 @@ TEST_CASE("no weight that is not finite is written, whatever made it") {
 
 TEST_CASE("merging rounds once, and reports an update that rounding swallows") {
   const Values ones{1, 1, 1, 1};
-  const Merged once(Family::llama, ones, {0x1p-8 + 0x1p-17, 0}, {1, 0}, "bf16-mixed", bf16);
+  const Merged once(ModelType::llama, ones, {0x1p-8 + 0x1p-17, 0}, {1, 0}, "bf16-mixed", bf16);
   CHECK(once.stored == Values{1.0078125, 1, 1, 1});
   CHECK(once.report.vanished == 0);
   // Through fp32, this would become a tie and round down.
-  CHECK(Merged(Family::llama, ones, {0x1p-8 + 0x1p-40, 0}, {1, 0}, "fp32", bf16).stored[0] ==
+  CHECK(Merged(ModelType::llama, ones, {0x1p-8 + 0x1p-40, 0}, {1, 0}, "fp32", bf16).stored[0] ==
         1.0078125);
 
-  const Merged lost(Family::llama, ones, {0.003, 0}, {1, 0}, "bf16-mixed", bf16);
+  const Merged lost(ModelType::llama, ones, {0.003, 0}, {1, 0}, "bf16-mixed", bf16);
   CHECK(lost.stored == ones);
   CHECK(lost.report.vanished == 1);
   CHECK_THAT(lost.report.error, Catch::WithinAbs(1, unit_roundoff(fp64) / 0.003));
-  const Merged kept(Family::llama, ones, {0.003, 0}, {1, 0}, "bf16-mixed", fp32);
+  const Merged kept(ModelType::llama, ones, {0.003, 0}, {1, 0}, "bf16-mixed", fp32);
   CHECK(kept.stored[0] == double(1.003F));
   CHECK(kept.report.error <= unit_roundoff(fp32) / 0.003);
 }
 
 TEST_CASE("an adapter trained on int8 merges onto the weights that it saw") {
   const Values w{127, 10.25, 127, 10.25};
-  const Merged merged(Family::llama, w, {0, 0.25}, {1, 0}, "int8", fp32);
+  const Merged merged(ModelType::llama, w, {0, 0.25}, {1, 0}, "int8", fp32);
   CHECK(merged.stored == Values{127, 10.25, 127, 10});
   CHECK(merged.report.dequantised == 14);
-  CHECK(Merged(Family::llama, w, {127, 0}, {1, 0}, "int8", fp32).stored ==
+  CHECK(Merged(ModelType::llama, w, {127, 0}, {1, 0}, "int8", fp32).stored ==
         Values{254, 10, 127, 10});
-  CHECK(Merged(Family::llama, w, {0, 0.25}, {1, 0}, "fp32", fp32).stored[1] == 10.5);
-  CHECK_THAT(refusal([&] { Merged(Family::llama, w, {0, 1}, {1, 0}, "int8", int8); }),
+  CHECK(Merged(ModelType::llama, w, {0, 0.25}, {1, 0}, "fp32", fp32).stored[1] == 10.5);
+  CHECK_THAT(refusal([&] { Merged(ModelType::llama, w, {0, 1}, {1, 0}, "int8", int8); }),
              Contains("Write fp32"));
 }
 
 TEST_CASE("an update to GPT-2's square Conv1D is stored transposed") {
-  CHECK(Merged(Family::gpt2, {0, 0, 0, 0}, {1, 0}, {0, 2}, "fp32", fp32).stored ==
+  CHECK(Merged(ModelType::gpt2, {0, 0, 0, 0}, {1, 0}, {0, 2}, "fp32", fp32).stored ==
         Values{0, 2, 0, 0});
 }
 
 TEST_CASE("merging never overwrites the base") {
-  const Adapted adapted(Family::llama, {});
+  const Adapted adapted(ModelType::llama, {});
   CHECK_THAT(refusal([&] {
                merge(*adapted.load(), adapted.spec, Tokenizer::bytes(), Recipe("fp32"), fp32,
                      adapted / "adapter/../base");

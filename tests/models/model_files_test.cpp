@@ -19,7 +19,7 @@ TensorEntry entry_of(std::string name, const Tensor& tensor) {
   return {std::move(name), tensor.shape(), {}, [tensor] { return tensor; }};
 }
 
-ModelConfig config_with(Family family, std::string_view extra) {
+ModelConfig config_with(ModelType family, std::string_view extra) {
   return small_spec(family, extra).config;
 }
 
@@ -144,7 +144,7 @@ TEST_CASE("every cut is refused, and a changed header byte is refused or readabl
 
 TEST_CASE("a sharded checkpoint is the same model, and its index stays in its folder") {
   const Scratch scratch;
-  const fs::path folder = write_small_model(scratch / "m", Family::llama);
+  const fs::path folder = write_small_model(scratch / "m", ModelType::llama);
   const Values expected = logits_at(folder);
   fs::rename(folder / "model.safetensors", scratch / "outside.safetensors");
   const Safetensors whole(scratch / "outside.safetensors");
@@ -183,7 +183,7 @@ TEST_CASE("RoPE's theta is read at the top level and from rope_parameters") {
                R"("rope_parameters": {"rope_type": "default", "rope_theta": 500000})",
                R"("rope_theta": 10000, "rope_parameters": {"rope_theta": 500000})");
   const Values frequencies =
-      config_with(Family::llama, fmt::format(R"("head_dim": 4, {})", spelling)).rope_frequencies;
+      config_with(ModelType::llama, fmt::format(R"("head_dim": 4, {})", spelling)).rope_frequencies;
   REQUIRE(frequencies.size() == 2);
   CHECK(frequencies[0] == 1);
   // exp magnifies the error of its argument, which is about 7.
@@ -193,9 +193,9 @@ TEST_CASE("RoPE's theta is read at the top level and from rope_parameters") {
 TEST_CASE("Llama 3 scaling keeps short wavelengths, stretches long ones and blends between") {
   const char* key = GENERATE("rope_scaling", "rope_parameters");
   const Values frequencies =
-      config_with(Family::llama, fmt::format(R"("{}": {{"rope_type": "llama3", "factor": 8,
+      config_with(ModelType::llama, fmt::format(R"("{}": {{"rope_type": "llama3", "factor": 8,
           "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 128}})",
-                                             key))
+                                                key))
           .rope_frequencies;
   // Unscaled they are 1, 0.1, 0.01 and 0.001, and only 0.1 turns between 1 and 4 times in 128.
   const double smooth = (128 / (2 * M_PI / 0.1) - 1) / 3;
@@ -206,42 +206,43 @@ TEST_CASE("Llama 3 scaling keeps short wavelengths, stretches long ones and blen
 }
 
 TEST_CASE("a config that would be computed wrongly is refused by name") {
-  const std::vector<std::tuple<Family, std::string, std::string>> cases{
-      {Family::llama, R"("model_type": "mistral")", "\"mistral\""},
-      {Family::llama, R"("model_type": null)", "\"model_type\" is missing"},
-      {Family::llama, R"("architectures": ["LlamaForTokenClassification"])", "TokenClass"},
-      {Family::llama, R"("rope_scaling": {"type": "linear", "factor": 2})", "\"linear\""},
-      {Family::qwen3, R"("rope_parameters": {"rope_type": "yarn"})", "\"yarn\""},
-      {Family::llama, R"("rope_scaling": {"rope_type": "llama3"})", "\"factor\" is missing"},
-      {Family::llama, R"("rope_scaling": 2)", "rope_scaling"},
-      {Family::llama, R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
-      {Family::llama, R"("hidden_act": "relu2")", "\"relu2\""},
-      {Family::llama, R"("num_key_value_heads": 3)", "divide the 4"},
-      {Family::llama, R"("head_dim": 7)", "even"},
-      {Family::llama, R"("head_dim": null, "hidden_size": 30)", "num_attention_heads"},
-      {Family::llama, R"("hidden_size": "32")", "hidden_size"},
-      {Family::llama, R"("hidden_size": 0)", "hidden_size"},
-      {Family::llama, R"("num_hidden_layers": 1000000000)", "num_hidden_layers"},
-      {Family::llama, R"("vocab_size": 18446744073709551615)", "vocab_size"},
-      {Family::llama, R"("rms_norm_eps": -1)", "rms_norm_eps"},
-      {Family::qwen2, R"("use_sliding_window": true, "max_window_layers": 1)", "Sliding"},
-      {Family::qwen3, R"("layer_types": ["full_attention", "sliding_attention"])", "Sliding"},
-      {Family::gpt2, R"("quantization_config": {"quant_method": "gptq"})", "gptq"},
-      {Family::gpt2, R"("activation_function": "gelu")", "\"gelu\""},
-      {Family::gpt2, R"("scale_attn_by_inverse_layer_idx": true)", "inverse_layer"},
-      {Family::gpt2, R"("n_head": 5)", "n_head"},
+  const std::vector<std::tuple<ModelType, std::string, std::string>> cases{
+      {ModelType::llama, R"("model_type": "mistral")", "\"mistral\""},
+      {ModelType::llama, R"("model_type": null)", "\"model_type\" is missing"},
+      {ModelType::llama, R"("architectures": ["LlamaForTokenClassification"])", "TokenClass"},
+      {ModelType::llama, R"("rope_scaling": {"type": "linear", "factor": 2})", "\"linear\""},
+      {ModelType::qwen3, R"("rope_parameters": {"rope_type": "yarn"})", "\"yarn\""},
+      {ModelType::llama, R"("rope_scaling": {"rope_type": "llama3"})", "\"factor\" is missing"},
+      {ModelType::llama, R"("rope_scaling": 2)", "rope_scaling"},
+      {ModelType::llama, R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {ModelType::llama, R"("hidden_act": "relu2")", "\"relu2\""},
+      {ModelType::llama, R"("num_key_value_heads": 3)", "divide the 4"},
+      {ModelType::llama, R"("head_dim": 7)", "even"},
+      {ModelType::llama, R"("head_dim": null, "hidden_size": 30)", "num_attention_heads"},
+      {ModelType::llama, R"("hidden_size": "32")", "hidden_size"},
+      {ModelType::llama, R"("hidden_size": 0)", "hidden_size"},
+      {ModelType::llama, R"("num_hidden_layers": 1000000000)", "num_hidden_layers"},
+      {ModelType::llama, R"("vocab_size": 18446744073709551615)", "vocab_size"},
+      {ModelType::llama, R"("rms_norm_eps": -1)", "rms_norm_eps"},
+      {ModelType::qwen2, R"("use_sliding_window": true, "max_window_layers": 1)", "Sliding"},
+      {ModelType::qwen3, R"("layer_types": ["full_attention", "sliding_attention"])", "Sliding"},
+      {ModelType::gpt2, R"("quantization_config": {"quant_method": "gptq"})", "gptq"},
+      {ModelType::gpt2, R"("activation_function": "gelu")", "\"gelu\""},
+      {ModelType::gpt2, R"("scale_attn_by_inverse_layer_idx": true)", "inverse_layer"},
+      {ModelType::gpt2, R"("n_head": 5)", "n_head"},
   };
   for (const auto& row : cases) {
     CHECK_THAT(refusal([&] { config_with(std::get<0>(row), std::get<1>(row)); }),
                Contains("config.json") && Contains(std::get<2>(row)));
   }
-  CHECK_NOTHROW(config_with(Family::qwen2, R"("sliding_window": 4, "use_sliding_window": false)"));
   CHECK_NOTHROW(
-      config_with(Family::qwen2, R"("use_sliding_window": true, "max_window_layers": 2)"));
+      config_with(ModelType::qwen2, R"("sliding_window": 4, "use_sliding_window": false)"));
+  CHECK_NOTHROW(
+      config_with(ModelType::qwen2, R"("use_sliding_window": true, "max_window_layers": 2)"));
 }
 
 TEST_CASE("a saved model is the same model, and the same bytes each time") {
-  const Family family = GENERATE(from_range(families));
+  const ModelType family = GENERATE(from_range(families));
   const std::string tied = fmt::format(R"("tie_word_embeddings": {})", GENERATE(false, true));
   const Scratch scratch;
   const auto model = describe(small_spec(family, tied), Seed{1});
@@ -253,10 +254,10 @@ TEST_CASE("a saved model is the same model, and the same bytes each time") {
 
 TEST_CASE("the safetensors header decides storage, whatever the config calls it") {
   const Scratch scratch;
-  const fs::path folder = write_small_model(scratch / "m", Family::llama, bf16);
+  const fs::path folder = write_small_model(scratch / "m", ModelType::llama, bf16);
   const Values expected = logits_at(folder);
   for (const char* dtype : {"", R"("dtype": "float16")", R"("torch_dtype": "float32")"}) {
-    scratch.write("m/config.json", small_config(Family::llama, dtype));
+    scratch.write("m/config.json", small_config(ModelType::llama, dtype));
     const ModelSpec spec = find_model(folder);
     const auto model = describe(spec);
     CHECK(logits_of(*model) == expected);
@@ -266,7 +267,7 @@ TEST_CASE("the safetensors header decides storage, whatever the config calls it"
 
 TEST_CASE("GPT-2 loads with or without its prefix and its old mask buffers") {
   const Scratch scratch;
-  const fs::path folder = write_small_model(scratch / "m", Family::gpt2);
+  const fs::path folder = write_small_model(scratch / "m", ModelType::gpt2);
   const Values expected = logits_at(folder);
   const std::string prefix = GENERATE("", "transformer.");
   edit_tensors(folder / "model.safetensors", [&](TensorMap& tensors) {
@@ -282,7 +283,7 @@ TEST_CASE("GPT-2 loads with or without its prefix and its old mask buffers") {
 
 TEST_CASE("either tied tensor may be stored, and two that differ are untied") {
   const Scratch scratch;
-  const fs::path folder = write_small_model(scratch / "m", Family::gpt2);
+  const fs::path folder = write_small_model(scratch / "m", ModelType::gpt2);
   const Values expected = logits_at(folder);
   const fs::path weights = folder / "model.safetensors";
   edit_tensors(weights, [](TensorMap& t) { t["lm_head.weight"] = t["transformer.wte.weight"]; });
@@ -300,9 +301,9 @@ TEST_CASE("either tied tensor may be stored, and two that differ are untied") {
 
 TEST_CASE("a checkpoint that does not fit its config is refused before anything is loaded") {
   const Scratch scratch;
-  const fs::path folder = write_small_model(scratch / "m", Family::llama);
+  const fs::path folder = write_small_model(scratch / "m", ModelType::llama);
   const auto with = [&](std::string_view extra) {
-    scratch.write("m/config.json", small_config(Family::llama, extra));
+    scratch.write("m/config.json", small_config(ModelType::llama, extra));
     return refusal([&] { describe(find_model(folder)); });
   };
   CHECK_THAT(with(R"("num_hidden_layers": 3)"), Contains("no tensor \"model.layers.2."));
@@ -312,14 +313,14 @@ TEST_CASE("a checkpoint that does not fit its config is refused before anything 
 
 TEST_CASE("a model without its weights can be described but not filled") {
   const Scratch scratch;
-  scratch.write("m/config.json", small_config(Family::qwen3, R"("torch_dtype": "bfloat16")"));
+  scratch.write("m/config.json", small_config(ModelType::qwen3, R"("torch_dtype": "bfloat16")"));
   CHECK_THAT(refusal([&] { find_model(scratch / "m"); }), Contains("random ones"));
   const ModelSpec spec = find_model(scratch / "m", Fetch::config);
   const auto model = describe(spec);
   CHECK(stored_format(spec, *model->head().weight) == bf16);
   CHECK_THAT(refusal([&] { fill(*model, Recipe("fp32")); }), Contains("without its weights"));
   CHECK(logits_of(*describe(find_model(scratch / "m/config.json"))) ==
-        logits_of(*describe(small_spec(Family::qwen3))));
+        logits_of(*describe(small_spec(ModelType::qwen3))));
 }
 
 TEST_CASE("a name that is not a model says what to name") {
@@ -330,7 +331,7 @@ TEST_CASE("a name that is not a model says what to name") {
   CHECK_THAT(finding(scratch.write("w.safetensors", "")), Contains("Name a folder"));
   scratch.write("run/adapter/adapter_config.json", "{}");
   CHECK_THAT(finding(scratch / "run"), Contains("--adapter"));
-  scratch.write("old/config.json", small_config(Family::gpt2));
+  scratch.write("old/config.json", small_config(ModelType::gpt2));
   scratch.write("old/pytorch_model.bin", "");
   CHECK_THAT(finding(scratch / "old"), Contains("save_pretrained"));
 }
@@ -347,7 +348,7 @@ TEST_CASE("the tokenizer is the chosen one, else the model's, and bytes only for
   CHECK(find_tokenizer(tiny, words).size() == 4);
   CHECK(tiny.config.vocabulary == 4);
 
-  scratch.write("m/config.json", small_config(Family::llama, R"("vocab_size": 6,
+  scratch.write("m/config.json", small_config(ModelType::llama, R"("vocab_size": 6,
       "bos_token_id": 1, "eos_token_id": [3, 2])"));
   scratch.write("m/generation_config.json", R"({"eos_token_id": [2, 0]})");
   ModelSpec spec = find_model(scratch / "m", Fetch::tokenizer);

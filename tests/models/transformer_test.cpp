@@ -12,7 +12,7 @@ using Catch::WithinAbs;
 
 namespace {
 
-std::unique_ptr<Transformer> disturbed(Family family, std::string_view extra = {}) {
+std::unique_ptr<Transformer> disturbed(ModelType family, std::string_view extra = {}) {
   auto model = describe(small_spec(family, extra), Seed{1});
   disturb(*model, Seed{2});
   return model;
@@ -62,7 +62,7 @@ TEST_CASE("real shapes have their published parameter counts, and take no memory
 }
 
 TEST_CASE("fresh weights follow transformers, the seed and nothing else") {
-  const auto model = describe(small_spec(Family::gpt2), Seed{1});
+  const auto model = describe(small_spec(ModelType::gpt2), Seed{1});
   // The deviation of n normal draws is within 5 / sqrt(2 n) of the true one, relatively.
   CHECK_THAT(deviation_of(named(*model, "transformer.h.0.mlp.c_fc.weight")) / 0.1,
              WithinAbs(1, 5 / std::sqrt(2 * 32 * 48)));
@@ -72,7 +72,7 @@ TEST_CASE("fresh weights follow transformers, the seed and nothing else") {
   CHECK(deviation_of(named(*model, "transformer.h.1.attn.c_attn.bias")) == 0);
 
   const auto drawn = [](std::string_view extra, uint64_t seed, std::string_view layer) {
-    const auto other = describe(small_spec(Family::gpt2, extra), Seed{seed});
+    const auto other = describe(small_spec(ModelType::gpt2, extra), Seed{seed});
     return source_of(named(*other, fmt::format("transformer.h.{}.mlp.c_fc.weight", layer)))
         .to_vector<double>();
   };
@@ -107,7 +107,7 @@ TEST_CASE("a row's result does not depend on its neighbours") {
 }
 
 TEST_CASE("every parameter's gradient is the slope of the loss") {
-  const Family family = GENERATE(from_range(families));
+  const ModelType family = GENERATE(from_range(families));
   const auto model = disturbed(family, R"("tie_word_embeddings": true)");
   const Recipe recipe("fp64");
   fill(*model, recipe);
@@ -137,7 +137,7 @@ TEST_CASE("every parameter's gradient is the slope of the loss") {
 }
 
 TEST_CASE("recomputing blocks changes no bit of a gradient") {
-  const Family family = GENERATE(from_range(families));
+  const ModelType family = GENERATE(from_range(families));
   const Recipe recipe("bf16-mixed");
   const auto gradients = [&](bool recompute) {
     const auto model = disturbed(family);
@@ -154,7 +154,7 @@ TEST_CASE("recomputing blocks changes no bit of a gradient") {
 }
 
 TEST_CASE("the padding token's row starts at zero and learns nothing from being looked up") {
-  const auto model = describe(small_spec(Family::llama, R"("pad_token_id": 108)"), Seed{1});
+  const auto model = describe(small_spec(ModelType::llama, R"("pad_token_id": 108)"), Seed{1});
   const Recipe recipe("fp32");
   fill(*model, recipe);
   const Context context(recipe);
@@ -168,7 +168,7 @@ TEST_CASE("the padding token's row starts at zero and learns nothing from being 
 }
 
 TEST_CASE("int8 reaches the blocks' linear layers, and the head only by name") {
-  const auto model = disturbed(Family::qwen2);
+  const auto model = disturbed(ModelType::qwen2);
   for (Parameter* parameter : model->parameters()) parameter->trainable = false;
   resolve(*model, Recipe("int8"));
   for (const Parameter* parameter : model->parameters()) {
@@ -200,7 +200,7 @@ TEST_CASE("greedy generation with a cache is what the whole row would give") {
 }
 
 TEST_CASE("samples follow the tempered distribution over the tokenizer's ids") {
-  const auto model = disturbed(Family::llama, R"("num_hidden_layers": 1)");
+  const auto model = disturbed(ModelType::llama, R"("num_hidden_layers": 1)");
   const Values logprobs = log_probabilities(logits_of(*model, {72}), 0);
   const Recipe recipe("fp64");
   const Context context(recipe);
@@ -223,7 +223,7 @@ TEST_CASE("samples follow the tempered distribution over the tokenizer's ids") {
 }
 
 TEST_CASE("generation ends at a stop token and at GPT-2's last position") {
-  const auto model = disturbed(Family::gpt2);
+  const auto model = disturbed(ModelType::gpt2);
   const Recipe recipe("fp32");
   fill(*model, recipe);
   const Context context(recipe);

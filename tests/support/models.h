@@ -11,14 +11,17 @@
 
 namespace guardbit::testing {
 
-inline constexpr std::array families{Family::llama, Family::qwen2, Family::qwen3, Family::gpt2};
+enum class ModelType { llama, qwen2, qwen3, gpt2 };
+
+inline constexpr std::array families{ModelType::llama, ModelType::qwen2, ModelType::qwen3,
+                                     ModelType::gpt2};
 
 /// A config.json with two layers of width 32, four heads, 64 positions and room for the byte
 /// tokenizer. `extra` is more members, such as `"vocab_size": 8`, which override these.
-inline std::string small_config(Family family, std::string_view extra = {}) {
+inline std::string small_config(ModelType family, std::string_view extra = {}) {
   const std::array types{"llama", "qwen2", "qwen3", "gpt2"};
   const char* sizes =
-      family == Family::gpt2
+      family == ModelType::gpt2
           ? R"("n_embd": 32, "n_inner": 48, "n_layer": 2, "n_head": 4, "n_positions": 64)"
           : R"("hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8,
                "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64)";
@@ -28,7 +31,7 @@ inline std::string small_config(Family family, std::string_view extra = {}) {
 }
 
 /// As `find_model` gives it for a bare config.json.
-inline ModelSpec small_spec(Family family, std::string_view extra = {}) {
+inline ModelSpec small_spec(ModelType family, std::string_view extra = {}) {
   return {.name = "small", .config = parse_config(small_config(family, extra), "config.json")};
 }
 
@@ -50,7 +53,7 @@ inline void disturb(Module& model, Seed seed) {
 }
 
 /// Writes a checkpoint with seeded weights and the byte tokenizer, and returns its folder.
-inline fs::path write_small_model(const fs::path& folder, Family family,
+inline fs::path write_small_model(const fs::path& folder, ModelType family,
                                   const Format& format = fp32, std::string_view extra = {}) {
   const ModelSpec spec = small_spec(family, extra);
   const std::unique_ptr<Transformer> model = describe(spec, Seed{1});

@@ -3,7 +3,6 @@
 #include <catch2/catch.hpp>
 #include <numeric>
 
-#include "models/sharding.h"
 #include "tests/support/models.h"
 #include "train/step.h"
 
@@ -215,7 +214,8 @@ struct Steps {
   }
 
   Recipe recipe{"fp64"};
-  std::unique_ptr<Transformer> model = describe(testing::small_spec(Family::llama), Seed{1});
+  std::unique_ptr<Transformer> model =
+      describe(testing::small_spec(testing::ModelType::llama), Seed{1});
   Shards shards{*model, sharding_plan(*model), recipe, cpu()};
   Optimizer optimizer{*model, {.schedule = {.peak = 0.01}}, LossScaler(dynamic_from(8))};
 };

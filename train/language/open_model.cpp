@@ -8,11 +8,6 @@
 namespace guardbit {
 namespace {
 
-bool is_there(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::exists(path, unreadable);
-}
-
 bool is_checkpoint(const fs::path& path) { return checkpoint_folder.describes(path); }
 
 // A hub id with the commit that a run has pinned it to.
