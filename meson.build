@@ -125,6 +125,7 @@ install_headers(
   'ops/ops.h',
   'train/optimizers/loss_scaler.h',
   'train/optimizers/optimizer.h',
+  'train/optimizers/rule.h',
   'train/optimizers/schedule.h',
   subdir: 'guardbit',
   preserve_path: true,

@@ -8,6 +8,7 @@
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "engine/text.h"
+#include "train/optimizers/optimizer.h"
 #include "train/warnings.h"
 
 namespace guardbit {
@@ -32,7 +33,8 @@ void add_to_groups(Plan& plan, const Parameter& p) {
 }
 
 // What the first rank holds, whose chunks are the fullest.
-void add_shards(MemoryPlan& memory, const Layout& layout, bool training) {
+void add_shards(MemoryPlan& memory, const Layout& layout, const OptimizerRule& rule,
+                bool training) {
   for (const Layout::Stage& stage : layout.stages) {
     for (const Bucket& bucket : stage.buckets) {
       if (!bucket.trainable) {
@@ -50,8 +52,7 @@ void add_shards(MemoryPlan& memory, const Layout& layout, bool training) {
         if (f.compute != f.weights) memory.working_copies += bytes(f.compute);
         if (!training) continue;
         memory.gradients += bytes(f.grads);
-        memory.moments += bytes(f.first_moment) + bytes(f.second_moment);
-        if (f.update == UpdateRule::kahan) memory.moments += bytes(f.weights);
+        memory.moments += double(count) * state_bytes(f, rule);
       }
     }
   }
@@ -176,7 +177,7 @@ Plan size_up(const Assembly& a, const Recipe& recipe, const Settings& s, int64_t
   const auto tokens = double(std::min(s.batch, *s.micro_batch) * longest_row);
   const auto micro_steps = double(ceil_div(ceil_div(s.batch, *s.micro_batch), s.fsdp));
   Plan plan;
-  add_shards(plan.memory, layout, training);
+  add_shards(plan.memory, layout, *s.optimizer().rule, training);
   const Passing passing = add_activations(plan.memory, a, recipe, s, tokens, training);
   if (s.fsdp > 1) add_fsdp(plan, layout, passing, s.fsdp, micro_steps, training);
   add_tp(plan, layout, double(s.tp), micro_steps * tokens, training);

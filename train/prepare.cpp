@@ -257,19 +257,14 @@ Prepared prepare(const TrainRequest& request, const Worker& worker) {
   return prepared;
 }
 
-Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards) {
-  const Settings& s = run.info.settings;
-  const Progress& at = run.progress;
-  Optimizer optimizer(
-      *run.assembly.model,
-      {{s.schedule, *s.lr, s.min_lr, s.warmup, *s.steps - at.earlier_steps, at.earlier_updates},
-       s.betas[0],
-       s.betas[1],
-       s.eps,
-       s.weight_decay,
-       s.clip,
-       s.seed_for("optimizer")},
-      LossScaler(recipe.loss_scaling()));
+Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards,
+                         double lr_factor) {
+  OptimizerOptions options = run.info.settings.optimizer();
+  options.schedule.peak *= lr_factor;
+  options.schedule.floor *= lr_factor;
+  options.schedule.steps = *run.info.settings.steps - run.progress.earlier_steps;
+  options.schedule.start = run.progress.earlier_updates;
+  Optimizer optimizer(*run.assembly.model, options, LossScaler(recipe.loss_scaling()));
   if (run.checkpoint) run.checkpoint->restore(shards, optimizer);
   return optimizer;
 }
@@ -282,8 +277,7 @@ DiskUse disk_use(const Prepared& run, int64_t existing) {
   for (const Parameter* p : run.assembly.model->parameters()) {
     if (!p->trainable) continue;
     const Formats& f = p->formats;
-    const double weights = size(f.weights) * (f.update == UpdateRule::kahan ? 2 : 1);
-    checkpoint += double(p->count()) * (weights + size(f.first_moment) + size(f.second_moment));
+    checkpoint += double(p->count()) * (size(f.weights) + state_bytes(f, *s.optimizer().rule));
     exported += double(p->count()) * size(s.dtype.empty() ? f.weights : export_format(s.dtype));
   }
   const int64_t from = run.progress.step, to = *s.steps;

@@ -29,7 +29,8 @@ Prepared prepare(const TrainRequest& request, const Worker& worker);
 void choose_defaults(Settings& settings, const Assembly& assembly, int64_t longest_row);
 
 /// For the model in `shards`, with the state of the run's checkpoint if it has one.
-Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards);
+Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards,
+                         double lr_factor = 1);
 
 inline bool has_blown_up(double loss, double first_loss) { return loss > 2 * first_loss + 1; }
 

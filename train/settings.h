@@ -9,6 +9,7 @@
 
 #include "dist/group.h"
 #include "io/json.h"
+#include "train/optimizers/rule.h"
 
 namespace guardbit {
 
@@ -73,6 +74,17 @@ struct Settings {
   Seed seed_for(std::string_view purpose) const {
     return Seed{uint64_t(seed)}.with(purpose).with_rounding(rounding_seed);
   }
+  /// Once `lr` has been chosen. The schedule is left without its length.
+  OptimizerOptions optimizer() const {
+    return {{schedule, lr.value_or(0), min_lr, warmup},
+            betas[0],
+            betas[1],
+            eps,
+            weight_decay,
+            clip,
+            seed_for("optimizer")};
+  }
+
   bool holds_out() const { return !eval_data.empty() || eval_split > 0; }
   MeshShape mesh() const { return {int(fsdp), int(tp)}; }
 };

@@ -85,7 +85,9 @@ void warn_about_training(Warnings& w, const Formats& f, const Settings& s) {
       "Trained weights are {}: an update smaller than about {:.2g} of its weight is rounded away. "
       "weights=fp32, update=kahan or update=stochastic keeps it.",
       f.weights.name, unit_roundoff(f.weights));
-  warn_about_second_moment(w, f.second_moment, s.betas[1]);
+  for (const OptimizerRule::State& state : s.optimizer().rule->state) {
+    if (state.is_divisor) warn_about_second_moment(w, f.*state.format, s.betas[1]);
+  }
   w.add(has_few_digits(f.grads) && s.batch > *s.micro_batch,
         "Gradients are summed over micro-batches in {}, with a rounding for each. grads=fp32 "
         "avoids that.",

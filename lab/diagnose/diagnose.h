@@ -58,7 +58,7 @@ struct Site {
   std::string overrides;
 };
 
-/// AdamW under the recipe against AdamW in fp64, given the same gradient.
+/// The optimizer under the recipe against itself in fp64, given the same gradient.
 struct UpdateCheck {
   /// Of the weights' movement, leaving out what stochastic or Kahan updates make up later.
   double error = 0;

@@ -119,14 +119,10 @@ std::unique_ptr<History> History::find(const DiagnoseRequest& request, const Wor
 const std::vector<double>& History::losses(const std::string& text, double lr_factor) {
   if (const auto known = losses_.find({text, lr_factor}); known != losses_.end())
     return known->second;
-  Settings& s = run_->info.settings;
+  const Settings& s = run_->info.settings;
   Transformer& model = *run_->assembly.model;
   Loaded loaded(model, Recipe(text), *worker_.device);
-  const Settings own = s;
-  *s.lr *= lr_factor;
-  s.min_lr *= lr_factor;
-  Optimizer optimizer = make_optimizer(*run_, loaded.recipe, loaded.shards);
-  s = own;
+  Optimizer optimizer = make_optimizer(*run_, loaded.recipe, loaded.shards, lr_factor);
 
   std::vector<double> found;
   Order order = example_order(*run_);

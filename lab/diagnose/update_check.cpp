@@ -24,8 +24,10 @@ void append(std::vector<double>& to, const Tensor& after, const Tensor& before) 
 }  // namespace
 
 UpdateTrials::UpdateTrials(const Trials& trials, const Settings& s)
-    : model_(trials.model()),
-      options_{{"constant", *s.lr, 0, 0, steps}, s.betas[0], s.betas[1], s.eps} {
+    : model_(trials.model()), options_(s.optimizer()) {
+  options_.schedule = {.peak = *s.lr};
+  options_.weight_decay = options_.clip = 0;
+  options_.seed = {};
   // Clipping is done here, since a sample has another norm.
   const double norm = trials.gradient_norm();
   const double factor =

@@ -1,6 +1,6 @@
 #pragma once
 
-// The optimizer's part in a diagnosis: do the steps that AdamW asks for reach the weights?
+// The optimizer's part in a diagnosis: do the steps that its rule asks for reach the weights?
 
 #include "lab/diagnose/trials.h"
 

@@ -31,7 +31,7 @@ inline void trainable_half(Board& board) {
 
     const Optimizer::State& table = student.optimizer.states.front();  // The embedding's.
     const double flushed =
-        share_lost(table.second.to_vector<double>(), table.first.to_vector<double>());
+        share_lost(table.tensors[1].to_vector<double>(), table.tensors[0].to_vector<double>());
     double largest = 0;
     for (const double w : table.parameter->master.to_vector<double>()) {
       largest = std::max(largest, std::fabs(w));

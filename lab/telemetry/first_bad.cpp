@@ -99,16 +99,22 @@ std::optional<NonFinite> bad_update(const StepView& step, int64_t last_update) {
   for (const Optimizer::State& state : step.optimizer.states) {
     const Parameter& p = *state.parameter;
     if (last_update == 0 || !is_bad(p.master)) continue;
-    const Format& moment = p.formats.second_moment;
-    NonFinite found{.module = split_name(p).first, .op = "adamw", .pass = "update"};
-    found =
-        is_bad(state.first)
-            ? too_large(found, "The first moment of " + p.name, "moments", p.formats.first_moment)
-            : too_large(found, "The updated " + p.name, "weights", p.formats.weights);
-    if (has_short_range(moment)) {
-      found.finding += fmt::format(
-          " Adam divides by the root of a second moment that {} flushes to zero.", moment.name);
+    const OptimizerRule& rule = step.optimizer.rule();
+    const NonFinite place{
+        .module = split_name(p).first, .op = std::string(rule.name), .pass = "update"};
+    NonFinite found = too_large(place, "The updated " + p.name, "weights", p.formats.weights);
+    std::string cause;
+    for (size_t i = rule.state.size(); i-- > 0;) {
+      const auto& [name, role, is_divisor] = rule.state[i];
+      const Format& format = p.formats.*role;
+      if (is_divisor && has_short_range(format)) {
+        cause = fmt::format(" {} divides by the root of a {} that {} flushes to zero.", rule.title,
+                            name, format.name);
+      } else if (is_bad(state.tensors[i])) {
+        found = too_large(place, fmt::format("The {} of {}", name, p.name), "moments", format);
+      }
     }
+    found.finding += cause;
     found.step = last_update;
     return found;
   }

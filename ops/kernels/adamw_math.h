@@ -26,6 +26,12 @@ struct StepTotals {
   GUARDBIT_HOST_DEVICE double gradient_norm(double loss_scale) const {
     return std::sqrt(sum_of_squares) / loss_scale;
   }
+  /// What unscales and clips the gradients. The limit applies to the true norm: clipping scaled
+  /// gradients would shrink them by the scale.
+  GUARDBIT_HOST_DEVICE double gradient_factor(double clip, double loss_scale) const {
+    const double limit = clip / (gradient_norm(loss_scale) + 1e-6);
+    return (clip > 0 && limit < 1 ? limit : 1) / loss_scale;
+  }
 };
 
 /// PyTorch's AdamW for one element. Build it once, outside the loop.
@@ -39,11 +45,8 @@ class AdamUpdate {
         rate2_(T(1 - s.beta2)),
         step_(T(s.lr / s.correction1)),
         root2_(T(std::sqrt(s.correction2))),
-        eps_(T(s.eps)) {
-    // The limit applies to the true norm: clipping scaled gradients would shrink them by the scale.
-    const double limit = s.clip / (totals.gradient_norm(s.loss_scale) + 1e-6);
-    unscale_ = T((s.clip > 0 && limit < 1 ? limit : 1) / s.loss_scale);
-  }
+        eps_(T(s.eps)),
+        unscale_(T(totals.gradient_factor(s.clip, s.loss_scale))) {}
 
   GUARDBIT_HOST_DEVICE void operator()(T gradient, T& weight, T& first, T& second) const {
     const T g = gradient * unscale_;

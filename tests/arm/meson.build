@@ -2,7 +2,7 @@
 executable(
   'steps',
   'steps.cpp',
-  get_option('engine_only') ? ['../../train/optimizers/optimizer.cpp', '../../train/optimizers/wide_step.cpp'] : [],
+  get_option('engine_only') ? ['../../train/optimizers/optimizer.cpp', '../../train/optimizers/adamw.cpp'] : [],
   dependencies: deps,
   include_directories: root,
   link_with: get_option('engine_only') ? core : [library, core],

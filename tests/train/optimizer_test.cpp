@@ -33,9 +33,11 @@ class Rig {
   double working_copy() const { return weight_->value.to_vector<double>()[0]; }
   std::vector<double> weights() const { return weight_->master.to_vector<double>(); }
   std::vector<double> second_moment() const {
-    return optimizer.states[0].second.to_vector<double>();
+    return optimizer.states[0].tensors[1].to_vector<double>();
   }
-  std::vector<double> first_moment() const { return optimizer.states[0].first.to_vector<double>(); }
+  std::vector<double> first_moment() const {
+    return optimizer.states[0].tensors[0].to_vector<double>();
+  }
 
  private:
   Module& filled(std::string_view recipe) {

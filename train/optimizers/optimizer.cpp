@@ -6,7 +6,7 @@
 #include "engine/parallel.h"
 #include "engine/profile.h"
 #include "ops/operands.h"
-#include "train/optimizers/wide_step.h"
+#include "ops/ops.h"
 
 namespace guardbit {
 namespace {
@@ -30,8 +30,21 @@ void sum_squares(const Tensors& tensors, Array total) {
   add_up(partials, total);
 }
 
-// 1 - beta^t
-double bias_correction(double beta, int64_t t) { return -math::expm1(double(t) * math::log(beta)); }
+// A copy, which the rule may change in place.
+Tensor widened(const Tensor& x, const Format& wide) {
+  return x.format() == wide ? x.clone() : x.to(wide);
+}
+
+Format wide_enough(const Formats& f, const OptimizerRule& rule) {
+  // Kahan's and stochastic updates use what lies below a weight's last place. For an fp32 weight,
+  // fp32 arithmetic would leave nothing there.
+  const bool keeps_more = f.update != UpdateRule::nearest || is_stochastic(f.weights);
+  if (keeps_more && f.weights.grid.fraction_bits > fp16.grid.fraction_bits) return fp64;
+  for (const OptimizerRule::State& state : rule.state) {
+    if (wide_for(f.*state.format) == fp64) return fp64;
+  }
+  return wide_for(f.weights);
+}
 
 }  // namespace
 
@@ -43,9 +56,10 @@ Optimizer::Optimizer(Module& model, OptimizerOptions options, LossScaler scaler)
       return Tensor::zeros(p->master.shape(), carrier(format), p->master.device());
     };
     p->remainder = p->formats.update == UpdateRule::kahan ? zeros(p->formats.weights) : Tensor();
-    states.push_back({p, zeros(p->formats.first_moment), zeros(p->formats.second_moment)});
+    Tensors& tensors = states.emplace_back(State{p}).tensors;
+    for (const auto& kept : rule().state) tensors.push_back(zeros(p->formats.*kept.format));
   }
-  if (states.empty()) refuse("AdamW: the model has no trainable parameter.");
+  if (states.empty()) refuse("Optimizer: the model has no trainable parameter.");
   missed_.resize(states.size());
 }
 
@@ -69,53 +83,85 @@ Update Optimizer::step(Shards& shards) {
   return update;
 }
 
-element::AdamSettings Optimizer::settings_after(int64_t missed) const {
-  return {.lr = options_.schedule.rate(updates),
-          .beta1 = options_.beta1,
-          .beta2 = options_.beta2,
-          .eps = options_.eps,
-          .weight_decay = options_.weight_decay,
-          .correction1 = bias_correction(options_.beta1, updates - missed + 1),
-          .correction2 = bias_correction(options_.beta2, updates - missed + 1),
-          .clip = options_.clip,
-          .loss_scale = scaler.scale};
+bool Optimizer::can_fuse(const Formats& f) const {
+  const auto is_rounded_apart = [&](const auto& state) { return rounds_apart(f.*state.format); };
+  return rule().fused_step && f.update == UpdateRule::nearest && !rounds_apart(f.weights) &&
+         std::none_of(rule().state.begin(), rule().state.end(), is_rounded_apart);
+}
+
+// Widens the parameter a piece at a time, lets the rule step it, and rounds each tensor once.
+void Optimizer::step_widened(const State& state, const OptimizerRule::Step& step,
+                             double factor) const {
+  const detail::Bare bare;
+  const Parameter& p = *state.parameter;
+  const Formats& f = p.formats;
+  const Format wide = wide_enough(f, rule());
+  Format weights = f.weights;
+  if (f.update == UpdateRule::stochastic) weights.rounding.mode = Rounding::stochastic;
+
+  // Whole units, so that no scale block is cut. On the CPU, few enough to stay in cache.
+  const int64_t length = (&p.master.device() == &cpu() ? 64 : 16384) * detail::unit_size;
+  for (int64_t begin = 0; begin < p.master.count(); begin += length) {
+    const auto part = [&](const Tensor& x) {
+      return x.sliced(0, begin, std::min(x.count(), begin + length));
+    };
+    const auto store = [&](const Tensor& to, const Tensor& exact, const Format& format,
+                           std::string_view purpose) {
+      const Seed seed = p.seed_for(purpose, options_.seed.with(updates));
+      part(to).assign(rounded(exact, format, seed, p.first + begin));
+    };
+    OptimizerRule::Piece piece{
+        .weights = widened(part(p.master), wide),
+        .gradient =
+            part(p.gradient).to(wide_for(p.gradient.format()) == fp64 ? fp64 : wide) * factor,
+        .decays = p.shape.size() > 1};
+    if (p.remainder) piece.weights = piece.weights + part(p.remainder).to(wide);
+    for (const Tensor& kept : state.tensors) piece.state.push_back(widened(part(kept), wide));
+
+    rule().step(piece, step);
+
+    store(p.master, piece.weights, weights, "weights");
+    for (size_t i = 0; i < piece.state.size(); ++i) {
+      store(state.tensors[i], piece.state[i], f.*rule().state[i].format, rule().state[i].name);
+    }
+    if (p.remainder) {
+      store(p.remainder, piece.weights - part(p.master).to(wide), f.weights, "remainder");
+    }
+    if (p.value_shard) part(p.value_shard).assign(part(p.master));
+  }
 }
 
 // `totals` is laid out as element::StepTotals.
 Update Optimizer::apply(const Tensor& totals) {
-  // One fused pass serves all tensors that have had as many updates.
-  std::map<int64_t, std::vector<detail::AdamTensor>> by_missed;
+  const double lr = options_.schedule.rate(updates);
+  // One fused pass serves all tensors that have had as many updates. It is queued before the host
+  // waits for the totals, so that a GPU does not idle.
+  std::map<int64_t, std::vector<OptimizerRule::Piece>> by_update;
   for (size_t i = 0; i < states.size(); ++i) {
-    const auto& [p, first, second] = states[i];
-    if (!p->gradient || p->master.count() == 0 || detail::steps_wide(p->formats)) continue;
-    by_missed[missed_[i]].push_back({.weights = p->master.array(),
-                                     .gradient = p->gradient.array(),
-                                     .first = first.array(),
-                                     .second = second.array(),
-                                     .value_shard = p->value_shard.array(),
-                                     .count = p->master.count(),
-                                     .decays = p->shape.size() > 1});
+    const auto& [p, tensors] = states[i];
+    if (!p->gradient || p->master.count() == 0 || !can_fuse(p->formats)) continue;
+    by_update[updates - missed_[i] + 1].push_back(
+        {p->master, p->gradient, tensors, p->shape.size() > 1, p->value_shard});
   }
-  for (const auto& [missed, tensors] : by_missed) {
-    kernels(totals).adamw(tensors, settings_after(missed),
-                          static_cast<const element::StepTotals*>(totals.data()));
+  for (const auto& [t, pieces] : by_update) {
+    rule().fused_step(pieces, {options_, lr, t}, totals, scaler.scale);
   }
 
   const std::vector<double> values = totals.to_vector<double>();
   const element::StepTotals seen{values[0], values[1]};
   const Update update{.loss_sum = seen.loss,
                       .gradient_norm = seen.gradient_norm(scaler.scale),
-                      .lr = options_.schedule.rate(updates),
+                      .lr = lr,
                       .loss_scale = scaler.scale,
                       .skipped = !seen.finite(),
                       .incurable = !seen.finite() && !scaler.can_back_off()};
   for (size_t i = 0; i < states.size() && !update.skipped; ++i) {
-    const auto& [p, first, second] = states[i];
-    if (!p->gradient) {
+    const Parameter& p = *states[i].parameter;
+    if (!p.gradient) {
       ++missed_[i];
-    } else if (detail::steps_wide(p->formats)) {
-      detail::step_wide(*p, first, second, settings_after(missed_[i]), totals,
-                        options_.seed.with(updates));
+    } else if (!can_fuse(p.formats)) {
+      step_widened(states[i], {options_, lr, updates - missed_[i] + 1},
+                   seen.gradient_factor(options_.clip, scaler.scale));
     }
   }
   scaler.update(update.skipped);
@@ -132,6 +178,12 @@ bool Optimizer::weights_are_finite() const {
   const Tensor total = Tensor::empty({}, fp64, masters[0].device());
   sum_squares(masters, total.array());
   return std::isfinite(total.item<double>());
+}
+
+double state_bytes(const Formats& f, const OptimizerRule& rule) {
+  int64_t bytes = f.update == UpdateRule::kahan ? element_bytes(carrier(f.weights)) : 0;
+  for (const auto& state : rule.state) bytes += element_bytes(carrier(f.*state.format));
+  return double(bytes);
 }
 
 }  // namespace guardbit

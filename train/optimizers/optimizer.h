@@ -4,24 +4,9 @@
 
 #include "dist/shards.h"
 #include "train/optimizers/loss_scaler.h"
-#include "train/optimizers/schedule.h"
+#include "train/optimizers/rule.h"
 
 namespace guardbit {
-namespace element {
-struct AdamSettings;
-}
-
-struct OptimizerOptions {
-  Schedule schedule;
-  double beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
-  /// For matrices only.
-  double weight_decay = 0;
-  /// The largest gradient norm, or 0 for no clipping.
-  double clip = 0;
-  /// For stochastic updates and moments.
-  Seed seed;
-};
-
 struct Update {
   /// The sum of what was passed to `step`.
   double loss_sum = 0;
@@ -35,12 +20,14 @@ struct Update {
   bool incurable = false;
 };
 
-/// AdamW with its schedule, clipping and loss scaler, which must agree on what a skipped step is.
+/// An update rule, AdamW by default, with its schedule, clipping and loss scaler, which must agree
+/// on what a skipped step is.
 class Optimizer {
  public:
   struct State {
     Parameter* parameter;
-    Tensor first, second;
+    /// One for each of the rule's `state`.
+    Tensors tensors;
   };
 
   /// Takes the trainable parameters of a filled or sharded model.
@@ -48,7 +35,7 @@ class Optimizer {
 
   /// Unscales, clips and applies the gradients, then clears them. `losses` is fp64 on the model's
   /// device, and is added up in order. The one read from the device in a step is here.
-  /// As in PyTorch, a parameter that got no gradient stays as it is, and so does its Adam state.
+  /// As in PyTorch, a parameter that got no gradient stays as it is, and so does its state.
   Update step(const Tensor& losses);
   /// The same after `shards.backward`. The norm is the whole mesh's, so all ranks skip together.
   Update step(Shards& shards);
@@ -56,20 +43,25 @@ class Optimizer {
   /// Those on this rank.
   bool weights_are_finite() const;
 
+  const OptimizerRule& rule() const { return *options_.rule; }
+
   std::vector<State> states;
   LossScaler scaler;
-  /// Steps that were not skipped: Adam's t, and the schedule's clock.
+  /// Steps that were not skipped: the schedule's clock.
   int64_t updates = 0;
 
  private:
   Update apply(const Tensor& totals);
 
-  /// The settings of the update to come, for a parameter that has sat out `missed` of them.
-  element::AdamSettings settings_after(int64_t missed) const;
+  bool can_fuse(const Formats& formats) const;
+  void step_widened(const State& state, const OptimizerRule::Step& step, double factor) const;
 
   OptimizerOptions options_;
   /// For each of `states`: the updates in which it had no gradient.
   std::vector<int64_t> missed_;
 };
+
+/// What the optimizer keeps for each element of a parameter, beside its master.
+double state_bytes(const Formats& formats, const OptimizerRule& rule);
 
 }  // namespace guardbit

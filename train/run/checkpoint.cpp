@@ -12,8 +12,14 @@
 namespace guardbit {
 namespace {
 
-constexpr std::string_view first_suffix = ".first_moment", second_suffix = ".second_moment";
-constexpr std::string_view remainder_suffix = ".remainder";
+// What follows a parameter's name in the name of its state, such as ".first_moment".
+std::string suffix_of(const OptimizerRule::State& state) {
+  std::string suffix = fmt::format(".{}", state.name);
+  std::replace(suffix.begin(), suffix.end(), ' ', '_');
+  return suffix;
+}
+
+constexpr const char* remainder_suffix = ".remainder";
 
 // For the two JSON files, as `xxh128sum` writes it. state.json has the checksums of the shards.
 constexpr std::string_view checksum_file = "checksums.txt";
@@ -174,9 +180,11 @@ Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::mov
 void Checkpoint::save(const fs::path& folder, const RunInfo& info, const Progress& progress,
                       const Shards& shards, const Optimizer& optimizer) {
   std::vector<detail::NamedShard> tensors;
-  for (const auto& [p, first, second] : optimizer.states) {
-    tensors.insert(tensors.end(),
-                   {{p, "", p->master}, {p, first_suffix, first}, {p, second_suffix, second}});
+  for (const auto& [p, state] : optimizer.states) {
+    tensors.push_back({p, "", p->master});
+    for (size_t i = 0; i < state.size(); ++i) {
+      tensors.push_back({p, suffix_of(optimizer.rule().state[i]), state[i]});
+    }
     if (p->remainder) tensors.push_back({p, remainder_suffix, p->remainder});
   }
   const Mesh& mesh = shards.mesh();
@@ -208,9 +216,11 @@ void Checkpoint::supply_weights(Module& model) const {
 
 void Checkpoint::restore(const Shards& shards, Optimizer& optimizer) const {
   const Recipe saved_with(info_.settings.precision);
-  for (const auto& [p, first, second] : optimizer.states) {
-    first.assign(shards.read(*p, tensors_->source(*p, first_suffix), first.format()));
-    second.assign(shards.read(*p, tensors_->source(*p, second_suffix), second.format()));
+  for (const auto& [p, state] : optimizer.states) {
+    for (size_t i = 0; i < state.size(); ++i) {
+      const Source stored = tensors_->source(*p, suffix_of(optimizer.rule().state[i]));
+      state[i].assign(shards.read(*p, stored, state[i].format()));
+    }
     const Formats saved = saved_with.at(p->name.substr(0, p->name.rfind('.')), p->reach);
     if (saved.weights != p->formats.weights) continue;
     const Format& format = p->master.format();

@@ -98,7 +98,8 @@ class Checkpoint {
 
   /// Before loading: makes the trainable parameters read from here.
   void supply_weights(Module& model) const;
-  /// The moments, the count of updates, and the loss scale if both runs have a dynamic one.
+  /// The optimizer's state, the count of updates, and the loss scale if both runs have a dynamic
+  /// one.
   void restore(const Shards& shards, Optimizer& optimizer) const;
 
  private:

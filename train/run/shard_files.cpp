@@ -26,8 +26,8 @@ std::string write_shard(const fs::path& folder, const Shards& shards,
   for (const auto& [p, suffix, shard] : tensors) {
     // Of a tensor that is not cut, every tensor-parallel rank has the same copy.
     if (shard.count() == 0 || mesh.tensor.rank() >= shards.placement(*p).cut.parts) continue;
-    entries.push_back({p->name + std::string(suffix), shard.shape(), shard.format(),
-                       [shard = shard] { return shard; }});
+    entries.push_back(
+        {p->name + suffix, shard.shape(), shard.format(), [shard = shard] { return shard; }});
   }
   const fs::path file = file_of(folder, mesh.world.rank());
   write_safetensors(file, entries);

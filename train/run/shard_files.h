@@ -13,7 +13,7 @@ namespace guardbit::detail {
 /// This rank's shard of a tensor that is shaped like a parameter, and is named as it plus `suffix`.
 struct NamedShard {
   const Parameter* parameter;
-  std::string_view suffix;
+  std::string suffix;
   Tensor shard;
 };
 
