@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "dist/signals.h"
+#include "train/language/assemble.h"
 #include "train/train.h"
 
 namespace guardbit::cli {

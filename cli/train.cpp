@@ -9,7 +9,6 @@
 #include "engine/error.h"
 #include "engine/text.h"
 #include "lab/telemetry/telemetry.h"
-#include "train/prepare.h"
 #include "train/warnings.h"
 
 namespace guardbit::cli {
@@ -137,15 +136,16 @@ int plan_command(Options& o) {
       assemble(s, reads_rows ? Fetch::tokenizer : Fetch::config, Purpose::training);
   const Recipe recipe(s.precision);
   if (reads_rows) s.seq_len = load_data(assembly, s).train.longest();
-  detail::choose_defaults(s, assembly, *s.seq_len);
-  const Plan plan = make_plan(assembly, recipe, s, *s.seq_len);
-  require_scaled_state_in_use(assembly, recipe);
+  choose_defaults(s, assembly, *s.seq_len);
+  const Workload workload = workload_of(assembly, s, *s.seq_len);
+  const Plan plan = make_plan(workload, recipe, s);
+  require_scaled_state_in_use(workload, recipe);
   const bool sizing = o.has("card-memory");
   if (sizing && !(o.card_memory > 0)) {
     refuse("--card-memory is {}. Give a GPU's memory in GB, such as 80.", o.card_memory);
   }
   const std::optional<MeshShape> mesh =
-      sizing ? smallest_mesh(assembly, recipe, s, *s.seq_len, o.card_memory * 1e9) : std::nullopt;
+      sizing ? smallest_mesh(workload, recipe, s, o.card_memory * 1e9) : std::nullopt;
 
   if (o.json) {
     Json json{{"recipe", recipe.spelled_out()},

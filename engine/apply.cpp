@@ -63,6 +63,7 @@ Tensors apply(Op op, std::vector<Input> inputs) {
       x = cast(x, format_of(input.role, call.formats, x));
     }
     call.inputs.push_back(x);
+    call.owners.push_back(x ? x.owner() : nullptr);
     call.wanted.emplace_back();
     if (op.gradient && needs_gradient(x)) {
       // A parameter's gradient stays wide until all its uses are summed.
@@ -87,7 +88,8 @@ Tensor cast(const Tensor& x, const Format& format) {
   if (x.format() == format) return x;
   Op op{.name = "cast",
         .forward = [](const Call& c) { return Tensors{c.inputs[0].to(c.output)}; },
-        .format = format};
+        .format = format,
+        .kind = OpKind::cast};
   if (is_floating(format)) op.gradient = [](const Call& c) { return Tensors{c.dy}; };
   return apply(std::move(op), {{x, Role::stored, false}})[0];
 }

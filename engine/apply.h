@@ -31,9 +31,27 @@ struct Call {
   /// For each input, the format of its gradient, if backward wants one.
   std::vector<std::optional<Format>> wanted;
 
+  /// For each input, the parameter whose value it is, or null. Backward has these too.
+  std::vector<const Parameter*> owners;
   /// Backward only: what forward returned, and the gradient of its result.
   Tensors outputs;
   Tensor dy;
+};
+
+/// What those who observe an op need to know of it.
+enum class OpKind {
+  other,
+  view,     ///< It only moves values, and so rounds nothing.
+  cast,     ///< It only rounds. A recipe decides whether it runs at all.
+  product,  ///< It multiplies its first input by its second, under `matmul` and `accumulate`.
+};
+
+/// Values that an op rounds to a role of their own and never returns, such as attention's scores.
+struct InnerValues {
+  std::string_view role;
+  Format Formats::* format;
+  /// Their greatest magnitude, before that rounding.
+  std::function<double(const Call&)> peak;
 };
 
 /// Both functions are pure, and capture no tensor that needs a gradient. Ops that they call run
@@ -51,6 +69,12 @@ struct Op {
   bool cheap = false;
   /// The result's format, where the op's caller chose it and no role does.
   std::optional<Format> format;
+
+  OpKind kind = OpKind::other;
+  std::optional<InnerValues> inner;
+  /// A loss returns its weighted total, then its terms, and then its inputs' gradients, which it
+  /// works out as it goes.
+  bool is_loss = false;
 };
 
 struct Input {

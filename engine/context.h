@@ -21,6 +21,10 @@ struct Event {
   const Call& call;
   /// Forward: the op's outputs. Backward: its inputs' gradients, absent where none is wanted.
   const Tensors& results;
+
+  /// The same for an op's forward and backward, and for that op under another recipe. A cast has
+  /// no counterpart under another recipe, and has 0.
+  uint64_t id() const { return op.kind == OpKind::cast ? 0 : call.seed.key; }
 };
 
 /// Sees every op, and may run ops of its own, which nothing else sees.

@@ -95,6 +95,7 @@ std::vector<Module*> Module::modules() {
 
 Parameter* Module::add_parameter(std::string_view name, Shape shape, Source source, Reach reach) {
   parameters_.push_back(std::make_unique<Parameter>(Parameter{.name = join_path(path_, name),
+                                                              .module = path_,
                                                               .shape = std::move(shape),
                                                               .source = std::move(source),
                                                               .reach = reach}));
@@ -114,6 +115,11 @@ std::vector<Parameter*> Module::parameters() {
     for (const auto& parameter : module->parameters_) all.push_back(parameter.get());
   }
   return all;
+}
+
+bool is_within(std::string_view path, std::string_view module) {
+  return module.empty() ||
+         (path.starts_with(module) && (path.size() == module.size() || path[module.size()] == '.'));
 }
 
 void resolve(Module& model, const Recipe& recipe) {

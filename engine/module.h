@@ -24,6 +24,8 @@ Source tensor_source(const Tensor& tensor);
 struct Parameter {
   /// The full name, as a checkpoint has it: "model.layers.0.mlp.up_proj.weight".
   std::string name;
+  /// The path of the module that it belongs to.
+  std::string module;
   Shape shape;
   Source source;
   bool trainable = true;
@@ -45,6 +47,9 @@ struct Parameter {
   /// With one axis: the sum over the step's micro-batches, in `grads`. No tensor before the first.
   Tensor gradient;
 
+  std::string name_in_module() const {
+    return name.substr(module.size() + (module.empty() ? 0 : 1));
+  }
   int64_t count() const { return element_count(shape); }
   const Format& value_format() const { return trainable ? formats.compute : formats.frozen; }
 
@@ -101,6 +106,9 @@ class Module {
   std::vector<Module*> children_;
   std::vector<std::unique_ptr<Parameter>> parameters_;
 };
+
+/// Whether `path` is that of `module`, or of one inside it.
+bool is_within(std::string_view path, std::string_view module);
 
 /// Checks the recipe against the model and sets each parameter's formats. It reads no weights.
 void resolve(Module& model, const Recipe& recipe);

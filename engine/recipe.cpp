@@ -166,6 +166,13 @@ Formats Formats::all(const Format& f) {
   return {f, f, f, f, wide, wide, operands, wide, f, f, f, f, operands};
 }
 
+std::vector<Format> Formats::of(std::string_view role) const {
+  Formats own = *this;
+  std::vector<Format> found;
+  for (const size_t slot : slots_of(role)) found.push_back(slots[slot].in(own));
+  return found;
+}
+
 std::vector<std::string> Recipe::presets() {
   std::vector<std::string> names;
   names.reserve(preset_table.size());

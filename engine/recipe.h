@@ -34,6 +34,8 @@ struct Formats {
 
   /// Everything stored in `format`, with wide scores, logits and sums.
   static Formats all(const Format& format);
+  /// Those that a role names: one for "compute", and six for "matmul".
+  std::vector<Format> of(std::string_view role) const;
   /// fp32, or fp64 where `compute` is.
   Format wide() const { return wide_for(compute); }
   bool operator==(const Formats&) const = default;

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <atomic>
-#include <cstring>
 
 #include "engine/error.h"
 #include "engine/formats/packing.h"

@@ -16,6 +16,7 @@ sources += files(
   'diagnose/tolerance.cpp',
   'diagnose/trials.cpp',
   'diagnose/update_check.cpp',
+  'diagnose/workload_subject.cpp',
   'formats.cpp',
   'lessons/classroom.cpp',
   'lessons/lesson.cpp',
@@ -24,7 +25,6 @@ sources += files(
   'telemetry/measure.cpp',
   'telemetry/recorder.cpp',
   'telemetry/records.cpp',
-  'telemetry/rerun.cpp',
   'telemetry/telemetry.cpp',
   'wording.cpp',
 )

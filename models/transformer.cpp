@@ -1,7 +1,6 @@
 #include "models/transformer.h"
 
 #include <algorithm>
-#include <deque>
 
 #include "engine/error.h"
 

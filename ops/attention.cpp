@@ -1,7 +1,9 @@
 #include <bit>
 
+#include "engine/context.h"
 #include "engine/parallel.h"
 #include "ops/operands.h"
+#include "ops/ops.h"
 #include "ops/transformer.h"
 
 namespace guardbit {
@@ -115,6 +117,35 @@ struct AttentionOperands {
   }
 };
 
+// Of each query with the keys that it sees. Queries are taken a few at a time, so that a long
+// row's scores never exist all at once.
+double largest_score(const Call& c, const Rows& rows, int64_t head_size) {
+  constexpr int64_t at_once = 256;
+  const Bare bare;
+  const Tensor q = c.inputs[0].to(fp64), k = c.inputs[1].to(fp64);
+  const int64_t group = q.size(1) / k.size(1);
+  const auto part = [&](const Tensor& x, int64_t head, int64_t begin, int64_t end) {
+    return x.sliced(0, begin, end).sliced(1, head * head_size, (head + 1) * head_size);
+  };
+  double most = 0;
+  for (size_t row = 1; row < rows.offsets().size(); ++row) {
+    const int64_t start = rows.offsets()[row - 1], end = rows.offsets()[row];
+    for (int64_t head = 0; head < q.size(1) / head_size; ++head) {
+      for (int64_t first = start; first < end; first += at_once) {
+        const int64_t last = std::min(end, first + at_once);
+        const Tensor keys = part(k, head / group, start, rows.past() + last);
+        const Tensor scores = matmul(part(q, head, first, last), keys.transposed()).to(cpu());
+        const auto* seen = static_cast<const double*>(scores.data());
+        for (int64_t i = first; i < last; ++i, seen += keys.size(0)) {
+          for (int64_t j = 0; j <= rows.positions()[i]; ++j)
+            most = std::max(most, std::abs(seen[j]));
+        }
+      }
+    }
+  }
+  return most;
+}
+
 }  // namespace
 
 Tensor rope(const Tensor& x, const Rotary& rotary, const Rows& rows) {
@@ -156,9 +187,13 @@ Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
                                    {dy.array(), out[0].array(), out[1].array(), out[2].array()});
     return out;
   };
-  return apply(
-      {.name = "attention", .forward = forward, .gradient = gradient, .keeps_result = true},
-      {{q}, {k}, {v}})[0];
+  const auto peak = [=](const Call& c) { return largest_score(c, rows, head_size); };
+  return apply({.name = "attention",
+                .forward = forward,
+                .gradient = gradient,
+                .keeps_result = true,
+                .inner = InnerValues{"scores", &Formats::scores, peak}},
+               {{q}, {k}, {v}})[0];
 }
 
 }  // namespace guardbit

@@ -45,7 +45,12 @@ Tensor detach_rows(const Tensor& x, std::vector<int64_t> rows) {
     for (const int64_t row : rows) dx.sliced(0, row, row + 1).assign(zero);
     return Tensors{dx};
   };
-  return apply({"detach_rows", Role::stored, forward, gradient}, {{x, Role::stored, false}})[0];
+  return apply({.name = "detach_rows",
+                .output = Role::stored,
+                .forward = forward,
+                .gradient = gradient,
+                .kind = OpKind::view},
+               {{x, Role::stored, false}})[0];
 }
 
 }  // namespace

@@ -172,7 +172,11 @@ Tensor linear(const Tensor& x, const LinearWeights& weights, Role output) {
     }
     return gradients;
   };
-  return apply({.name = "linear", .output = output, .forward = forward, .gradient = gradient},
+  return apply({.name = "linear",
+                .output = output,
+                .forward = forward,
+                .gradient = gradient,
+                .kind = OpKind::product},
                std::move(inputs))[0];
 }
 

@@ -1,3 +1,4 @@
+#include "engine/context.h"
 #include "engine/parallel.h"
 #include "ops/linear_math.h"
 #include "ops/ops.h"
@@ -74,6 +75,19 @@ Tensors head_loss_forward(const Call& c, const LinearOptions& options, const Ten
   return gradients;
 }
 
+// It leaves out LoRA's term.
+double largest_logit(const Call& c) {
+  const Bare bare;
+  const Tensor x = c.inputs[input_x].to(wide_for(c.inputs[input_x].format()));
+  double most = 0;
+  for (int64_t begin = 0, chunk = kernels(x).head_chunk(); begin < x.size(0); begin += chunk) {
+    const Tensor y = linear(x.sliced(0, begin, std::min(x.size(0), begin + chunk)),
+                            {c.inputs[input_weight], c.inputs[input_bias]});
+    most = math::maximum(most, max(block_maxima(y, 1, y.size(1))).item<double>());
+  }
+  return most;
+}
+
 }  // namespace
 
 Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, double weight) {
@@ -89,7 +103,8 @@ Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, doubl
   const Tensors out = apply({.name = "cross_entropy",
                              .output = Role::wide,
                              .forward = forward,
-                             .gradient = scale_gradients},
+                             .gradient = scale_gradients,
+                             .is_loss = true},
                             {{logits, Role::logits, false}});
   return {out[0], out[1]};
 }
@@ -104,9 +119,14 @@ Loss head_loss(const Tensor& x, const LinearWeights& head, std::span<const int32
   const auto forward = [=](const Call& c) {
     return head_loss_forward(c, options, on_device, weight);
   };
-  const Tensors out = apply(
-      {.name = "head_loss", .output = Role::wide, .forward = forward, .gradient = scale_gradients},
-      std::move(inputs));
+  const Tensors out = apply({.name = "head_loss",
+                             .output = Role::wide,
+                             .forward = forward,
+                             .gradient = scale_gradients,
+                             .kind = OpKind::product,
+                             .inner = InnerValues{"logits", &Formats::logits, largest_logit},
+                             .is_loss = true},
+                            std::move(inputs));
   return {out[0], out[1]};
 }
 

@@ -94,8 +94,9 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     }
     return gradients;
   };
-  return apply({.name = "matmul", .forward = forward, .gradient = gradient},
-               {{a}, {b, b.scales() ? Role::stored : Role::compute}})[0];
+  return apply(
+      {.name = "matmul", .forward = forward, .gradient = gradient, .kind = OpKind::product},
+      {{a}, {b, b.scales() ? Role::stored : Role::compute}})[0];
 }
 
 }  // namespace guardbit

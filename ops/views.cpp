@@ -19,7 +19,8 @@ Tensor view(std::string_view name, const Tensor& x, const Forward& forward,
   return apply({.name = name,
                 .output = Role::stored,
                 .forward = [=](const Call& c) { return Tensors{forward(c.inputs[0])}; },
-                .gradient = [=](const Call& c) { return Tensors{gradient(c.dy, *c.wanted[0])}; }},
+                .gradient = [=](const Call& c) { return Tensors{gradient(c.dy, *c.wanted[0])}; },
+                .kind = OpKind::view},
                {{x, Role::stored, false}})[0];
 }
 
@@ -73,7 +74,11 @@ Tensor gather(std::string_view name, const Tensor& table, std::span<const int32_
   const auto gradient = [rows, shape = table.shape()](const Call& c) {
     return Tensors{scatter(c.dy, rows, shape, *c.wanted[0])};
   };
-  return apply({.name = name, .output = output, .forward = forward, .gradient = gradient},
+  return apply({.name = name,
+                .output = output,
+                .forward = forward,
+                .gradient = gradient,
+                .kind = output == Role::stored ? OpKind::view : OpKind::other},
                {{table, Role::stored, false}})[0];
 }
 
@@ -143,7 +148,9 @@ Tensor concatenate(const Tensors& parts, int axis) {
     }
     return pieces;
   };
-  return apply({.name = "concatenate", .forward = forward, .gradient = gradient}, inputs)[0];
+  return apply(
+      {.name = "concatenate", .forward = forward, .gradient = gradient, .kind = OpKind::view},
+      inputs)[0];
 }
 
 Tensor take_rows(const Tensor& x, std::span<const int32_t> indices) {

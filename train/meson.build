@@ -10,11 +10,11 @@ sources += files(
   'data/table.cpp',
   'data/token_store.cpp',
   'language/assemble.cpp',
-  'language/batches.cpp',
   'language/end_token.cpp',
   'language/evaluate.cpp',
   'language/export.cpp',
   'language/open_model.cpp',
+  'language/workload.cpp',
   'optimizers/adamw.cpp',
   'optimizers/optimizer.cpp',
   'plan.cpp',
@@ -30,4 +30,5 @@ sources += files(
   'step.cpp',
   'train.cpp',
   'warnings.cpp',
+  'workload.cpp',
 )

@@ -14,10 +14,6 @@
 namespace guardbit {
 namespace {
 
-double bytes_of(const Parameter& p, const Format& format) {
-  return double(p.count() * element_bytes(format));
-}
-
 void add_to_groups(Plan& plan, const Parameter& p) {
   const Formats& f = p.formats;
   std::string description = fmt::format("{}, {}", p.trainable ? "trained" : "frozen",
@@ -59,12 +55,12 @@ void add_shards(MemoryPlan& memory, const Layout& layout, const OptimizerRule& r
 }
 
 // The bytes of a stage's buckets on all ranks together.
-struct Packed {
+struct StageBytes {
   double values = 0, gradients = 0;
 };
 
-Packed packed(const Layout::Stage& stage, int64_t ranks, bool training) {
-  Packed bytes;
+StageBytes bytes_of(const Layout::Stage& stage, int64_t ranks, bool training) {
+  StageBytes bytes;
   for (const Bucket& bucket : stage.buckets) {
     bytes.values += double(ranks * bucket.chunk * element_bytes(bucket.format));
     if (!training || !bucket.trainable) continue;
@@ -73,37 +69,34 @@ Packed packed(const Layout::Stage& stage, int64_t ranks, bool training) {
   return bytes;
 }
 
-// What lives only for a while, at each point of a pass where the peak can fall.
-struct Passing {
-  double block = 0, head = 0, embedding = 0;
+double largest_passing(const Activations& a) {
+  return std::max({a.in_block, a.in_last_stage, a.in_first_stage});
+}
 
-  double most() const { return std::max({block, head, embedding}); }
-};
-
-void add_fsdp(Plan& plan, const Layout& layout, Passing passing, int64_t ranks, double micro_steps,
-              bool training) {
-  const Packed root = packed(layout.stages[0], ranks, training);
+void add_fsdp(Plan& plan, const Layout& layout, Activations passing, int64_t ranks,
+              double micro_steps, bool training) {
+  const StageBytes root = bytes_of(layout.stages[0], ranks, training);
   double moved = root.values + root.gradients;
-  Packed block, embedding, head;
+  StageBytes block, first, last;
   for (size_t i = 1; i < layout.stages.size(); ++i) {
-    const Packed stage = packed(layout.stages[i], ranks, training);
+    const StageBytes stage = bytes_of(layout.stages[i], ranks, training);
     const bool is_block = layout.stages[i].read_in_backward;
     // The last stage of forward is the first of backward, and stays.
     const bool twice = training && is_block && i + 1 < layout.stages.size();
     moved += stage.values * (twice ? 2 : 1) + stage.gradients;
-    Packed& kind = is_block ? block : (i == 1 ? embedding : head);
+    StageBytes& kind = is_block ? block : (i == 1 ? first : last);
     kind = {std::max(kind.values, stage.values), std::max(kind.gradients, stage.gradients)};
   }
   plan.fsdp_traffic = micro_steps * moved * double(ranks - 1) / double(ranks);
 
   // The next stage is prefetched. In backward, the one before is being both sent and received.
-  passing.block +=
-      2 * block.values + block.gradients + 2 * std::max(block.gradients, head.gradients);
-  passing.head += head.values + block.values;
-  passing.embedding +=
-      std::max(embedding.values + block.values, embedding.gradients + 2 * block.gradients);
-  plan.memory.collectives =
-      root.values + std::max(passing.most(), 2 * root.gradients) - plan.memory.temporaries;
+  passing.in_block +=
+      2 * block.values + block.gradients + 2 * std::max(block.gradients, last.gradients);
+  passing.in_last_stage += last.values + block.values;
+  passing.in_first_stage +=
+      std::max(first.values + block.values, first.gradients + 2 * block.gradients);
+  plan.memory.collectives = root.values + std::max(largest_passing(passing), 2 * root.gradients) -
+                            plan.memory.temporaries;
 }
 
 // A split layer sums its outputs in forward, or its inputs' gradients in backward. They go out
@@ -118,67 +111,18 @@ void add_tp(Plan& plan, const Layout& layout, double ranks, double tokens, bool 
   }
 }
 
-// What the tape keeps of one token.
-double block_bytes(const Block& block, const Recipe& recipe, int64_t tp) {
-  int64_t inside = 0;
-  for (const auto& [module, width] : block.saved.inside) {
-    inside += width * element_bytes(recipe.at(module->path()).compute);
-  }
-  return double(block.saved.on_stream * element_bytes(recipe.at(block.path()).residual) +
-                ceil_div(inside, tp));
-}
-
-Passing add_activations(MemoryPlan& memory, const Assembly& a, const Recipe& recipe,
-                        const Settings& s, double tokens, bool training) {
-  const ModelConfig& c = a.spec.config;
-  double largest_block = 0;
-  for (const Module* block : a.model->blocks()) {
-    const Formats f = recipe.at(block->path());
-    const double kept = tokens * block_bytes(dynamic_cast<const Block&>(*block), recipe, s.tp);
-    const double input = tokens * double(c.width * element_bytes(f.residual));
-    if (training) memory.activations += s.recompute ? input : kept;
-    // The activation's result and three gradients, or with nothing kept, the block itself.
-    const double passing =
-        tokens * double((4 * ceil_div(c.mlp_width, s.tp) + 4 * c.width) * element_bytes(f.compute));
-    largest_block = std::max(largest_block, training ? passing + (s.recompute ? kept : 0) : kept);
-  }
-
-  const Linear& head = a.model->head();
-  const Formats f = recipe.at(head.path());
-  const bool on_cpu = s.device == "cpu";
-  const double chunk = std::min(tokens, on_cpu ? 256.0 : 4096.0) * double(c.vocabulary);
-  const int64_t per_logit =
-      element_bytes(f.logits) + (training && f.compute != f.logits ? element_bytes(f.compute) : 0);
-  const auto wide_gradient = [&](const Parameter& p) {
-    return training && p.trainable ? bytes_of(p, f.wide()) : 0;
-  };
-  // The head's gradient is made with the logits, and exists twice for a moment. A tied one waits
-  // for the embedding's, and their sum is a third. Where there is nothing to add to, the last one
-  // made becomes the step's gradient.
-  const double of_head = wide_gradient(*head.weight), waiting = head.is_tied() ? of_head : 0;
-  const double of_embedding = wide_gradient(*a.model->embedding().weight);
-  const double kept = s.fsdp == 1 && s.batch <= *s.micro_batch ? 1 : 0;
-  Passing passing{largest_block + waiting * (1 - kept),
-                  std::max(chunk * double(per_logit), of_head) + of_head * (1 - kept),
-                  2 * waiting + of_embedding * (1 - kept)};
-  // On the CPU, gradient shards settle in the space of the first copy, which then cannot be reused.
-  if (on_cpu && s.fsdp > 1) passing.embedding += waiting;
-  memory.temporaries = passing.most();
-  // A real tokenizer's tables take about 400 bytes a token.
-  memory.overhead =
-      on_cpu ? 25e6 + (a.spec.folder.empty() ? 0 : 400 * double(c.vocabulary)) : 100e6;
-  return passing;
-}
-
 // The memory and the traffic.
-Plan size_up(const Assembly& a, const Recipe& recipe, const Settings& s, int64_t longest_row,
-             bool training) {
-  const Layout layout(*a.model, sharding_plan(*a.model), s.mesh());
-  const auto tokens = double(std::min(s.batch, *s.micro_batch) * longest_row);
+Plan size_up(const Workload& workload, const Recipe& recipe, const Settings& s, bool training) {
+  const Layout layout(*workload.model, workload.sharding, s.mesh());
+  const auto tokens = double(std::min(s.batch, *s.micro_batch) * workload.longest);
   const auto micro_steps = double(ceil_div(ceil_div(s.batch, *s.micro_batch), s.fsdp));
   Plan plan;
   add_shards(plan.memory, layout, *s.optimizer().rule, training);
-  const Passing passing = add_activations(plan.memory, a, recipe, s, tokens, training);
+  const Activations passing =
+      workload.activations ? workload.activations(recipe, s, tokens, training) : Activations{};
+  plan.memory.activations = passing.saved;
+  plan.memory.temporaries = largest_passing(passing);
+  plan.memory.overhead = passing.overhead + (s.device == "cpu" ? 25e6 : 100e6);
   if (s.fsdp > 1) add_fsdp(plan, layout, passing, s.fsdp, micro_steps, training);
   add_tp(plan, layout, double(s.tp), micro_steps * tokens, training);
   // MPI's or NCCL's own buffers.
@@ -212,28 +156,28 @@ void require_something_frozen(const std::vector<Parameter*>& parameters, const R
 
 }  // namespace
 
-Plan make_plan(const Assembly& assembly, const Recipe& recipe, const Settings& settings,
-               int64_t longest_row, Purpose purpose) {
+Plan make_plan(const Workload& workload, const Recipe& recipe, const Settings& settings,
+               Purpose purpose) {
   const bool training = purpose == Purpose::training;
-  resolve(*assembly.model, recipe);
-  const std::vector<Parameter*> parameters = assembly.model->parameters();
+  resolve(*workload.model, recipe);
+  const std::vector<Parameter*> parameters = workload.model->parameters();
   require_something_frozen(parameters, recipe);
 
-  Plan plan = size_up(assembly, recipe, settings, longest_row, training);
-  plan.warnings = recipe_warnings(assembly, recipe, settings, training);
+  Plan plan = size_up(workload, recipe, settings, training);
+  plan.warnings = recipe_warnings(workload, recipe, settings, training);
   if (training) warn_of_idle_ranks(plan, settings);
   for (const Parameter* parameter : parameters) add_to_groups(plan, *parameter);
   return plan;
 }
 
-std::optional<MeshShape> smallest_mesh(const Assembly& assembly, const Recipe& recipe, Settings s,
-                                       int64_t longest_row, double limit) {
+std::optional<MeshShape> smallest_mesh(const Workload& workload, const Recipe& recipe, Settings s,
+                                       double limit) {
   const auto fits = [&](int fsdp) {
     s.fsdp = fsdp;
-    return size_up(assembly, recipe, s, longest_row, true).memory.total() <= limit;
+    return size_up(workload, recipe, s, true).memory.total() <= limit;
   };
   std::optional<MeshShape> best;
-  for (const int tp : sharding_plan(*assembly.model).tp_sizes()) {
+  for (const int tp : workload.sharding.tp_sizes()) {
     s.tp = tp;
     // Doubling and then halving the gap: from two ranks on, each one more needs less.
     int low = 0, high = 1;

@@ -3,8 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "dist/shards.h"
-#include "train/language/assemble.h"
+#include "train/workload.h"
 
 namespace guardbit {
 
@@ -40,15 +39,15 @@ struct Plan {
   std::vector<std::string> warnings;
 };
 
-/// What a run will hold and risk, from shapes alone. `longest_row` is in tokens; `batch` and
-/// `micro_batch` are set. Refuses a recipe that cannot apply to the model.
-Plan make_plan(const Assembly& assembly, const Recipe& recipe, const Settings& settings,
-               int64_t longest_row, Purpose purpose = Purpose::training);
+/// What a run will hold and risk, from shapes alone. `batch` and `micro_batch` are set.
+/// Refuses a recipe that cannot apply to the model.
+Plan make_plan(const Workload& workload, const Recipe& recipe, const Settings& settings,
+               Purpose purpose = Purpose::training);
 
 /// After `make_plan`: the mesh with the fewest ranks on which each needs at most `limit` bytes, and
 /// among those the smallest `tp`. Nothing if there is none.
-std::optional<MeshShape> smallest_mesh(const Assembly& assembly, const Recipe& recipe,
-                                       Settings settings, int64_t longest_row, double limit);
+std::optional<MeshShape> smallest_mesh(const Workload& workload, const Recipe& recipe,
+                                       Settings settings, double limit);
 
 /// Refuses a run that the device cannot hold, and names the flags that would shrink it most. The
 /// `local_ranks` of a host share its memory.

@@ -6,7 +6,8 @@
 
 #include "engine/error.h"
 #include "engine/parallel.h"
-#include "train/language/end_token.h"
+#include "train/language/open.h"
+#include "train/run/provenance.h"
 #include "train/warnings.h"
 
 namespace guardbit {
@@ -82,10 +83,6 @@ Settings settings_after(const std::optional<RunInfo>& origin, const TrainRequest
   return s;
 }
 
-bool differs(const InputHashes& a, const InputHashes& b, const std::string& key) {
-  return a.contains(key) && b.contains(key) && a.at(key) != b.at(key);
-}
-
 // Runs of format version 1 stored fewer hashes, and are held to those alone.
 void require_same(const InputHashes& now, const InputHashes& pinned, const Settings& s,
                   const Settings& before, const fs::path& from) {
@@ -115,34 +112,12 @@ bool has_same_examples(const Settings& a, const Settings& b) {
          a.columns == b.columns;
 }
 
-// A branch on other data is new training, which owes nothing to how the old rows were read.
-void forget_old_data(Settings& s, const std::vector<std::string>& given) {
-  const auto is_given = [&](const char* flag) {
-    return std::count(given.begin(), given.end(), flag) > 0;
-  };
-  if (s.layout_version == 1 && !is_given("seq-len")) s.fits_rows = true;
-  s.layout_version = Settings().layout_version;
-  s.split_seed.reset();
-}
-
-RunInfo describe_run(const Settings& s, const Assembly& assembly, const Dataset& data) {
-  const DataFacts& facts = data.facts();
-  RunInfo info{.settings = s, .base_seed = assembly.base_seed, .has_chats = facts.has_chats};
-  info.end_tokens.assign(facts.answer_ends.begin(), facts.answer_ends.end());
-  for (const int32_t id : facts.text_ends) {
-    if (!facts.answer_ends.contains(id)) info.end_tokens.push_back(id);
-  }
-  // No more than a step's micro-batch, which is what the plan has made room for.
-  info.pass_tokens = std::min(s.batch, *s.micro_batch) * data.longest();
-  return info;
-}
-
 // Finds the place to go on from, and drops the losses that no longer compare with those to come.
 void continue_from_checkpoint(Prepared& p, bool is_branching) {
   const Settings& s = p.info.settings;
   const RunInfo& saved = p.checkpoint->info();
   Progress& at = p.progress = p.checkpoint->progress();
-  p.checkpoint->supply_weights(*p.assembly.model);
+  p.checkpoint->supply_weights(*p.workload.model);
   if (differs(p.info.inputs, saved.inputs, "data")) {
     at = {.step = at.step,
           .skipped = at.skipped,
@@ -158,10 +133,11 @@ void continue_from_checkpoint(Prepared& p, bool is_branching) {
   const fs::path run = p.checkpoint->folder().parent_path().parent_path();
   if (at.best && !fs::exists(checkpoint_path(run, at.best->step))) at.best.reset();
   if (s.tp != saved.settings.tp) {
-    p.notes.emplace_back("A new --tp splits the products differently, which changes low bits.");
+    p.workload.notes.emplace_back(
+        "A new --tp splits the products differently, which changes low bits.");
   }
   if (s.micro_batch != saved.settings.micro_batch) {
-    p.notes.emplace_back(
+    p.workload.notes.emplace_back(
         "A new --micro-batch orders the sums differently, which changes low bits.");
   }
 }
@@ -171,7 +147,7 @@ void choose_length(Prepared& p, bool is_branching) {
   const Progress& at = p.progress;
   if (!s.steps && !s.epochs) s.epochs = 1;
   if (s.epochs) {
-    p.end_position = int64_t(std::ceil(*s.epochs * double(p.data.size())));
+    p.end_position = int64_t(std::ceil(*s.epochs * double(p.workload.examples)));
     s.steps = at.step + ceil_div(std::max<int64_t>(0, p.end_position - at.position), s.batch);
   }
   if (*s.steps < at.step + (is_branching ? 1 : 0)) {
@@ -184,77 +160,48 @@ void choose_length(Prepared& p, bool is_branching) {
 
 }  // namespace
 
-void choose_defaults(Settings& s, const Assembly& a, int64_t longest_row) {
-  if (!s.micro_batch) s.micro_batch = default_micro_batch(s.device, longest_row);
-  if (!s.lr && a.is_pretrained) s.lr = a.lora ? 3e-4 : 2e-5;
-  if (!s.lr) s.lr = a.spec.config.width <= 256 ? 3e-3 : 6e-4;
-  check(s);
-}
-
 Prepared prepare(const TrainRequest& request, const Worker& worker) {
-  const auto [origin, saved, is_branching] = find_origin(request);
-  Settings s = settings_after(origin, request);
-  if (s.data.empty()) refuse("--data is needed: a text file, or rows in JSON, JSONL, CSV or TSV.");
-  std::optional<Checkpoint> checkpoint;
-  if (!saved.empty()) checkpoint.emplace(saved, worker.mesh.world);
+  const Origin origin = find_origin(request);
+  const RunInfo* before = origin.info ? &*origin.info : nullptr;
+  Prepared run{.info = {.settings = settings_after(origin.info, request),
+                        .device = worker.device->description()}};
+  RunInfo& info = run.info;
+  const Settings& s = info.settings;
+  if (!origin.checkpoint.empty()) run.checkpoint.emplace(origin.checkpoint, worker.mesh.world);
   if (s.threads) set_thread_count(int(*s.threads));
 
-  InputHashes pinned = origin ? origin->inputs : InputHashes();
+  InputHashes pinned = before != nullptr ? before->inputs : InputHashes();
   pinned.erase("eval_data");
   if (!request.resume)
     std::erase_if(pinned, [](auto& i) { return i.first == "data" || i.first == "from"; });
   for (const auto& [key, hash] : request.pinned) pinned[key] = hash;
-  // The data comes first, so that a mistyped path does not wait for a download.
-  InputHashes hashes{{"data", hash_files(s.data)}};
-  if (!s.eval_data.empty()) hashes["eval_data"] = hash_files(s.eval_data);
-  if (is_branching) hashes["from"] = hash_file(checkpoint->state_file());
-  const bool has_new_data = origin && !request.resume && differs(hashes, origin->inputs, "data");
-  if (has_new_data) forget_old_data(s, request.given);
+  if (origin.is_branching) info.inputs["from"] = hash_file(run.checkpoint->state_file());
+  const auto check_inputs = [&] {
+    require_same(info.inputs, pinned, s, before != nullptr ? before->settings : s,
+                 origin.checkpoint);
+  };
+  const Opening opening{info, before, request.given, check_inputs};
+  run.workload = request.open ? request.open(opening) : open_language_model(opening);
+  check_inputs();
 
-  Assembly assembly = assemble(s, Fetch::all, Purpose::training,
-                               origin ? std::optional(origin->base_seed) : std::nullopt);
-  for (const auto& [key, files] : assembly.files) hashes[key] = hash_files(files);
-  hashes["tokenizer"] = assembly.tokenizer.hash();
-  require_same(hashes, pinned, s, origin ? origin->settings : s, saved);
-
-  Recipe recipe(s.precision);
-  Data data = load_data(assembly, s);
-  choose_defaults(s, assembly, data.train.longest());
-  Plan plan = make_plan(assembly, recipe, s, data.train.longest());
-  if (!origin || s.precision != origin->settings.precision) {
-    require_scaled_state_in_use(assembly, recipe);
+  run.recipe = Recipe(s.precision);
+  run.plan = make_plan(run.workload, run.recipe, s);
+  if (before == nullptr || s.precision != before->settings.precision) {
+    require_scaled_state_in_use(run.workload, run.recipe);
   }
-  require_fit(plan, s, *worker.device, worker.local_ranks);
-  if (!origin || has_new_data || s.template_name != origin->settings.template_name) {
-    for (const int32_t id : data.train.facts().answer_ends) require_learnable_end(assembly, id);
-  }
+  require_fit(run.plan, s, *worker.device, worker.local_ranks);
 
-  RunInfo info = describe_run(s, assembly, data.train);
-  info.inputs = hashes;
-  info.from = is_branching ? saved : origin ? origin->from : "";
-  info.device = worker.device->description();
+  info.from = origin.is_branching ? origin.checkpoint : before != nullptr ? before->from : "";
   if (pinned.contains("from")) info.inputs.emplace("from", pinned["from"]);
-  std::vector<fs::path> inputs = assembly.inputs;
-  if (is_branching) inputs.insert(inputs.end(), {request.from, saved});
-  Prepared prepared{
-      .info = std::move(info),
-      .recipe = std::move(recipe),
-      .assembly = std::move(assembly),
-      .data = data.train,
-      .eval_data = data.held_out,
-      .plan = std::move(plan),
-      .checkpoint = std::move(checkpoint),
-      .notes = std::move(data.notes),
-      .cut_rows = data.cut_rows,
-      .dropped_rows = data.dropped_rows,
-      .held_out_in_training = data.held_out ? data.held_out->rows_also_in(data.train) : 0,
-      .inputs = std::move(inputs)};
-  if (prepared.checkpoint) continue_from_checkpoint(prepared, is_branching);
-  if (request.resume && (is_branching || saved.empty())) {
-    prepared.notes.emplace_back("The run has no checkpoint, so it starts again.");
+  if (origin.is_branching) {
+    run.workload.inputs.insert(run.workload.inputs.end(), {request.from, origin.checkpoint});
   }
-  choose_length(prepared, is_branching);
-  return prepared;
+  if (run.checkpoint) continue_from_checkpoint(run, origin.is_branching);
+  if (request.resume && (origin.is_branching || origin.checkpoint.empty())) {
+    run.workload.notes.emplace_back("The run has no checkpoint, so it starts again.");
+  }
+  choose_length(run, origin.is_branching);
+  return run;
 }
 
 Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards,
@@ -264,7 +211,7 @@ Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards
   options.schedule.floor *= lr_factor;
   options.schedule.steps = *run.info.settings.steps - run.progress.earlier_steps;
   options.schedule.start = run.progress.earlier_updates;
-  Optimizer optimizer(*run.assembly.model, options, LossScaler(recipe.loss_scaling()));
+  Optimizer optimizer(*run.workload.model, options, LossScaler(recipe.loss_scaling()));
   if (run.checkpoint) run.checkpoint->restore(shards, optimizer);
   return optimizer;
 }
@@ -272,9 +219,9 @@ Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards
 DiskUse disk_use(const Prepared& run, int64_t existing) {
   const Settings& s = run.info.settings;
   const auto size = [](const Format& format) { return double(element_bytes(carrier(format))); };
-  // The JSON files, the tokenizer and the report are allowed for roughly.
-  double checkpoint = 1e5, exported = 2e5 + 150.0 * run.assembly.tokenizer.size();
-  for (const Parameter* p : run.assembly.model->parameters()) {
+  // The JSON files and the report are allowed for roughly.
+  double checkpoint = 1e5, exported = 2e5 + run.workload.export_overhead;
+  for (const Parameter* p : run.workload.model->parameters()) {
     if (!p->trainable) continue;
     const Formats& f = p->formats;
     checkpoint += double(p->count()) * (size(f.weights) + state_bytes(f, *s.optimizer().rule));

@@ -8,25 +8,16 @@ namespace guardbit::detail {
 /// and the model is not yet filled.
 struct Prepared {
   RunInfo info;
-  Recipe recipe;
-  Assembly assembly;
-  Dataset data;
-  std::optional<Dataset> eval_data;
+  Recipe recipe = Recipe();
+  Workload workload;
   Plan plan;
   std::optional<Checkpoint> checkpoint;
   Progress progress;
   /// Where `epochs` ends in the order of examples.
   int64_t end_position = INT64_MAX;
-  std::vector<std::string> notes;
-  int64_t cut_rows = 0, dropped_rows = 0, held_out_in_training = 0;
-  /// Every file and folder that it reads.
-  std::vector<fs::path> inputs;
 };
 
 Prepared prepare(const TrainRequest& request, const Worker& worker);
-
-/// Chooses `micro_batch` and `lr` if they are open, and checks the result.
-void choose_defaults(Settings& settings, const Assembly& assembly, int64_t longest_row);
 
 /// For the model in `shards`, with the state of the run's checkpoint if it has one.
 Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards,
@@ -41,9 +32,16 @@ struct DiskUse {
 /// For a run that has `existing` checkpoints of its own already.
 DiskUse disk_use(const Prepared& run, int64_t existing);
 
+/// The micro-batches of `rows` examples, from a place in the run's order on.
+inline std::vector<MicroBatch> batches_at(const Prepared& run, Order& order, int64_t place,
+                                          int64_t rows) {
+  return run.workload.micro_batches(order.take(place, place + rows),
+                                    *run.info.settings.micro_batch);
+}
+
 inline Order example_order(const Prepared& run) {
   const Settings& s = run.info.settings;
-  return {run.data.size(), !s.no_shuffle, Seed{uint64_t(s.seed)}.with("order")};
+  return {run.workload.examples, !s.no_shuffle, Seed{uint64_t(s.seed)}.with("order")};
 }
 
 /// For the step that follows `done` others.

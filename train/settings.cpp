@@ -9,9 +9,7 @@
 #include "engine/recipe.h"
 #include "engine/text.h"
 #include "io/json_object.h"
-#include "train/data/chat_template.h"
-#include "train/data/columns.h"
-#include "train/data/read_text.h"
+#include "train/language/open.h"
 #include "train/optimizers/schedule.h"
 #include "train/run/paths.h"
 
@@ -183,10 +181,8 @@ void check(const Settings& s) {
   if (s.eval_every > 0 && !s.holds_out()) {
     refuse("--eval-every needs --eval-data or --eval-split: no rows are held out unasked.");
   }
-  check_template_name(s.template_name);
-  check_encoding(s.encoding);
+  check_reading(s);
   gpu_index(s.device);
-  const detail::Columns columns(s.columns);
   if (!s.precision.empty()) const Recipe recipe(s.precision);
   if (!s.dtype.empty()) export_format(s.dtype);
 }

@@ -3,9 +3,8 @@
 #include <optional>
 #include <span>
 
-#include "models/transformer.h"
-#include "train/language/batches.h"
 #include "train/optimizers/optimizer.h"
+#include "train/workload.h"
 
 namespace guardbit {
 
@@ -32,15 +31,13 @@ struct StepProbe {
 
 /// Leaves in the parameters the gradient of `scale` times the mean loss of the counted tokens, of
 /// which there is at least one.
-void find_gradients(const Transformer& model, const Recipe& recipe, Shards& shards,
-                    std::span<const MicroBatch> batches, Seed seed, double scale,
-                    const StepProbe& probe = {});
+void find_gradients(const Recipe& recipe, Shards& shards, std::span<const MicroBatch> batches,
+                    Seed seed, double scale, const StepProbe& probe = {});
 
 /// Forward and backward on each micro-batch in turn, then one update. With no counted token it
 /// changes nothing, and reports a skip. Every rank passes all the micro-batches, and runs its
 /// share.
-StepRecord train_step(const Transformer& model, const Recipe& recipe, Shards& shards,
-                      Optimizer& optimizer, std::span<const MicroBatch> batches, Seed seed,
-                      const StepProbe& probe = {});
+StepRecord train_step(const Recipe& recipe, Shards& shards, Optimizer& optimizer,
+                      std::span<const MicroBatch> batches, Seed seed, const StepProbe& probe = {});
 
 }  // namespace guardbit

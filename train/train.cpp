@@ -4,8 +4,6 @@
 
 #include "engine/error.h"
 #include "io/hash.h"
-#include "train/language/evaluate.h"
-#include "train/language/export.h"
 #include "train/prepare.h"
 
 namespace guardbit {
@@ -46,6 +44,7 @@ class Loop {
   Loop(const detail::Prepared& run, Shards& shards, Optimizer& optimizer, fs::path out,
        std::optional<RunFolder>& folder, const TrainCallbacks& callbacks)
       : run_(run),
+        work_(run.workload),
         s_(run.info.settings),
         shards_(shards),
         world_(shards.mesh().world),
@@ -57,7 +56,7 @@ class Loop {
         at_(run.progress) {}
 
   Summary run() {
-    if (run_.eval_data && !at_.first_eval_loss) measure_start();
+    if (work_.held_out_loss && !at_.first_eval_loss) measure_start();
     bool stop = false;
     while (at_.step < *s_.steps && !stop) {
       const std::optional<double> eval_loss = step();
@@ -78,7 +77,7 @@ class Loop {
 
  private:
   void measure_start() {
-    at_.eval_loss = at_.first_eval_loss = held_out_loss();
+    at_.eval_loss = at_.first_eval_loss = work_.held_out_loss(run_.recipe, shards_);
     at_.first_eval_step = at_.step;
     note(fmt::format("Held-out loss {}: {:.4f}",
                      at_.step == 0 ? "before training" : fmt::format("after step {}", at_.step),
@@ -101,9 +100,9 @@ class Loop {
                     .progress = at_,
                     .tokens_per_second = timed_seconds_ > 0 ? timed_tokens_ / timed_seconds_ : 0,
                     .fingerprint = fingerprint(shards_, optimizer_),
-                    .cut_rows = run_.cut_rows,
-                    .dropped_rows = run_.dropped_rows,
-                    .held_out_in_training = run_.held_out_in_training,
+                    .cut_rows = work_.cut_rows,
+                    .dropped_rows = work_.dropped_rows,
+                    .held_out_in_training = work_.held_out_in_training,
                     .device = run_.info.device};
     if (s_.eval_split > 0) summary.held_out = out_ / held_out_file;
     for (const std::string& failure : world_.gather_text(write_failure_)) {
@@ -112,7 +111,7 @@ class Loop {
     const bool finished = at_.step == *s_.steps;
     // The export is a third of a checkpoint's size, so it may fit where that did not.
     const auto export_weights = [&] {
-      summary.exported = export_trained(run_.assembly, shards_, run_.info, out_, finished);
+      summary.exported = work_.export_weights(shards_, run_.info, out_, finished);
     };
     if ((finished || lacks_checkpoint_) && !try_writing(export_weights)) {
       throw WriteError(write_failure_);
@@ -138,15 +137,10 @@ class Loop {
     return at_.step == *s_.steps || (every > 0 && at_.step % every == 0);
   }
 
-  double held_out_loss() const {
-    const int64_t rows = std::max<int64_t>(1, run_.info.pass_tokens / run_.eval_data->longest());
-    return evaluate({*run_.assembly.model, run_.recipe, &shards_}, *run_.eval_data, {rows}).loss;
-  }
-
   // Of the step under way, or else the last.
   StepView view() const {
     return {s_,
-            *run_.assembly.model,
+            *work_.model,
             run_.recipe,
             shards_,
             optimizer_,
@@ -159,13 +153,12 @@ class Loop {
   // Returns the held-out loss, if that was due.
   std::optional<double> step() {
     const int64_t end = std::min(at_.position + s_.batch, run_.end_position);
-    batches_ = micro_batches(run_.data, order_.take(at_.position, end), *s_.micro_batch);
+    batches_ = batches_at(run_, order_, at_.position, end - at_.position);
     before_ = at_;
     scaler_before_ = optimizer_.scaler;
     const StepView step = view();
-    StepRecord record =
-        train_step(step.model, run_.recipe, shards_, optimizer_, batches_, step.seed,
-                   callbacks_.probe ? callbacks_.probe(step) : StepProbe{});
+    StepRecord record = train_step(run_.recipe, shards_, optimizer_, batches_, step.seed,
+                                   callbacks_.probe ? callbacks_.probe(step) : StepProbe{});
     record.step = ++at_.step;
     at_.position = end;
     at_.skipped += record.update.skipped;
@@ -179,8 +172,8 @@ class Loop {
     // No scale cures a forward pass, so a run cannot end well on a non-finite loss.
     const bool fatal =
         record.update.incurable || (at_.step == *s_.steps && !std::isfinite(record.loss));
-    if (run_.eval_data && is_due(s_.eval_every) && !fatal) {
-      at_.eval_loss = record.eval_loss = held_out_loss();
+    if (work_.held_out_loss && is_due(s_.eval_every) && !fatal) {
+      at_.eval_loss = record.eval_loss = work_.held_out_loss(run_.recipe, shards_);
     }
     try_writing([&] {
       if (folder_) folder_->append(record);
@@ -233,6 +226,7 @@ class Loop {
   }
 
   const detail::Prepared& run_;
+  const Workload& work_;
   const Settings& s_;
   Shards& shards_;
   const Group& world_;
@@ -270,7 +264,7 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
   mesh.world.barrier();
   const detail::Prepared run = detail::prepare(request, worker);
   const Settings& s = run.info.settings;
-  const OutputRules rules{run.inputs, request.overwrite || request.resume};
+  const OutputRules rules{run.workload.inputs, request.overwrite || request.resume};
   if (mesh.leads()) {
     const double replaced = check_output(request.out, run_folder, rules);
     const int64_t existing = request.resume ? std::ssize(checkpoints_of(request.out)) : 0;
@@ -280,11 +274,11 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
   }
   mesh.world.barrier();
   if (callbacks.on_start) callbacks.on_start(s, run.plan, run.progress);
-  for (const std::string& note : run.notes) {
+  for (const std::string& note : run.workload.notes) {
     if (callbacks.on_note) callbacks.on_note(note);
   }
-  Transformer& model = *run.assembly.model;
-  Shards shards(model, sharding_plan(model), run.recipe, *worker.device, mesh);
+  for (Module* block : run.workload.blocks) block->recompute = s.recompute;
+  Shards shards(*run.workload.model, run.workload.sharding, run.recipe, *worker.device, mesh);
   Optimizer optimizer = detail::make_optimizer(run, run.recipe, shards);
   require_same_run(run.info, mesh.world);
 
@@ -294,7 +288,7 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
     folder->clear();
   }
   if (folder) folder->begin(run.info, run.progress.step);
-  if (folder && s.eval_split > 0) run.eval_data->save(request.out / held_out_file);
+  if (folder && s.eval_split > 0) run.workload.save_held_out(request.out / held_out_file);
   return Loop(run, shards, optimizer, request.out, folder, callbacks).run();
 }
 

@@ -23,12 +23,14 @@ struct TrainRequest {
   bool overwrite = false;
   /// Hashes that the inputs must have, as all runs of a comparison share them.
   InputHashes pinned;
+  /// Makes what is trained. By default, the language model and data that the settings name.
+  std::function<Workload(const Opening&)> open;
 };
 
 /// One step of a run, for those who look inside it.
 struct StepView {
   const Settings& settings;
-  Transformer& model;
+  Module& model;
   const Recipe& recipe;
   Shards& shards;
   const Optimizer& optimizer;

@@ -96,16 +96,16 @@ void warn_about_training(Warnings& w, const Formats& f, const Settings& s) {
 
 }  // namespace
 
-void require_scaled_state_in_use(const Assembly& a, const Recipe& recipe) {
+void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe) {
   bool is_asked = false;
-  for (const Module* module : a.model->modules()) {
+  for (const Module* module : workload.model->modules()) {
     is_asked |= has_scaled_state(recipe.at(module->path(), module->reach));
     for (const Parameter* p : module->own_parameters()) {
       if (p->trainable && has_scaled_state(p->formats)) return;
     }
   }
   // An adapter that was trained so goes on as it began.
-  if (!is_asked || (a.provenance && a.provenance->precision == recipe.text())) return;
+  if (!is_asked || workload.trained_under == recipe.text()) return;
   refuse(
       "\"{}\" cannot be obeyed: scaled weights, grads, reduce and moments reach only the blocks' "
       "base weights, and none of those is trained here. Give a format with no scale, such as "
@@ -113,11 +113,11 @@ void require_scaled_state_in_use(const Assembly& a, const Recipe& recipe) {
       recipe.text());
 }
 
-std::vector<std::string> recipe_warnings(const Assembly& a, const Recipe& recipe, const Settings& s,
-                                         bool training) {
+std::vector<std::string> recipe_warnings(const Workload& workload, const Recipe& recipe,
+                                         const Settings& s, bool training) {
   Warnings w;
   std::optional<Format> can_underflow;
-  for (const Module* module : a.model->modules()) {
+  for (const Module* module : workload.model->modules()) {
     const Formats f = recipe.at(module->path(), module->reach);
     if (!can_underflow) can_underflow = where_gradients_underflow(f);
     warn_about_products(w, f);
@@ -130,7 +130,8 @@ std::vector<std::string> recipe_warnings(const Assembly& a, const Recipe& recipe
     for (const Parameter* p : module->own_parameters()) {
       if (!training || !p->trainable) continue;
       warn_about_training(w, p->formats, s);
-      const Format stored = stored_format(a.spec, *p).value_or(p->formats.weights);
+      if (!workload.stored_format) continue;
+      const Format stored = workload.stored_format(*p).value_or(p->formats.weights);
       w.add(
           !holds(stored, p->formats.weights) && holds(p->formats.weights, stored),
           "The checkpoint is {0}. The tensors that are trained, and only those, are upcast to {1} "
@@ -147,9 +148,7 @@ std::vector<std::string> recipe_warnings(const Assembly& a, const Recipe& recipe
         "{} needs no loss scale, since it has at least the range of fp32. The scale is applied, "
         "and does no harm.",
         recipe.at("").compute.name);
-  w.add(*s.seq_len > a.spec.config.positions,
-        "--seq-len {} is past the {} positions that this model was made for.", *s.seq_len,
-        a.spec.config.positions);
+  w.lines.insert(w.lines.end(), workload.warnings.begin(), workload.warnings.end());
   return w.lines;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/language/assemble.h"
+#include "train/workload.h"
 
 namespace guardbit {
 
@@ -15,10 +15,10 @@ inline std::array<Format, 6> gradient_formats(const Formats& f) {
 }
 
 /// Refuses a resolved recipe whose scaled optimizer state would reach no trained tensor.
-void require_scaled_state_in_use(const Assembly& assembly, const Recipe& recipe);
+void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe);
 
 /// What a resolved recipe risks on this model, each with its cure. A risky recipe still runs.
-std::vector<std::string> recipe_warnings(const Assembly& assembly, const Recipe& recipe,
+std::vector<std::string> recipe_warnings(const Workload& workload, const Recipe& recipe,
                                          const Settings& settings, bool training);
 
 }  // namespace guardbit

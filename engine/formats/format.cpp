@@ -2,7 +2,6 @@
 
 #include "engine/formats/format.h"
 
-#include <algorithm>
 #include <bit>
 #include <charconv>
 #include <mutex>

@@ -43,6 +43,7 @@ CompareProgress resumed(const CompareRequest& request) {
   }
   CompareProgress progress = CompareProgress::read(asked.out);
   CompareRequest& stored = progress.request;
+  stored.train.open = asked.open;
   if (!request.recipes.empty() && request.recipes != stored.recipes) {
     refuse("--precision differs from the comparison's own: {}. Drop the flag.",
            fmt::join(stored.recipes, " and "));
@@ -126,7 +127,7 @@ std::pair<std::vector<fs::path>, double> prepare_runs(CompareProgress& progress,
         std::tie(found.model_commit, found.adapter_commit, found.tokenizer_commit);
     request.train.pinned = run.info.inputs;
     request.train.from = run.info.from;
-    inputs.insert(inputs.end(), run.inputs.begin(), run.inputs.end());
+    inputs.insert(inputs.end(), run.workload.inputs.begin(), run.workload.inputs.end());
 
     const detail::DiskUse use = detail::disk_use(run, 0);
     const size_t ended = (progress.runs.size() + recipes - 1 - recipe) / recipes;

@@ -35,10 +35,7 @@ int64_t rows_to_run(const Prepared& run, const DiagnoseRequest& request) {
   const bool chosen =
       s.batch != Settings().batch || std::count(given.begin(), given.end(), "batch") > 0;
   if (chosen || !request.run.from.empty()) return s.batch;
-  double for_a_row = 0;
-  for (const ParameterGroup& group : run.plan.groups) {
-    for_a_row += 6 * double(group.count) * double(run.data.tokens()) / double(run.data.size());
-  }
+  const double for_a_row = run.workload.flops(run.workload.mean_length);
   return std::clamp<int64_t>(int64_t(operations / for_a_row), 1, s.batch);
 }
 
@@ -67,14 +64,14 @@ Remedies cure_updates(const UpdateTrials& trials, const std::string& recipe,
   return {};
 }
 
-double parameter_share(Transformer& model, const Remedies& remedies) {
+double parameter_share(const Node& model, const Remedies& remedies) {
   double named = 0, all = 0;
-  for (const Parameter* p : model.parameters()) {
-    all += double(p->count());
+  for (const Node* node : model.all()) {
+    all += double(node->parameters);
     const auto covers = [&](const Remedy& r) {
-      return r.module == nullptr ? r.role() != "scale" : is_within(p->name, r.module->path());
+      return r.module == nullptr ? r.role() != "scale" : is_within(node->path, r.module->path);
     };
-    if (std::any_of(remedies.begin(), remedies.end(), covers)) named += double(p->count());
+    if (std::any_of(remedies.begin(), remedies.end(), covers)) named += double(node->parameters);
   }
   return named / all;
 }
@@ -97,65 +94,67 @@ std::vector<double> errors_of(const std::vector<Outcome>& outcomes) {
 // Fills in a diagnosis part by part, so that one that is stopped has all that was found.
 class Diagnoser {
  public:
-  Diagnoser(Diagnosis& d, Trials& trials, const Prepared& run, Settings on_mesh, History* history)
-      : d_(d), trials_(trials), run_(run), on_mesh_(std::move(on_mesh)), history_(history) {}
+  Diagnoser(Diagnosis& d, WorkloadSubject& runs, const Prepared& run, History* history)
+      : d_(d),
+        runs_(runs),
+        subject_(runs.subject),
+        trials_(subject_),
+        run_(run),
+        history_(history) {}
 
   // `ruinous` are the roles that training again has shown to be at fault.
   void run(const Remedies& ruinous) {
     examine();
     try {
-      if (trials_.reference().first_nonfinite) return;
+      if (runs_.first().reference.first_nonfinite) return;
       measure();
       if (!ruinous.empty() || !is_healthy()) prescribe(ruinous);
       if (d_.is_stopped) return;
       if (history_ != nullptr) d_.retraining = history_->describe(d_.fix);
       if (run_.recipe.is_stochastic() && std::isfinite(d_.gradient_error)) {
-        trials_.set_purpose("the recipe under another rounding seed");
-        std::tie(d_.bias, d_.noise) = trials_.bias_and_noise(d_.recipe);
+        subject_.purpose = "the recipe under another rounding seed";
+        std::tie(d_.bias, d_.noise) = runs_.bias_and_noise(d_.recipe, d_.loss_scale);
       }
-      check_eager(trials_, d_);
+      check_eager(trials_, runs_.trace(), d_);
     } catch (const Stopped&) {
       d_.is_stopped = true;
     }
   }
 
  private:
-  double bytes(const std::string& recipe) const {
-    return make_plan(run_.assembly, Recipe(recipe), on_mesh_, run_.data.longest()).memory.total();
-  }
-
   void examine() {
-    trials_.set_purpose("the recipe, with each op again in fp64");
+    subject_.purpose = "the recipe, with each op again in fp64";
     seen_.emplace(trials_.examine(d_.recipe));
     const Outcome& outcome = seen_->outcome;
     d_.batch_errors = {outcome.error};
-    d_.step = trials_.step();
-    d_.rows = trials_.rows();
-    d_.tokens = trials_.tokens();
+    d_.step = runs_.first().step;
+    d_.rows = runs_.first().rows;
+    d_.tokens = runs_.first().tokens;
     d_.first_nonfinite = outcome.first_nonfinite;
     d_.loss = outcome.loss;
-    d_.reference_loss = trials_.reference().loss;
+    d_.reference_loss = runs_.first().reference.loss;
     d_.loss_scale = outcome.loss_scale;
     d_.gradient_error = outcome.error;
     d_.typical_error = outcome.typical_error;
-    d_.reduction_error = outcome.first_nonfinite ? NAN : seen_->map.reduction_error();
-    d_.map = seen_->map.errors(outcome.first_nonfinite);
+    d_.reduction_error = outcome.first_nonfinite ? NAN : seen_->reduction_error;
+    d_.map = seen_->map;
     d_.tensors = seen_->tensors;
   }
 
   // A fault that spares the first batch is examined on the batch that has the worst of it.
   void measure() {
-    trials_.set_purpose("the recipe on other batches");
+    subject_.purpose = "the recipe on other batches";
     const std::vector<Outcome> all = trials_.run_all(d_.recipe);
     const auto worst = std::max_element(all.begin(), all.end(), [&](auto& a, auto& b) {
       return a.excess(d_.tolerance) < b.excess(d_.tolerance);
     });
     if (all[0].excess(d_.tolerance) <= 1 && worst->excess(d_.tolerance) > 1) {
-      trials_.focus_on(worst - all.begin());
+      runs_.swap_with_first(worst - all.begin());
+      trials_.swap_with_first(worst - all.begin());
       examine();
     }
     d_.batch_errors = errors_of(trials_.run_all(d_.recipe));
-    d_.update = updates_.emplace(trials_, run_.info.settings).run(run_.recipe);
+    d_.update = updates_.emplace(runs_, run_.info.settings).run(run_.recipe);
   }
 
   bool is_healthy() {
@@ -168,13 +167,12 @@ class Diagnoser {
 
   void prescribe(const Remedies& ruinous) {
     for (const Remedy& remedy : ruinous)
-      d_.sites.push_back(ruinous_site_for(remedy, trials_.model(), d_));
+      d_.sites.push_back(ruinous_site_for(remedy, subject_.model, d_));
     std::string recipe = with_remedies(d_.recipe, ruinous);
-    const auto bytes_of = [this](const std::string& text) { return bytes(text); };
     const UpdateCheck update = updates_->run(Recipe(recipe));
     const bool updates_fail = !(update.error <= update.tolerance);
     const Remedies for_updates =
-        updates_fail ? cure_updates(*updates_, recipe, bytes_of) : Remedies();
+        updates_fail ? cure_updates(*updates_, recipe, subject_.bytes) : Remedies();
     if (updates_fail && for_updates.empty()) return;
     recipe = with_remedies(recipe, for_updates);
 
@@ -182,7 +180,7 @@ class Diagnoser {
     if (history_ != nullptr)
       rules.survives = [this](const std::string& r) { return history_->survives(r); };
     Judge judge(trials_, rules);
-    const std::optional<Fix> fix = find_fix(trials_, judge, {recipe, *seen_, bytes_of});
+    const std::optional<Fix> fix = find_fix(trials_, judge, recipe, *seen_);
     if (!fix) return;
     list_sites(*fix, for_updates);
     d_.fix = with_remedies(recipe, fix->remedies());
@@ -196,9 +194,9 @@ class Diagnoser {
                .typical_error = cured.typical_error,
                .update_error = updates_->run(Recipe(*d_.fix)).error,
                .loss_scale = cured.loss_scale,
-               .bytes_before = int64_t(bytes(d_.recipe)),
-               .bytes_after = int64_t(bytes(*d_.fix)),
-               .parameter_share = parameter_share(trials_.model(), all),
+               .bytes_before = int64_t(subject_.bytes(d_.recipe)),
+               .bytes_after = int64_t(subject_.bytes(*d_.fix)),
+               .parameter_share = parameter_share(subject_.model, all),
                .minimal = fix->minimal,
                .batch_errors =
                    fix->is_stopped ? std::vector{cured.error} : errors_of(trials_.run_all(*d_.fix)),
@@ -215,12 +213,11 @@ class Diagnoser {
 
   void list_sites(const Fix& fix, const Remedies& for_updates) {
     std::vector<Site> of_gradient, of_updates;
-    if (fix.covered) of_gradient.push_back(site_for(*fix.covered, *seen_, trials_, d_));
+    if (fix.covered) of_gradient.push_back(site_for(*fix.covered, d_));
     if (fix.covered) of_gradient.back().overrides.clear();
-    for (const Suspect& suspect : fix.suspects)
-      of_gradient.push_back(site_for(suspect, *seen_, trials_, d_));
+    for (const Suspect& suspect : fix.suspects) of_gradient.push_back(site_for(suspect, d_));
     for (const Remedy& remedy : for_updates) {
-      of_updates.push_back(update_site_for(remedy, trials_.model(), d_, *on_mesh_.lr));
+      of_updates.push_back(update_site_for(remedy, subject_.model, d_, *run_.info.settings.lr));
     }
     // Whichever is further past its limit comes first.
     const bool updates_lead =
@@ -240,11 +237,11 @@ class Diagnoser {
   }
 
   void measure_roles() {
-    trials_.set_purpose("each role widened alone");
-    for (const std::string& entry : each_alone(trials_.model(), d_.recipe, gradient_roles)) {
+    subject_.purpose = "each role widened alone";
+    for (const std::string& entry : each_alone(subject_.model, d_.recipe, gradient_roles)) {
       const std::string recipe = d_.recipe + "," + entry;
       d_.roles.push_back({entry.substr(0, entry.find('=')), entry, trials_.run(recipe).error,
-                          int64_t(bytes(recipe))});
+                          int64_t(subject_.bytes(recipe))});
     }
     std::stable_sort(d_.roles.begin(), d_.roles.end(), [](const RoleCost& a, const RoleCost& b) {
       return a.gradient_error < b.gradient_error;
@@ -252,9 +249,10 @@ class Diagnoser {
   }
 
   Diagnosis& d_;
-  Trials& trials_;
+  WorkloadSubject& runs_;
+  Subject& subject_;
+  Trials trials_;
   const Prepared& run_;
-  Settings on_mesh_;
   History* history_;
   std::optional<Examination> seen_;
   std::optional<UpdateTrials> updates_;
@@ -285,8 +283,8 @@ Diagnosis diagnose(const DiagnoseRequest& request) try {
   std::optional<Prepared> run = prepare(for_one_step(state_to_examine(request.run)), worker);
   // These play no part in one step, but what `train` refuses must not pass for healthy.
   for (const fs::path& file : given.eval_data) const InputFile readable(file);
-  make_plan(run->assembly, run->recipe, on_mesh_of(given, *run), run->data.longest());
-  if (request.on_start) request.on_start(run->inputs);
+  make_plan(run->workload, run->recipe, on_mesh_of(given, *run));
+  if (request.on_start) request.on_start(run->workload.inputs);
 
   // Weights that the optimizer has ruined say nothing of the cause, so those before are examined.
   const std::unique_ptr<History> history = History::find(request, worker);
@@ -296,26 +294,26 @@ Diagnosis diagnose(const DiagnoseRequest& request) try {
   Diagnosis d{.model = run->info.settings.model,
               .recipe = run->recipe.text(),
               .reference = Recipe(request.reference).text(),
+              .optimizer = run->info.settings.optimizer().rule->title,
               .figure = ruinous.empty() ? "errors" : "retraining",
               .tolerance = request.tolerance.value_or(default_tolerance(run->recipe)),
               .update = {NAN, NAN, NAN},
               .device = run->info.device};
   d.typical_tolerance = Outcome::typical_tolerance(d.tolerance);
-  Trials trials(*run, *worker.device, request, rows_to_run(*run, request));
-  Diagnoser(d, trials, *run, on_mesh_of(given, *run), history.get()).run(ruinous);
+  WorkloadSubject runs(*run, *worker.device, request, rows_to_run(*run, request),
+                       on_mesh_of(given, *run));
+  Diagnoser(d, runs, *run, history.get()).run(ruinous);
   if (!ruinous.empty() && history->first_nonfinite()) {
     d.first_nonfinite = history->first_nonfinite();
     if (d.first_nonfinite->pass != "update")
-      d.sites.push_back(wreck_site_for(*d.first_nonfinite, trials.model()));
+      d.sites.push_back(wreck_site_for(*d.first_nonfinite, runs.subject));
   }
-  d.finding = verdict(d, trials.reference().first_nonfinite);
-  // Twice the loss of guessing evenly.
-  const double blown_up = 2 * std::log(double(trials.model().config().vocabulary));
-  if (!d.retraining && d.reference_loss > blown_up) {
+  d.finding = verdict(d, runs.first().reference.first_nonfinite);
+  if (!d.retraining && d.reference_loss > 2 * run->workload.chance_loss) {
     d.finding += fmt::format(" The loss is {} under {} too, far worse than guessing.",
                              magnitude(d.reference_loss), d.reference);
   }
-  d.passes = trials.passes();
+  d.passes = runs.subject.passes;
   d.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return d;
 } catch (const Stopped&) {

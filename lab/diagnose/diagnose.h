@@ -40,13 +40,27 @@ struct OpError {
   double added = 0;
   /// What it would have had anyway: that fp64 result against the reference run's.
   double inherited = 0;
+
+  // The rest guides the search, and is not in the JSON.
+
+  /// Whether this is the first bad value.
+  bool overflows = false;
+  /// The square of an estimate of its share in the error of the whole gradient.
+  double weight = 0;
+  /// Whether it adds to the residual stream.
+  bool is_residual_sum = false;
+  /// For a product's forward pass: the magnitudes of its input.
+  double largest_input = 0, median_input = 0;
+  /// For an op with inner values: their role, and their greatest magnitude in the reference run.
+  std::string inner_role;
+  double inner_peak = 0;
 };
 
 /// A place that the fix has to change.
 struct Site {
   /// `module`, or `role` if the fault is the whole model's.
   std::string name;
-  /// A block's attention, MLP or norm, the embedding, the final norm or the head; or empty.
+  /// A part of the model, such as a block's attention or the head; or empty.
   std::string module;
   /// The role at fault, such as "compute", "scores", "matmul", "scale" or "weights".
   std::string role;
@@ -123,6 +137,8 @@ struct EagerCheck {
 
 struct Diagnosis {
   std::string model, recipe, reference;
+  /// As a sentence names it. It is not in the JSON.
+  std::string_view optimizer;
   /// The step whose batch was run, its rows, and the tokens that count in its loss.
   int64_t step = 0, rows = 0, tokens = 0;
 

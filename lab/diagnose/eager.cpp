@@ -8,11 +8,22 @@
 namespace guardbit::detail {
 namespace {
 
-bool has_scaled_format(Transformer& model, const Recipe& recipe) {
-  const std::vector<Module*> modules = model.modules();
-  return std::any_of(modules.begin(), modules.end(), [&](const Module* module) {
-    return scaled_tolerance(recipe.at(module->path(), module->reach)) > 0;
+bool has_scaled_format(const Node& model, const Recipe& recipe) {
+  return std::ranges::any_of(model.all(), [&](const Node* module) {
+    return scaled_tolerance(recipe.at(module->path, module->reach)) > 0;
   });
+}
+
+// The greatest magnitude that an inner role has, and where.
+std::pair<double, const Node*> largest_of(std::string_view role, const Node& model,
+                                          const Trace& trace) {
+  std::pair<double, const Node*> most{};
+  for (const Node* node : model.all()) {
+    for (const auto& [name, op] : trace.ops_in(node->path)) {
+      if (op.inner_role == role && op.inner_peak >= most.first) most = {op.inner_peak, node};
+    }
+  }
+  return most;
 }
 
 // `under` says what was run, if that was not the user's recipe.
@@ -35,9 +46,9 @@ std::string finding_of(const EagerCheck& c, const Format& format, std::string_vi
 
 }  // namespace
 
-void check_eager(Trials& trials, Diagnosis& d) {
+void check_eager(Trials& trials, const Trace& trace, Diagnosis& d) {
   const Format narrow = Recipe(d.recipe).at("").compute;
-  Transformer& model = trials.model();
+  const Node& model = trials.subject.model;
   // A narrow reference has errors of its own that are as large as those in question.
   const Recipe reference(d.reference);
   if (holds(narrow, fp32) || !holds(reference.at("").compute, fp32) ||
@@ -50,7 +61,7 @@ void check_eager(Trials& trials, Diagnosis& d) {
     if (!holds(f.logits, fp32)) recipe += ",logits=fp32";
     return recipe;
   };
-  trials.set_purpose("the recipe as PyTorch would run it");
+  trials.subject.purpose = "the recipe as PyTorch would run it";
   std::string base = wide(d.recipe), under = "The";
   double tolerance = d.tolerance;
   // Under scaled formats any change at all draws new rounding errors, which would drown these.
@@ -66,22 +77,20 @@ void check_eager(Trials& trials, Diagnosis& d) {
     tolerance = d.tolerance;
   }
 
-  Peak score;
-  for (const auto& [module, value] : trials.trace().scores) {
-    if (value >= score.value) score = {value, module};
-  }
-  // In PyTorch an fp32 head reads its weights unrounded, also where they are the embedding's.
-  std::string fp32_head =
-      fmt::format("{0},{1}:compute=fp32,{1}:matmul=fp32", base, model.head().path());
-  if (model.head().is_tied())
-    fp32_head += fmt::format(",{}:compute=fp32", model.embedding().path());
-  for (const auto& [role, most, remedied] :
-       {std::tuple("scores", score, base), {"logits", trials.trace().logit, fp32_head}}) {
+  for (const std::string role : {"scores", "logits"}) {
+    const auto [largest, module] = largest_of(role, model, trace);
+    if (module == nullptr) continue;
+    std::string remedied = base;
+    if (role == "logits") {
+      remedied += fmt::format(",{0}:compute=fp32,{0}:matmul=fp32", module->path);
+      // In PyTorch an fp32 head reads its weights unrounded, also where they are the embedding's.
+      if (module->borrows_from) remedied += fmt::format(",{}:compute=fp32", *module->borrows_from);
+    }
     EagerCheck check{
-        role,     std::string(narrow.name),  most.value, most.module, largest_finite(narrow),
+        role,     std::string(narrow.name),  largest, module->path, largest_finite(narrow),
         INFINITY, trials.run(remedied).error};
-    trials.set_purpose(fmt::format("{} in {}, as in PyTorch", role, narrow.name));
-    if (most.value <= check.limit) {
+    trials.subject.purpose = fmt::format("{} in {}, as in PyTorch", role, narrow.name);
+    if (largest <= check.limit) {
       check.gradient_error = trials.run(fmt::format("{},{}={}", base, role, narrow.name)).error;
     }
     // A recipe that is over its tolerance for another reason is not made inaccurate by this role.

@@ -2,14 +2,12 @@
 
 #include <algorithm>
 
-#include "lab/telemetry/rerun.h"
-
 namespace guardbit::detail {
 namespace {
 
-// The results that the two runs are compared on. The head's first has the loss scale in it.
+// The results that the two runs are compared on. A loss's first has the loss scale in it.
 std::vector<size_t> compared(const Event& event) {
-  if (event.pass == Pass::forward) return {is_head(event) ? size_t{1} : 0};
+  if (event.pass == Pass::forward) return {event.op.is_loss ? size_t{1} : 0};
   std::vector<size_t> present;
   for (size_t i = 0; i < event.results.size(); ++i) {
     if (event.results[i]) present.push_back(i);
@@ -32,39 +30,52 @@ double mean_square(const std::vector<Difference>& rows) {
 
 }  // namespace
 
-bool is_within(std::string_view path, std::string_view module) {
-  return module.empty() ||
-         (path.starts_with(module) && (path.size() == module.size() || path[module.size()] == '.'));
+void Trace::see_op(const Event& event) {
+  const Op& op = event.op;
+  if (op.kind == OpKind::view || op.kind == OpKind::cast || event.pass != Pass::forward) return;
+  Traits& traits = ops_[std::string(event.scope)][std::string(op.name)];
+  traits.output = op.output;
+  traits.is_product = op.kind == OpKind::product;
+  if (op.inner) traits.inner_role = op.inner->role;
+  for (const Parameter* p : event.call.owners) {
+    if (p != nullptr && !traits.reads) traits.reads = p->module;
+  }
+  if (!first_to_round && op.output == Role::compute) first_to_round = event.scope;
 }
 
-void Trace::see(const Event& event, const MicroBatch& batch, int64_t head_size, double loss_scale) {
-  if (is_view(event) || event.op.name == "cast") return;
+void Trace::see_values(const Event& event, double loss_scale) {
+  if (event.op.kind == OpKind::view || event.op.kind == OpKind::cast) return;
   const bool forward = event.pass == Pass::forward;
   for (const size_t i : compared(event)) {
-    sketches_[{event.call.seed.key, event.pass, i}] =
-        Sketch(event.results[i], forward ? 1 : 1 / loss_scale);
-    if (!forward) gradient = std::max(gradient, peak(event.results[i]) / loss_scale);
+    sketches_[{event.id(), event.pass, i}] = Sketch(event.results[i], forward ? 1 : 1 / loss_scale);
+    if (!forward)
+      largest_gradient = std::max(largest_gradient, peak(event.results[i]) / loss_scale);
   }
-  if (forward && event.op.name == "attention") {
-    double& most = scores[std::string(event.scope)];
-    most = std::max(most, largest_score(event.call, batch, head_size));
+  if (!forward || !event.op.inner) return;
+  double& most = ops_[std::string(event.scope)][std::string(event.op.name)].inner_peak;
+  most = std::max(most, event.op.inner->peak(event.call));
+}
+
+void Trace::forget_values() {
+  sketches_.clear();
+  largest_gradient = 0;
+  for (auto& [module, ops] : ops_) {
+    for (auto& [name, traits] : ops) traits.inner_peak = 0;
   }
-  if (forward && is_head(event)) {
-    logit = {std::max(logit.value, largest_logit(event.call)), std::string(event.scope)};
-  }
+}
+
+std::map<std::string, Trace::Traits> Trace::ops_in(const std::string& module) const {
+  return ops_.contains(module) ? ops_.at(module) : std::map<std::string, Traits>();
 }
 
 const Sketch* Trace::find(const Event& event, size_t result) const {
-  const auto found = sketches_.find({event.call.seed.key, event.pass, result});
-  return found == sketches_.end() || event.op.name == "cast" ? nullptr : &found->second;
+  const auto found = sketches_.find({event.id(), event.pass, result});
+  return found == sketches_.end() ? nullptr : &found->second;
 }
 
-ErrorMap::ErrorMap(Transformer& model, const Trace& trace, double gradient_norm, double loss_scale)
-    : model_(model), trace_(trace), gradient_norm_(gradient_norm), loss_scale_(loss_scale) {}
-
 ErrorMap::Cell& ErrorMap::cell_of(const Event& event) {
-  const auto [place, fresh] =
-      places_.try_emplace({std::string(event.scope), event.op.name, event.pass}, cells_.size());
+  const auto [place, fresh] = places_.try_emplace(
+      {std::string(event.scope), std::string(event.op.name), event.pass}, cells_.size());
   if (fresh) cells_.push_back({std::string(event.scope), std::string(event.op.name), event.pass});
   return cells_[place->second];
 }
@@ -74,25 +85,22 @@ Call ErrorMap::exact_call(const Event& event) {
   for (Tensor& input : call.inputs) {
     if (input && input.owner() != nullptr) input = unrounded(*input.owner(), input.device());
   }
-  if (event.pass == Pass::backward && is_head(event)) call.outputs = std::move(head_outputs_);
-  return widened({event.op, event.pass, event.scope, call, event.results}, fp64);
+  if (event.pass == Pass::backward && event.op.is_loss)
+    call.outputs = std::move(loss_outputs_[event.id()]);
+  return widened(event, call, fp64);
 }
 
 void ErrorMap::see(const Event& event) {
-  if (is_view(event)) return;
-  const bool forward = event.pass == Pass::forward, is_cast = event.op.name == "cast";
-  if (forward && !is_cast) {
-    std::vector<const Parameter*>& owners = owners_[event.call.seed.key];
-    for (const Tensor& x : event.call.inputs) owners.push_back(x ? x.owner() : nullptr);
-  }
+  if (event.op.kind == OpKind::view) return;
+  const bool forward = event.pass == Pass::forward;
   const Tensors exact = rerun(event, exact_call(event));
-  if (forward && is_head(event)) head_outputs_ = exact;
+  if (forward && event.op.is_loss) loss_outputs_[event.id()] = exact;
 
   Cell& cell = cell_of(event);
   std::array<Difference, 2> added;
   for (const size_t i : compared(event)) {
     const Tensor& found = event.results[i];
-    const Parameter* owner = forward || is_cast ? nullptr : owners_.at(event.call.seed.key)[i];
+    const Parameter* owner = forward ? nullptr : event.call.owners[i];
     if (forward) {
       const std::vector<Difference> rows = row_differences(found, exact[i]);
       for (const Difference& row : rows) added[0] += row;
@@ -114,34 +122,40 @@ void ErrorMap::see(const Event& event) {
   ++cell.calls;
   cell.added[0] += added[0];
   cell.added[1] += added[1];
-  if (forward && event.op.name == "linear") merge(cell.input, measure(event.call.inputs[0], fp64));
+  if (forward && event.op.kind == OpKind::product && !event.op.is_loss)
+    merge(cell.input, measure(event.call.inputs[0], fp64));
 }
 
-void ErrorMap::see_gradients() {
-  for (const Parameter* p : model_.parameters()) {
-    if (p->gradient) reduction_ += Sketch(p->gradient, 1).from(unreduced_[p]);
+double ErrorMap::reduction_error(Module& model) {
+  Difference all;
+  for (const Parameter* p : model.parameters()) {
+    if (p->gradient) all += Sketch(p->gradient, 1).from(unreduced_[p]);
   }
+  return all.relative();
 }
 
-std::vector<OpError> ErrorMap::errors(const std::optional<NonFinite>& first) const {
+std::vector<OpError> ErrorMap::errors(const std::optional<NonFinite>& first,
+                                      const std::vector<Module*>& blocks) const {
   std::vector<OpError> all;
   for (const Cell& cell : cells_) {
     const bool has_truth = cell.inherited[0].truth + cell.inherited[1].truth > 0;
-    all.push_back({.module = cell.module,
-                   .op = cell.op,
-                   .pass = cell.pass == Pass::forward ? "forward" : "backward",
-                   .added = cell.added_error(),
-                   .inherited = has_truth ? std::max(cell.inherited[0].relative(),
-                                                     cell.inherited[1].relative())
-                                          : NAN});
+    all.push_back(
+        {.module = cell.module,
+         .op = cell.op,
+         .pass = cell.pass == Pass::forward ? "forward" : "backward",
+         .added = std::max(cell.added[0].relative(), cell.added[1].relative()),
+         .inherited =
+             has_truth ? std::max(cell.inherited[0].relative(), cell.inherited[1].relative()) : NAN,
+         .weight = cell.harm / std::max(cell.calls, 1.0),
+         .largest_input = cell.input.largest,
+         .median_input = median_magnitude(cell.input)});
   }
   if (first) {
     std::erase_if(all, [&](const OpError& e) {
       return e.module == first->module && e.op == first->op && e.pass == first->pass;
     });
-    all.push_back({first->module, first->op, first->pass, -1, "", INFINITY, NAN});
+    all.push_back({first->module, first->op, first->pass, -1, "", INFINITY, NAN, true});
   }
-  const std::vector<Module*> blocks = model_.blocks();
   for (OpError& e : all) {
     e.column = e.module;
     for (size_t layer = 0; layer < blocks.size(); ++layer) {
@@ -149,9 +163,12 @@ std::vector<OpError> ErrorMap::errors(const std::optional<NonFinite>& first) con
       e.layer = int(layer);
       e.column.erase(0, blocks[layer]->path().size() + 1);
     }
-    // These are all that their modules do, so the module's name says it.
-    const bool is_layer = e.op == "linear" || e.op == "embedding" || e.op.ends_with("_norm");
-    if (!is_layer) e.column += (e.column.empty() ? "" : ".") + e.op;
+    const Trace::Traits op = trace_.ops_in(e.module)[e.op];
+    e.is_residual_sum = op.output == Role::residual && !op.reads;
+    e.inner_role = op.inner_role;
+    e.inner_peak = op.inner_peak;
+    // An op that applies its module's weights is all that the module does, and needs no label.
+    if (!op.reads || !op.inner_role.empty()) e.column += (e.column.empty() ? "" : ".") + e.op;
   }
   return all;
 }

@@ -5,32 +5,39 @@
 #include <map>
 #include <tuple>
 
-#include "lab/diagnose/diagnose.h"
+#include "lab/diagnose/subject.h"
 #include "lab/telemetry/measure.h"
 
 namespace guardbit::detail {
 
-/// The greatest magnitude of some kind of value, and the module that has it.
-struct Peak {
-  double value = 0;
-  std::string module;
-};
-
-/// What is kept of the reference run's ops.
+/// What is kept of the reference run's ops, other than views and casts.
 class Trace {
  public:
-  void see(const Event& event, const MicroBatch& batch, int64_t head_size, double loss_scale);
+  struct Traits {
+    Role output = Role::compute;
+    bool is_product = false;
+    /// The module of a parameter that it reads.
+    std::optional<std::string> reads;
+    std::string inner_role;
+    double inner_peak = 0;
+  };
+  /// Notes what kind of op it is.
+  void see_op(const Event& event);
+  /// After that: measures its results.
+  void see_values(const Event& event, double loss_scale);
+  void forget_values();
 
+  /// By their names.
+  std::map<std::string, Traits> ops_in(const std::string& module) const;
   /// Of one of an op's results, without the loss scale. Null if the reference had no such op.
   const Sketch* find(const Event& event, size_t result) const;
 
-  /// The greatest |q.k| in each attention.
-  std::map<std::string, double> scores;
-  Peak logit;
-  /// The greatest gradient of any tensor, without the loss scale.
-  double gradient = 0;
+  std::optional<std::string> first_to_round;
+  /// Of any tensor, without the loss scale.
+  double largest_gradient = 0;
 
  private:
+  std::map<std::string, std::map<std::string, Traits>> ops_;
   std::map<std::tuple<uint64_t, Pass, size_t>, Sketch> sketches_;
 };
 
@@ -38,48 +45,38 @@ class Trace {
 class ErrorMap {
  public:
   /// `gradient_norm` is that of the reference's whole gradient.
-  ErrorMap(Transformer& model, const Trace& trace, double gradient_norm, double loss_scale);
+  ErrorMap(const Trace& trace, double gradient_norm, double loss_scale)
+      : trace_(trace), gradient_norm_(gradient_norm), loss_scale_(loss_scale) {}
 
   void see(const Event& event);
+  std::vector<OpError> errors(const std::optional<NonFinite>& first,
+                              const std::vector<Module*>& blocks) const;
   /// After a whole backward pass.
-  void see_gradients();
+  double reduction_error(Module& model);
 
+ private:
+  // All the calls of one op in one module and pass.
   struct Cell {
     std::string module, op;
     Pass pass = Pass::forward;
-    /// First of activations or their gradients, then of parameters' gradients.
+    // First of activations or their gradients, then of parameters' gradients.
     std::array<Difference, 2> added, inherited;
-    /// Sums of squared relative errors, each of a whole tensor or of a token, and their number.
+    // Sums of squared relative errors, each of a whole tensor or of a token, and their number.
     double harm = 0, calls = 0;
-    /// For a linear layer's forward pass: its input.
+    // For a product's forward pass: its input.
     TensorStats input;
-
-    double added_error() const { return std::max(added[0].relative(), added[1].relative()); }
-    /// The square of an estimate of its share in the error of the whole gradient.
-    double weight() const { return harm / std::max(calls, 1.0); }
   };
-  const std::vector<Cell>& cells() const { return cells_; }
-  std::vector<OpError> errors(const std::optional<NonFinite>& first) const;
-  double reduction_error() const { return reduction_.relative(); }
-
- private:
   Call exact_call(const Event& event);
   Cell& cell_of(const Event& event);
 
-  Transformer& model_;
   const Trace& trace_;
   double gradient_norm_, loss_scale_;
   std::vector<Cell> cells_;
-  std::map<std::tuple<std::string, std::string_view, Pass>, size_t> places_;
-  // For each op that ran forward, by its seed: the parameter behind each input, if there is one.
-  std::map<uint64_t, std::vector<const Parameter*>> owners_;
-  Tensors head_outputs_;
+  std::map<std::tuple<std::string, std::string, Pass>, size_t> places_;
+  // By the event's id: a loss's gradients in fp64, from its forward pass until its backward.
+  std::map<uint64_t, Tensors> loss_outputs_;
   // Each parameter's gradient, summed with no rounding.
   std::map<const Parameter*, Sketch> unreduced_;
-  Difference reduction_;
 };
-
-/// Whether `path` is that of `module`, or of one inside it.
-bool is_within(std::string_view path, std::string_view module);
 
 }  // namespace guardbit::detail

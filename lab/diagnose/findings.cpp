@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lab/telemetry/measure.h"
 #include "lab/wording.h"
 #include "train/warnings.h"
 
@@ -12,56 +13,46 @@ namespace {
 constexpr double outlier_ratio = 100;
 
 // "down_proj" for a layer inside the site, and otherwise the op.
-std::string actor(const std::string& module, const std::string& op, const Module* site) {
+std::string actor(const std::string& module, const std::string& op, const Node* site) {
   if (site == nullptr) return module.empty() ? op : fmt::format("{} ({})", module, op);
-  return module == site->path() ? op : module.substr(site->path().size() + 1);
+  return module == site->path ? op : module.substr(site->path.size() + 1);
 }
 
-std::string overflow_finding(const NonFinite& bad, const Module* site) {
+std::string overflow_finding(const NonFinite& bad, const Node* site) {
   std::string cause = bad.finding;
   cause[0] = char(std::tolower(cause[0]));
   return fmt::format("In the {} pass of {}, {}", bad.pass, actor(bad.module, bad.op, site), cause);
 }
 
 // The median of what the same op adds in the other blocks.
-std::optional<double> usual_error(const ErrorMap::Cell& cell, const std::vector<OpError>& map) {
-  const std::string_view pass = cell.pass == Pass::forward ? "forward" : "backward";
-  const auto own = std::find_if(map.begin(), map.end(), [&](const OpError& e) {
-    return e.module == cell.module && e.op == cell.op && e.pass == pass;
-  });
+std::optional<double> usual_error(const OpError& op, const std::vector<OpError>& map) {
   std::vector<double> others;
   for (const OpError& e : map) {
-    if (own != map.end() && e.column == own->column && e.pass == pass && e.layer != own->layer) {
+    if (e.column == op.column && e.pass == op.pass && e.layer != op.layer)
       others.push_back(e.added);
-    }
   }
   if (others.empty()) return std::nullopt;
   std::sort(others.begin(), others.end());
   return others[(others.size() - 1) / 2];
 }
 
-std::string error_finding(const Suspect& suspect, const Examination& seen, const Trace& trace,
-                          const Diagnosis& d) {
-  const ErrorMap::Cell& cell = *suspect.worst;
-  std::string text = fmt::format(
-      "The {} pass of {} adds an error of {}", cell.pass == Pass::forward ? "forward" : "backward",
-      actor(cell.module, cell.op, suspect.site), percent(cell.added_error()));
-  if (const auto usual = usual_error(cell, d.map)) {
+std::string error_finding(const Suspect& suspect, const Diagnosis& d) {
+  const OpError& op = *suspect.worst;
+  std::string text = fmt::format("The {} pass of {} adds an error of {}", op.pass,
+                                 actor(op.module, op.op, suspect.site), percent(op.added));
+  if (const auto usual = usual_error(op, d.map)) {
     text += fmt::format(", against {} in a typical block", percent(*usual));
   }
   text += ".";
-  for (const ErrorMap::Cell& other : seen.map.cells()) {
-    const double ratio = other.input.largest / median_magnitude(other.input);
-    if (other.module != cell.module || !(ratio >= outlier_ratio)) continue;
+  for (const OpError& other : d.map) {
+    const double ratio = other.largest_input / other.median_input;
+    if (other.module != op.module || !(ratio >= outlier_ratio)) continue;
     text += fmt::format(" Its input has an outlier of {}, about {} times the median.",
-                        magnitude(other.input.largest), magnitude(ratio, 1));
+                        magnitude(other.largest_input), magnitude(ratio, 1));
   }
-  if (cell.op == "attention") {
-    text += fmt::format(" Its scores q.k reach {}.", magnitude(trace.scores.at(cell.module)));
-  }
-  if (cell.op == "head_loss")
-    text += fmt::format(" Its logits reach {}.", magnitude(trace.logit.value));
-  return text;
+  if (op.inner_role.empty()) return text;
+  return text + fmt::format(" Its {}{} reach {}.", op.inner_role,
+                            op.inner_role == "scores" ? " q.k" : "", magnitude(op.inner_peak));
 }
 
 std::string underflow_finding(const Diagnosis& d) {
@@ -97,15 +88,15 @@ std::string what_goes_wrong(const Diagnosis& d) {
   const std::string more =
       d.sites.size() > 1 ? fmt::format(" and {}", counted(d.sites.size() - 1, "other site")) : "";
   if (d.figure == "retraining") {
-    const char* what = site.role == "moments" ? "Adam's moments are too narrow, and ruin"
+    const char* what = site.role == "moments" ? "{1}'s moments are too narrow, and ruin"
                                               : "The role {0} is too narrow, and ruins";
-    return fmt::format(fmt::runtime(what), site.role) + " the weights";
+    return fmt::format(fmt::runtime(what), site.role, d.optimizer) + " the weights";
   }
   if (site.role == "scale") {
     return d.first_nonfinite ? "The loss scale makes gradients overflow" : "Gradients underflow";
   }
   if (d.figure == "updates") {
-    return site.role == "moments" ? "Adam's moments are too narrow"
+    return site.role == "moments" ? fmt::format("{}'s moments are too narrow", d.optimizer)
                                   : "Rounding erases the weight updates";
   }
   if (d.first_nonfinite) {
@@ -203,9 +194,8 @@ std::string without_history(const Diagnosis& d) {
 
 }  // namespace
 
-Site site_for(const Suspect& suspect, const Examination& seen, const Trials& trials,
-              const Diagnosis& d) {
-  Site site{.module = suspect.site != nullptr ? suspect.site->path() : "",
+Site site_for(const Suspect& suspect, const Diagnosis& d) {
+  Site site{.module = suspect.site != nullptr ? suspect.site->path : "",
             .role = suspect.role(),
             .error = suspect.error,
             .overrides = suspect.text()};
@@ -213,7 +203,7 @@ Site site_for(const Suspect& suspect, const Examination& seen, const Trials& tri
   if (suspect.overflow) {
     site.finding = overflow_finding(*suspect.overflow, suspect.site);
   } else if (suspect.worst) {
-    site.finding = error_finding(suspect, seen, trials.trace(), d);
+    site.finding = error_finding(suspect, d);
   } else if (suspect.site == nullptr) {
     site.finding = role_finding(suspect, d);
   } else {
@@ -222,11 +212,11 @@ Site site_for(const Suspect& suspect, const Examination& seen, const Trials& tri
   return site;
 }
 
-Site update_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& d, double lr) {
+Site update_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d, double lr) {
   const Recipe recipe(d.recipe);
   Formats worst = recipe.at("");
-  for (const Module* module : model.modules()) {
-    const Formats f = recipe.at(module->path(), module->reach);
+  for (const Node* module : model.all()) {
+    const Formats f = recipe.at(module->path, module->reach);
     if (f.weights.grid.fraction_bits < worst.weights.grid.fraction_bits) worst.weights = f.weights;
     if (is_scaled(worst.second_moment)) continue;
     if (!holds(f.second_moment, worst.second_moment)) worst.second_moment = f.second_moment;
@@ -235,8 +225,8 @@ Site update_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& 
   Site site{.name = role, .role = role, .error = d.update.error, .overrides = remedy.text()};
   site.finding =
       role == "moments"
-          ? fmt::format("With Adam's moments in {}, which {}, the weights' movement is off by {}.",
-                        worst.second_moment.name,
+          ? fmt::format("With {}'s moments in {}, which {}, the weights' movement is off by {}.",
+                        d.optimizer, worst.second_moment.name,
                         has_short_range(worst.second_moment)
                             ? "flushes the squares of small gradients to zero"
                             : "rounds their small changes away",
@@ -250,7 +240,7 @@ Site update_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& 
   return site;
 }
 
-Site ruinous_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& d) {
+Site ruinous_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d) {
   Site site{
       .name = remedy.role(), .role = remedy.role(), .error = INFINITY, .overrides = remedy.text()};
   if (site.role == "moments" && !(d.update.error <= d.update.tolerance)) {
@@ -261,13 +251,13 @@ Site ruinous_site_for(const Remedy& remedy, Transformer& model, const Diagnosis&
   return site;
 }
 
-Site wreck_site_for(const NonFinite& bad, Transformer& model) {
-  const std::vector<Module*> sites = sites_of(model);
-  const auto found = std::find_if(sites.begin(), sites.end(), [&](const Module* site) {
-    return is_within(bad.module, site->path());
+Site wreck_site_for(const NonFinite& bad, const Subject& subject) {
+  const std::vector<const Node*> sites = sites_of(subject);
+  const auto found = std::find_if(sites.begin(), sites.end(), [&](const Node* site) {
+    return is_within(bad.module, site->path);
   });
-  const Module* site = found != sites.end() ? *found : nullptr;
-  const std::string& module = site != nullptr ? site->path() : bad.module;
+  const Node* site = found != sites.end() ? *found : nullptr;
+  const std::string& module = site != nullptr ? site->path : bad.module;
   return {
       .name = module.empty() ? bad.role : module,
       .module = module,

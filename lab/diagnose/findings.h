@@ -6,15 +6,14 @@
 
 namespace guardbit::detail {
 
-Site site_for(const Suspect& suspect, const Examination& seen, const Trials& trials,
-              const Diagnosis& diagnosis);
-Site update_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& diagnosis,
+Site site_for(const Suspect& suspect, const Diagnosis& diagnosis);
+Site update_site_for(const Remedy& remedy, const Node& model, const Diagnosis& diagnosis,
                      double lr);
 
 /// For a role that training again has shown to ruin the weights.
-Site ruinous_site_for(const Remedy& remedy, Transformer& model, const Diagnosis& diagnosis);
+Site ruinous_site_for(const Remedy& remedy, const Node& model, const Diagnosis& diagnosis);
 /// For the place that those weights then overflowed.
-Site wreck_site_for(const NonFinite& bad, Transformer& model);
+Site wreck_site_for(const NonFinite& bad, const Subject& subject);
 
 std::string verdict(const Diagnosis& diagnosis, const std::optional<NonFinite>& in_reference);
 

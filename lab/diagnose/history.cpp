@@ -98,10 +98,8 @@ std::unique_ptr<History> History::find(const DiagnoseRequest& request, const Wor
   int64_t affordable = 0;
   if (is_there) {
     const Prepared& run = h->run_.emplace(prepare(on_one_rank(h->start_), worker));
-    double step_cost = 0;
-    for (const ParameterGroup& group : run.plan.groups) step_cost += 6 * double(group.count);
-    step_cost *=
-        double(run.info.settings.batch) * double(run.data.tokens()) / double(run.data.size());
+    const double step_cost =
+        run.workload.flops(double(run.info.settings.batch) * run.workload.mean_length);
     affordable = run.progress.step + std::max(2 * steps_past, int64_t(budget / step_cost));
   }
   if (h->failing_step_ + steps_past > affordable) {
@@ -120,8 +118,7 @@ const std::vector<double>& History::losses(const std::string& text, double lr_fa
   if (const auto known = losses_.find({text, lr_factor}); known != losses_.end())
     return known->second;
   const Settings& s = run_->info.settings;
-  Transformer& model = *run_->assembly.model;
-  Loaded loaded(model, Recipe(text), *worker_.device);
+  Loaded loaded(run_->workload, Recipe(text), *worker_.device, s.recompute);
   Optimizer optimizer = make_optimizer(*run_, loaded.recipe, loaded.shards, lr_factor);
 
   std::vector<double> found;
@@ -131,10 +128,10 @@ const std::vector<double>& History::losses(const std::string& text, double lr_fa
     if (request_.should_stop && request_.should_stop()) throw Stopped{};
     if (request_.on_progress)
       request_.on_progress(fmt::format("step {} again, under {}", done + 1, text));
-    const auto batches = micro_batches(run_->data, order.take(at, at + s.batch), *s.micro_batch);
+    const auto batches = batches_at(*run_, order, at, s.batch);
     at += s.batch;
     const StepRecord record =
-        train_step(model, loaded.recipe, loaded.shards, optimizer, batches, step_seed(s, done));
+        train_step(loaded.recipe, loaded.shards, optimizer, batches, step_seed(s, done));
     found.push_back(record.update.incurable ? NAN : record.loss);
     if (record.update.incurable) break;
   }
@@ -165,8 +162,8 @@ Remedies History::find_ruinous_roles() {
   if (failing_step_ == run_->progress.step + 1 && !failed_in_update) return {};
   const std::string& recipe = run_->info.settings.precision;
   Remedies all;
-  for (std::string& entry :
-       each_alone(*run_->assembly.model, recipe, {"moments", "grads", "reduce", "weights"})) {
+  for (std::string& entry : each_alone(tree_of(*run_->workload.model), recipe,
+                                       {"moments", "grads", "reduce", "weights"})) {
     all.push_back({.entries = {std::move(entry)}});
   }
   if (all.empty() || stays_healthy(recipe)) return {};

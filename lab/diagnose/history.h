@@ -3,7 +3,7 @@
 // For a run that diverged or blew up: the state before the damage, and training on from there.
 
 #include "lab/diagnose/remedies.h"
-#include "lab/diagnose/trials.h"
+#include "lab/diagnose/workload_subject.h"
 
 namespace guardbit::detail {
 

@@ -10,8 +10,8 @@ constexpr int reshuffles = 3;
 }  // namespace
 
 Judge::Judge(Trials& trials, Rules rules) : trials_(trials), rules_(std::move(rules)) {
-  for (size_t i = 0; i < trials.batches(); ++i) {
-    (i == 0 || i < trials.batches() / 2 ? choosing_ : kept_).push_back(i);
+  for (size_t i = 0; i < trials.subject.batches; ++i) {
+    (i == 0 || i < trials.subject.batches / 2 ? choosing_ : kept_).push_back(i);
   }
 }
 
@@ -71,7 +71,7 @@ double Judge::measure_luck(const std::string& recipe) {
   if (luck_) return *luck_;
   double least = trials_.run(recipe).error, most = least;
   if (!(least > 0 && std::isfinite(least))) return 0;
-  trials_.set_purpose("the same recipe with its roundings reshuffled");
+  trials_.subject.purpose = "the same recipe with its roundings reshuffled";
   for (int draw = 0; draw < reshuffles; ++draw) {
     const double error = trials_.reshuffled_error(recipe, draw);
     if (!std::isfinite(error)) continue;

@@ -5,16 +5,16 @@
 #include <string>
 #include <vector>
 
-#include "models/transformer.h"
+#include "lab/diagnose/subject.h"
 
 namespace guardbit::detail {
 
 /// Entries to add to a recipe, for one site.
 struct Remedy {
   /// The site, or null for a role of the whole model.
-  Module* site = nullptr;
+  const Node* site = nullptr;
   /// What the entries name: the site, or a module inside it.
-  Module* module = nullptr;
+  const Node* module = nullptr;
   /// Each is "role=value".
   std::vector<std::string> entries;
   /// The error that arises at the site.
@@ -30,13 +30,15 @@ using Remedies = std::vector<Remedy>;
 /// Those for the whole model come first, since later entries win.
 std::string with_remedies(const std::string& recipe, Remedies remedies);
 
-/// The embeddings, each block's norms, attention and MLP, the final norm and the head.
-std::vector<Module*> sites_of(Transformer& model);
+/// The modules that can be blamed, in the order of the tree. Unless the subject names them, they
+/// are the largest subtrees whose root computes something itself, as an attention or an MLP does,
+/// and the leaves outside those. A subtree with most of the model's modules is too large for one.
+std::vector<const Node*> sites_of(const Subject& subject);
 
 /// What takes every role inside `module` to `target`. For the model itself, that includes the
 /// roles that belong to no site.
-std::vector<std::string> full_widening(Transformer& model, Module& module,
-                                       const std::string& recipe, const Format& target);
+std::vector<std::string> full_widening(const Node& module, const std::string& recipe,
+                                       const Format& target);
 
 /// The roles that decide the gradient.
 inline const std::vector<std::string_view> gradient_roles{
@@ -44,15 +46,15 @@ inline const std::vector<std::string_view> gradient_roles{
     "scores",  "logits", "residual", "reduce",  "grads"};
 
 /// For each of these roles that is narrower than fp32 anywhere: the entry that widens it alone.
-std::vector<std::string> each_alone(Transformer& model, const std::string& recipe,
+std::vector<std::string> each_alone(const Node& model, const std::string& recipe,
                                     const std::vector<std::string_view>& roles);
 
 /// Those of a widening's entries that change something inside `module`.
-std::vector<std::string> part_of(Transformer& model, Module& module, const std::string& recipe,
+std::vector<std::string> part_of(const Node& module, const std::string& recipe,
                                  const std::vector<std::string>& entries);
 
 /// Ways to widen `module` short of that, with the fewest entries first.
-std::vector<std::vector<std::string>> partial_widenings(Transformer& model, Module& module,
+std::vector<std::vector<std::string>> partial_widenings(const Node& module,
                                                         const std::string& recipe);
 
 }  // namespace guardbit::detail

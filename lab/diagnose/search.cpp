@@ -27,16 +27,17 @@ Suspect role_wide(Entries entries, double error) {
 
 class Search {
  public:
-  Search(Trials& trials, Judge& judge, const SearchProblem& problem)
+  Search(Trials& trials, Judge& judge, const std::string& recipe, const Examination& seen)
       : trials_(trials),
         judge_(judge),
-        problem_(problem),
-        model_(trials.model()),
-        sites_(sites_of(model_)) {}
+        recipe_(recipe),
+        seen_(seen),
+        model_(trials.subject.model),
+        sites_(sites_of(trials.subject)) {}
 
   std::optional<Fix> run() try {
     while (find_sites()) {
-      trials_.set_purpose("confirming the fix");
+      trials_.subject.purpose = "confirming the fix";
       if (judge_.confirms(text(chosen_))) return result();
       if (!trials_.can_afford_more() || !judge_.learn_from(text(chosen_))) break;
     }
@@ -52,10 +53,10 @@ class Search {
     chosen_.clear();
     kind_.clear();
     narrowed_ = false;
-    trials_.set_purpose("looking for the cause");
+    trials_.subject.purpose = "looking for the cause";
     make_finite();
     if (!passes(chosen_) && !bisect()) return false;
-    trials_.set_purpose("making the fix smaller");
+    trials_.subject.purpose = "making the fix smaller";
     drop_the_needless();
     if (!each_site_counts()) return false;
     const Suspects whole_sites = chosen_;
@@ -108,7 +109,7 @@ class Search {
   }
 
   std::string text(const Suspects& suspects) const {
-    return with_remedies(problem_.recipe, {suspects.begin(), suspects.end()});
+    return with_remedies(recipe_, {suspects.begin(), suspects.end()});
   }
   const Outcome& outcome(const Suspects& suspects) { return judge_.outcome(text(suspects)); }
   double excess(const Suspects& suspects) { return judge_.excess(text(suspects)); }
@@ -132,8 +133,8 @@ class Search {
     });
   }
 
-  Suspect widened(Module& site, const Format& target) const {
-    return {{&site, &site, full_widening(model_, site, problem_.recipe, target)}};
+  Suspect widened(const Node& site, const Format& target) const {
+    return {{&site, &site, full_widening(site, recipe_, target)}};
   }
 
   // Each overflow hides the next, so they are met one at a time, by passes that end early.
@@ -156,9 +157,10 @@ class Search {
   std::optional<Suspect> suspect_for(const NonFinite& bad) const {
     const Format target = bad.limit < largest_finite(bf16) ? fp32 : fp64;
     const std::string name(target.name);
-    if (bad.role == "residual" || bad.op == "reduce") return role_wide({bad.role + "=" + name}, 0);
-    for (Module* site : sites_) {
-      if (!is_within(bad.module, site->path())) continue;
+    if (bad.role == "residual" || bad.role == "reduce" || bad.role == "grads")
+      return role_wide({bad.role + "=" + name}, 0);
+    for (const Node* site : sites_) {
+      if (!is_within(bad.module, site->path)) continue;
       Suspect found = widened(*site, target);
       if (!found.entries.empty()) return found;
     }
@@ -167,10 +169,10 @@ class Search {
 
   // A loss scale costs nothing, so it is tried before any module.
   void try_scales() {
-    const Recipe recipe(problem_.recipe);
+    const Recipe recipe(recipe_);
     double limit = INFINITY;
-    for (const Module* module : model_.modules()) {
-      const Formats f = recipe.at(module->path(), module->reach);
+    for (const Node* module : model_.all()) {
+      const Formats f = recipe.at(module->path, module->reach);
       for (const Format& format : gradient_formats(f)) {
         if (has_short_range(format)) limit = std::min(limit, largest_finite(format));
       }
@@ -181,8 +183,7 @@ class Search {
     Entries entries;
     if (!dynamic) entries.emplace_back("scale=dynamic");
     // A dynamic scale takes thousands of steps to grow. This one leaves a factor of 16 to spare.
-    const double largest = std::max(trials_.trace().gradient, 1 / double(trials_.tokens()));
-    const double high = std::ldexp(1.0, std::ilogb(limit / largest) - 4);
+    const double high = std::ldexp(1.0, std::ilogb(limit / trials_.subject.largest_gradient) - 4);
     if (std::isfinite(limit) && high > std::max(65536.0, before.loss_scale)) {
       entries.push_back(fmt::format("scale={:.0f}", high));
     }
@@ -204,29 +205,32 @@ class Search {
     std::optional<Examination> again;
     if (!chosen_.empty() && !outcome(chosen_).first_nonfinite)
       again.emplace(trials_.examine(text(chosen_)));
-    const ErrorMap& map = (again ? *again : problem_.seen).map;
-    cells_ = map.cells();
+    const Examination& seen = again ? *again : seen_;
+    map_ = seen.map;
 
     Suspects all;
-    for (Module* site : sites_) {
+    for (const Node* site : sites_) {
       Suspect& suspect = all.emplace_back(widened(*site, fp32));
-      suspect.error = harm_in(site->path());
-      for (const ErrorMap::Cell& cell : cells_) {
-        if (!is_within(cell.module, site->path())) continue;
-        if (!suspect.worst || cell.weight() > suspect.worst->weight()) suspect.worst = cell;
+      suspect.error = harm_in(site->path);
+      for (const OpError& op : map_) {
+        if (op.overflows || !is_within(op.module, site->path)) continue;
+        if (!suspect.worst || op.weight > suspect.worst->weight) suspect.worst = op;
       }
     }
-    // A tied head reads weights that were rounded for the embedding.
-    if (model_.head().is_tied())
-      all.front().error = std::max(all.front().error, all.back().error / 2);
-    if (!holds(Recipe(problem_.recipe).at("").residual, fp32)) {
+    // A tied head reads weights that were rounded for the embedding, which so shares its blame.
+    for (const Node* node : model_.all()) {
+      for (Suspect& lender : all) {
+        if (!node->borrows_from || !is_within(*node->borrows_from, lender.site->path)) continue;
+        lender.error = std::max(lender.error, harm_in(node->path) / 2);
+      }
+    }
+    if (!holds(Recipe(recipe_).at("").residual, fp32)) {
       double squares = 0;
-      for (const ErrorMap::Cell& cell : cells_)
-        squares += cell.op == "add_residual" ? cell.weight() : 0;
+      for (const OpError& op : map_) squares += op.is_residual_sum ? op.weight : 0;
       all.push_back(role_wide({"residual=fp32"}, std::sqrt(squares)));
     }
-    for (const std::string& entry : each_alone(model_, problem_.recipe, {"grads", "reduce"})) {
-      all.push_back(role_wide({entry}, map.reduction_error()));
+    for (const std::string& entry : each_alone(model_, recipe_, {"grads", "reduce"})) {
+      all.push_back(role_wide({entry}, seen.reduction_error));
     }
     std::erase_if(all, [&](const Suspect& s) { return s.entries.empty() || is_chosen(s); });
     std::stable_sort(all.begin(), all.end(),
@@ -237,19 +241,18 @@ class Search {
 
   double harm_in(std::string_view path) const {
     double squares = 0;
-    for (const ErrorMap::Cell& cell : cells_)
-      squares += is_within(cell.module, path) ? cell.weight() : 0;
+    for (const OpError& op : map_) squares += is_within(op.module, path) ? op.weight : 0;
     return std::isnan(squares) ? INFINITY : std::sqrt(squares);
   }
 
   // Where many sites will be needed, it pays to find first which role is at fault in them: the one
   // that cures the whole model with room to spare.
   void narrow_down(Suspects& order) {
-    for (const Entries& way : partial_widenings(model_, model_, problem_.recipe)) {
+    for (const Entries& way : partial_widenings(model_, recipe_)) {
       if (!(excess(joined(chosen_, {role_wide(way, 0)}, 1)) <= 0.5)) continue;
       kind_ = way;
       for (Suspect& s : order) {
-        s.entries = s.site != nullptr ? part_of(model_, *s.site, problem_.recipe, way) : Entries();
+        s.entries = s.site != nullptr ? part_of(*s.site, recipe_, way) : Entries();
       }
       std::erase_if(order, [](const Suspect& s) { return s.entries.empty(); });
       return;
@@ -299,7 +302,7 @@ class Search {
     for (const Suspects& option : options) {
       size_t entries = 0;
       for (const Suspect& suspect : option) entries += suspect.entries.size();
-      order.emplace_back(entries, problem_.bytes(text(option)), order.size());
+      order.emplace_back(entries, trials_.subject.bytes(text(option)), order.size());
     }
     std::sort(order.begin(), order.end());
     return std::any_of(order.begin(), order.end(), [&](const auto& next) {
@@ -313,9 +316,9 @@ class Search {
   void refine_each() {
     for (size_t i = 0; i < chosen_.size(); ++i) {
       if (chosen_[i].site == nullptr) continue;
-      deepen(i);
+      while (deepen(i)) continue;
       std::vector<Suspects> options;
-      for (Entries& way : partial_widenings(model_, *chosen_[i].module, problem_.recipe)) {
+      for (Entries& way : partial_widenings(*chosen_[i].module, recipe_)) {
         options.emplace_back(chosen_)[i].entries = std::move(way);
       }
       options.push_back(chosen_);
@@ -323,33 +326,36 @@ class Search {
     }
   }
 
-  void deepen(size_t i) {
+  // Moves a suspect's entries to one child of the module that they name, if that cures it too.
+  bool deepen(size_t i) {
     const std::optional<NonFinite>& overflow = chosen_[i].overflow;
-    std::vector<Module*> parts = chosen_[i].site->children();
-    if (overflow)
-      std::erase_if(parts, [&](const Module* m) { return m->path() != overflow->module; });
-    std::stable_sort(parts.begin(), parts.end(), [&](const Module* a, const Module* b) {
-      return harm_in(a->path()) > harm_in(b->path());
+    std::vector<const Node*> parts;
+    for (const Node& child : chosen_[i].module->children) {
+      if (!overflow || is_within(overflow->module, child.path)) parts.push_back(&child);
+    }
+    std::stable_sort(parts.begin(), parts.end(), [&](const Node* a, const Node* b) {
+      return harm_in(a->path) > harm_in(b->path);
     });
-    for (Module* part : parts) {
+    for (const Node* part : parts) {
       Suspects deeper = chosen_;
       deeper[i].module = part;
-      deeper[i].entries = full_widening(model_, *part, problem_.recipe, fp32);
+      deeper[i].entries = full_widening(*part, recipe_, fp32);
       if (deeper[i].entries.empty()) continue;
-      if (part != parts[0] && !can_go_on()) return;
+      if (part != parts[0] && !can_go_on()) break;
       if (!passes(deeper)) continue;
       chosen_ = std::move(deeper);
-      return;
+      return true;
     }
+    return false;
   }
 
   void refine_together() {
     std::vector<Suspects> options;
-    for (const Entries& way : partial_widenings(model_, model_, problem_.recipe)) {
+    for (const Entries& way : partial_widenings(model_, recipe_)) {
       Suspects option;
       for (Suspect suspect : chosen_) {
         if (suspect.site != nullptr) {
-          Entries own = part_of(model_, *suspect.site, problem_.recipe, way);
+          Entries own = part_of(*suspect.site, recipe_, way);
           if (!own.empty()) suspect.entries = std::move(own);
         }
         option.push_back(std::move(suspect));
@@ -379,7 +385,7 @@ class Search {
       covered = likeliest_;
     }
     spread_over_ = text(chosen_);
-    trials_.set_purpose("widening a role in the whole model");
+    trials_.subject.purpose = "widening a role in the whole model";
     const auto option = [&](const Entries& entries) {
       Suspects all = chosen_;
       for (const std::string& entry : entries) {
@@ -389,7 +395,7 @@ class Search {
       return all;
     };
     std::vector<Suspects> options;
-    for (const Entries& way : partial_widenings(model_, model_, problem_.recipe)) {
+    for (const Entries& way : partial_widenings(model_, recipe_)) {
       options.push_back(option(way));
     }
     for (const std::string& entry :
@@ -397,7 +403,7 @@ class Search {
       options.push_back(option({entry}));
     }
     const auto all_in = [&](const Format& target) {
-      Entries entries = full_widening(model_, model_, text(chosen_), target);
+      Entries entries = full_widening(model_, text(chosen_), target);
       // Moments leave the gradient alone, but a run may not survive them.
       for (const std::string& entry : each_alone(model_, text(chosen_), {"moments"}))
         entries.push_back(entry);
@@ -413,10 +419,11 @@ class Search {
 
   Trials& trials_;
   Judge& judge_;
-  const SearchProblem& problem_;
-  Transformer& model_;
-  std::vector<Module*> sites_;
-  std::vector<ErrorMap::Cell> cells_;
+  const std::string& recipe_;
+  const Examination& seen_;
+  const Node& model_;
+  std::vector<const Node*> sites_;
+  std::vector<OpError> map_;
   Suspects chosen_;
   std::optional<Suspects> last_passed_;
   // The site whose ops add the most error.
@@ -430,8 +437,9 @@ class Search {
 
 }  // namespace
 
-std::optional<Fix> find_fix(Trials& trials, Judge& judge, const SearchProblem& problem) {
-  return Search(trials, judge, problem).run();
+std::optional<Fix> find_fix(Trials& trials, Judge& judge, const std::string& recipe,
+                            const Examination& seen) {
+  return Search(trials, judge, recipe, seen).run();
 }
 
 }  // namespace guardbit::detail

@@ -12,7 +12,7 @@ struct Suspect : Remedy {
   /// The overflow that it cures, if that is why it is here.
   std::optional<NonFinite> overflow;
   /// Else the op that did the most harm at its site, if it has one.
-  std::optional<ErrorMap::Cell> worst;
+  std::optional<OpError> worst;
 };
 
 struct Fix {
@@ -27,16 +27,9 @@ struct Fix {
   Remedies remedies() const { return {suspects.begin(), suspects.end()}; }
 };
 
-struct SearchProblem {
-  std::string recipe;
-  /// Of the recipe, or of one with the same passes.
-  const Examination& seen;
-  /// What a rank would hold under a recipe.
-  std::function<double(const std::string&)> bytes;
-};
-
-/// The judge has confirmed whatever it returns, unless that is stopped. Nothing, if no widening
-/// passes.
-std::optional<Fix> find_fix(Trials& trials, Judge& judge, const SearchProblem& problem);
+/// `seen` is the examination of `recipe`, or of one with the same passes. The judge has confirmed
+/// the result, unless that is stopped. Nothing, if no widening passes.
+std::optional<Fix> find_fix(Trials& trials, Judge& judge, const std::string& recipe,
+                            const Examination& seen);
 
 }  // namespace guardbit::detail

@@ -2,7 +2,6 @@
 
 #include <deque>
 
-#include "lab/telemetry/first_bad.h"
 #include "ops/kernels/kernels.h"
 
 namespace guardbit::detail {
@@ -23,20 +22,20 @@ void append(std::vector<double>& to, const Tensor& after, const Tensor& before) 
 
 }  // namespace
 
-UpdateTrials::UpdateTrials(const Trials& trials, const Settings& s)
-    : model_(trials.model()), options_(s.optimizer()) {
+UpdateTrials::UpdateTrials(const WorkloadSubject& runs, const Settings& s)
+    : model_(runs.model()), options_(s.optimizer()) {
   options_.schedule = {.peak = *s.lr};
   options_.weight_decay = options_.clip = 0;
   options_.seed = {};
   // Clipping is done here, since a sample has another norm.
-  const double norm = trials.gradient_norm();
+  const double norm = runs.gradient_norm();
   const double factor =
-      (s.clip > 0 && norm > s.clip ? s.clip / norm : 1) / trials.reference().loss_scale;
+      (s.clip > 0 && norm > s.clip ? s.clip / norm : 1) / runs.first().reference.loss_scale;
   double all = 0;
-  for (const auto& [p, gradient] : trials.reference_gradients()) all += double(p->count());
+  for (const auto& [p, gradient] : runs.reference_gradients()) all += double(p->count());
   for (const Parameter* p : model_.parameters()) {
-    const auto found = trials.reference_gradients().find(p);
-    if (found == trials.reference_gradients().end()) continue;
+    const auto found = runs.reference_gradients().find(p);
+    if (found == runs.reference_gradients().end()) continue;
     // In proportion, so that each tensor counts as it does in the whole model.
     const double share = std::min(1.0, double(sampled_units * unit_size) / all);
     const int64_t count = std::max<int64_t>(1, std::llround(share * double(p->count())));
@@ -62,7 +61,7 @@ UpdateTrials::Movement UpdateTrials::simulate(const Recipe& recipe) const {
     for (const Parameter* p : module->own_parameters()) {
       if (copies.size() == samples_.size() || samples_[copies.size()].parameter != p) continue;
       const Tensor& weights = samples_[copies.size()].weights;
-      copies.push_back(copy.add_parameter(split_name(*p).second, weights.shape(),
+      copies.push_back(copy.add_parameter(p->name_in_module(), weights.shape(),
                                           tensor_source(weights), p->reach));
     }
   }

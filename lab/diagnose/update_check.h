@@ -2,7 +2,7 @@
 
 // The optimizer's part in a diagnosis: do the steps that its rule asks for reach the weights?
 
-#include "lab/diagnose/trials.h"
+#include "lab/diagnose/workload_subject.h"
 
 namespace guardbit::detail {
 
@@ -10,7 +10,7 @@ namespace guardbit::detail {
 /// the reference's gradient each time.
 class UpdateTrials {
  public:
-  UpdateTrials(const Trials& trials, const Settings& settings);
+  UpdateTrials(const WorkloadSubject& runs, const Settings& settings);
 
   struct Result : UpdateCheck {
     /// Like `error`, but of the stored weights alone, and with the noise of stochastic rounding.
@@ -30,7 +30,7 @@ class UpdateTrials {
   };
   Movement simulate(const Recipe& recipe) const;
 
-  Transformer& model_;
+  Module& model_;
   OptimizerOptions options_;
   std::vector<Sample> samples_;
   std::vector<double> truth_;

@@ -31,8 +31,8 @@ constexpr std::string_view grammars[] = {
     "the mate,a cook,the diver,a pilot,the crew,a boy / hauls,mends,drops,folds,ties / "
     "ropes.,sails.,nets.,flags.,chains.,maps."};
 
-MicroBatch write_rows(Topic topic, Seed seed, int rows) {
-  MicroBatch batch;
+TokenBatch write_rows(Topic topic, Seed seed, int rows) {
+  TokenBatch batch;
   for (uint64_t draws = 0; rows > 0; --rows) {
     std::string text;
     while (text.size() <= row_length) {
@@ -153,23 +153,23 @@ Student::Student(const Setup& setup)
       optimizer(model, {.schedule = {.peak = setup.lr}}, LossScaler(recipe.loss_scaling())),
       topic_(setup.topic) {}
 
-std::vector<MicroBatch> Student::next_batches() {
+std::vector<TokenBatch> Student::next_batches() {
   const Seed seed = Seed{3}.with(steps_++);
   return {write_rows(topic_, seed.with(0), 2), write_rows(topic_, seed.with(1), 2)};
 }
 
-void Student::backward(const std::vector<MicroBatch>& batches, double factor) {
+void Student::backward(const std::vector<TokenBatch>& batches, double factor) {
   const double weight = factor / double(std::ssize(batches) * batches[0].counted());
   shards.backward(std::ssize(batches), [&](int64_t j) {
     const Context context(recipe);
-    return model.loss(batches[j].inputs, batches[j].targets, Rows(batches[j].lengths, cpu()),
-                      weight);
+    return batches[j].loss(model, weight);
   });
 }
 
 StepRecord Student::step() {
-  const std::vector<MicroBatch> batches = next_batches();
-  return train_step(model, recipe, shards, optimizer, batches, Seed{4}.with(steps_));
+  const std::vector<TokenBatch> batches = next_batches();
+  return train_step(recipe, shards, optimizer,
+                    std::array{batches[0].on(model), batches[1].on(model)}, Seed{4}.with(steps_));
 }
 
 Student& Student::train(int steps) {
@@ -178,17 +178,17 @@ Student& Student::train(int steps) {
 }
 
 double Student::held_out_loss() {
-  const MicroBatch text = write_rows(topic_, Seed{5}, 32);
+  const TokenBatch text = write_rows(topic_, Seed{5}, 32);
   double loss = 0;
   shards.forward(shards.mesh().data.size(), [&](int64_t) {
     const Context context(recipe);
-    loss = model.loss(text.inputs, text.targets, Rows(text.lengths, cpu())).total.item<double>();
+    loss = text.loss(model).total.item<double>();
   });
   return loss / double(text.counted());
 }
 
 Numbers Student::features() {
-  const MicroBatch text = write_rows(topic_, Seed{5}, 8);
+  const TokenBatch text = write_rows(topic_, Seed{5}, 8);
   Numbers features;
   shards.forward(shards.mesh().data.size(), [&](int64_t) {
     const Context context(recipe);

@@ -2,8 +2,6 @@
 
 // What the lessons share: a model small enough to train in a second, its text, and ranks.
 
-#include <fmt/format.h>
-
 #include <functional>
 #include <optional>
 
@@ -11,6 +9,7 @@
 #include "lab/lessons/lesson.h"
 #include "models/lora.h"
 #include "ops/ops.h"
+#include "train/language/token_batch.h"
 #include "train/step.h"
 
 namespace guardbit::lesson {
@@ -45,9 +44,9 @@ class Student {
   explicit Student(const Setup& setup);
 
   /// The next two micro-batches, one step's worth.
-  std::vector<MicroBatch> next_batches();
+  std::vector<TokenBatch> next_batches();
   /// Sets the parameters' gradients to those of `factor` times the batches' mean loss.
-  void backward(const std::vector<MicroBatch>& batches, double factor);
+  void backward(const std::vector<TokenBatch>& batches, double factor);
   /// One step as `guardbit train` takes it.
   StepRecord step();
   Student& train(int steps);

@@ -13,6 +13,7 @@
 #include "lab/telemetry/records.h"
 #include "lab/telemetry/telemetry.h"
 #include "train/run/machine.h"
+#include "train/run/paths.h"
 
 namespace guardbit {
 namespace {

@@ -4,7 +4,6 @@
 
 #include "lab/telemetry/measure.h"
 #include "lab/telemetry/records.h"
-#include "lab/telemetry/rerun.h"
 #include "lab/wording.h"
 #include "train/warnings.h"
 
@@ -38,34 +37,30 @@ NonFinite bad_weight(NonFinite place, const Parameter& p) {
   return place;
 }
 
-// The roles that round inside an op, where no observer sees it.
-struct InnerRole {
-  std::string_view name;
-  void (*widen)(Formats&);
-};
-
-// clang-format off
-constexpr std::array inner_roles{
-    InnerRole{"scores",     [](Formats& f) { f.scores = f.wide(); }},
-    InnerRole{"logits",     [](Formats& f) { f.logits = f.wide(); }},
-    InnerRole{"accumulate", [](Formats& f) { f.accumulate = Formats::all(f.compute).accumulate; }},
-    InnerRole{"matmul",     [](Formats& f) { f.matmul = f.unscaled_matmul = Formats::all(f.wide()).matmul; }},
-};
-// clang-format on
-
-// The one that the op needs wider. All are tried, to keep a tensor-parallel group in step.
+// Of the roles that round inside the op, where no observer sees it, the one that must be wider.
+// All are tried, to keep a tensor-parallel group in step.
 std::string_view inner_cause(const Event& event, size_t result) {
-  const bool has_product = event.op.name == "linear" || is_head(event);
+  const Formats& own = event.call.formats;
   std::string_view cause;
-  for (const InnerRole& role : inner_roles) {
-    if (role.name == "scores" ? event.op.name != "attention" : !has_product) continue;
+  const auto try_wider = [&](std::string_view role, const auto& widen) {
     Call call = event.call;
-    role.widen(call.formats);
-    if (call.formats == event.call.formats) continue;
+    widen(call.formats);
+    if (call.formats == own) return;
     const Tensors again = rerun(event, call);
-    if (cause.empty() && result < again.size() && !is_bad(again[result])) cause = role.name;
+    if (cause.empty() && result < again.size() && !is_bad(again[result])) cause = role;
+  };
+  if (const auto& inner = event.op.inner) {
+    try_wider(inner->role, [&](Formats& f) { f.*inner->format = own.wide(); });
   }
+  if (event.op.kind != OpKind::product) return cause;
+  try_wider("accumulate", [&](Formats& f) { f.accumulate = own.wide(); });
+  try_wider("matmul",
+            [&](Formats& f) { f.matmul = f.unscaled_matmul = Formats::all(own.wide()).matmul; });
   return cause;
+}
+
+std::string_view one_of(const InnerValues& inner) {
+  return inner.role == "scores" ? "A score q.k" : "A logit";
 }
 
 // The operand that is furthest past its format, as that format and the operand's size.
@@ -91,103 +86,18 @@ std::string_view role_of(const Format& format, const Event& event) {
   const bool on_stream =
       event.pass == Pass::forward
           ? event.op.output == Role::residual
-          : event.op.name != "linear" && format == f.residual && format != f.compute;
+          : event.op.kind != OpKind::product && format == f.residual && format != f.compute;
   return on_stream ? "residual" : "compute";
 }
 
-std::optional<NonFinite> bad_update(const StepView& step, int64_t last_update) {
-  for (const Optimizer::State& state : step.optimizer.states) {
-    const Parameter& p = *state.parameter;
-    if (last_update == 0 || !is_bad(p.master)) continue;
-    const OptimizerRule& rule = step.optimizer.rule();
-    const NonFinite place{
-        .module = split_name(p).first, .op = std::string(rule.name), .pass = "update"};
-    NonFinite found = too_large(place, "The updated " + p.name, "weights", p.formats.weights);
-    std::string cause;
-    for (size_t i = rule.state.size(); i-- > 0;) {
-      const auto& [name, role, is_divisor] = rule.state[i];
-      const Format& format = p.formats.*role;
-      if (is_divisor && has_short_range(format)) {
-        cause = fmt::format(" {} divides by the root of a {} that {} flushes to zero.", rule.title,
-                            name, format.name);
-      } else if (is_bad(state.tensors[i])) {
-        found = too_large(place, fmt::format("The {} of {}", name, p.name), "moments", format);
-      }
-    }
-    found.finding += cause;
-    found.step = last_update;
-    return found;
-  }
-  return std::nullopt;
-}
-
-}  // namespace
-
-std::pair<std::string, std::string> split_name(const Parameter& parameter) {
-  const std::string& name = parameter.name;
-  const size_t dot = std::min(name.find(".lora_"), name.rfind('.'));
-  return {name.substr(0, dot), name.substr(dot + 1)};
-}
-
-bool BadValueWatch::see(const Event& event, int64_t micro_batch) {
-  if (over_) return true;
-  const size_t bad =
-      std::find_if(event.results.begin(), event.results.end(), is_bad) - event.results.begin();
-  const bool here = bad < event.results.size();
-  const std::vector<double> group = shards_.mesh().tensor.gather({double(here)});
-  over_ = std::find(group.begin(), group.end(), 1) != group.end();
-  if (!over_) return false;
-  micro_batch_ = micro_batch;
-  // Running the op again may need the whole group, whichever of them saw the value.
-  NonFinite found = explain(event, bad);
-  if (here) found_ = std::move(found);
-  return true;
-}
-
-std::optional<NonFinite> BadValueWatch::near_limit(const Event& event, int64_t micro_batch) const {
-  if (event.pass != Pass::forward || is_view(event)) return {};
-  const Call& call = event.call;
-  std::optional<NonFinite> found;
-  const auto check = [&](std::string_view what, std::string_view role, const Format& format,
-                         const auto& measure) {
-    if (found || !has_short_range(format)) return;
-    const double size = measure(), limit = largest_finite(format);
-    if (size <= limit / 2) return;
-    found = {std::string(event.scope),
-             std::string(event.op.name),
-             "forward",
-             std::string(role),
-             std::string(format.name),
-             size,
-             limit};
-    found->finding = fmt::format("{} reached {}, over half of the {} that {} holds.", what,
-                                 magnitude(size), magnitude(limit), format.name);
-  };
-  const Tensor& result = event.results[0];
-  check("Its result", role_of(result.format(), event), result.format(),
-        [&] { return peak(result); });
-  if (event.op.name == "attention") {
-    check("A score q.k", "scores", call.formats.scores,
-          [&] { return largest_score(call, batches_[micro_batch], model_.config().head_size); });
-  }
-  if (is_head(event))
-    check("A logit", "logits", call.formats.logits, [&] { return largest_logit(call); });
-  if (event.op.name == "linear" && call.formats.matmul.forward_input != call.inputs[0].format()) {
-    check("Its input", "matmul", call.formats.matmul.forward_input,
-          [&] { return peak(call.inputs[0]); });
-  }
-  return found;
-}
-
-NonFinite BadValueWatch::explain(const Event& event, size_t result) const {
+NonFinite explain(const Event& event, size_t result) {
   const Call& call = event.call;
   const Formats& f = call.formats;
-  const Tensors exact = rerun(event, widened(event, fp64));
+  const Tensors exact = rerun(event, widened(event, call, fp64));
   const std::string_view cause = inner_cause(event, result);
   if (result >= event.results.size()) return {};
 
-  const bool forward =
-      event.pass == Pass::forward && !(is_head(event) && result >= head_first_gradient);
+  const bool forward = event.pass == Pass::forward && !(event.op.is_loss && result > 1);
   NonFinite place{.module = std::string(event.scope),
                   .op = std::string(event.op.name),
                   .pass = forward ? "forward" : "backward"};
@@ -210,11 +120,9 @@ NonFinite BadValueWatch::explain(const Event& event, size_t result) const {
     return too_large(place, forward ? "Its result" : "The gradient of its input",
                      role_of(format, event), format, size);
   }
-  if (cause == "scores") {
-    return too_large(place, "A score q.k", cause, f.scores,
-                     largest_score(call, batches_[micro_batch_], model_.config().head_size));
+  if (const auto& inner = event.op.inner; inner && cause == inner->role) {
+    return too_large(place, one_of(*inner), cause, f.*inner->format, inner->peak(call));
   }
-  if (cause == "logits") return too_large(place, "A logit", cause, f.logits, largest_logit(call));
   if (cause == "accumulate") return too_large(place, "A running sum", cause, f.accumulate, size);
   if (cause == "matmul") {
     const auto [operand, operand_size] = worst_operand(event);
@@ -224,15 +132,91 @@ NonFinite BadValueWatch::explain(const Event& event, size_t result) const {
                    f.compute);
 }
 
-void BadValueWatch::see_gradients() {
-  for (const Parameter* p : model_.parameters()) {
+std::optional<NonFinite> bad_update(const StepView& step, int64_t last_update) {
+  for (const Optimizer::State& state : step.optimizer.states) {
+    const Parameter& p = *state.parameter;
+    if (last_update == 0 || !is_bad(p.master)) continue;
+    const OptimizerRule& rule = step.optimizer.rule();
+    const NonFinite place{.module = p.module, .op = std::string(rule.name), .pass = "update"};
+    NonFinite found = too_large(place, "The updated " + p.name, "weights", p.formats.weights);
+    std::string cause;
+    for (size_t i = rule.state.size(); i-- > 0;) {
+      const auto& [name, role, is_divisor] = rule.state[i];
+      const Format& format = p.formats.*role;
+      if (is_divisor && has_short_range(format)) {
+        cause = fmt::format(" {} divides by the root of a {} that {} flushes to zero.", rule.title,
+                            name, format.name);
+      } else if (is_bad(state.tensors[i])) {
+        found = too_large(place, fmt::format("The {} of {}", name, p.name), "moments", format);
+      }
+    }
+    found.finding += cause;
+    found.step = last_update;
+    return found;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool BadValueWatch::see(const Event& event, int64_t micro_batch) {
+  if (over_) return true;
+  const size_t bad =
+      std::find_if(event.results.begin(), event.results.end(), is_bad) - event.results.begin();
+  const bool here = bad < event.results.size();
+  const std::vector<double> group = tensor_ranks_.gather({double(here)});
+  over_ = std::find(group.begin(), group.end(), 1) != group.end();
+  if (!over_) return false;
+  micro_batch_ = micro_batch;
+  // Running the op again may need the whole group, whichever of them saw the value.
+  NonFinite found = explain(event, bad);
+  if (here) found_ = std::move(found);
+  return true;
+}
+
+std::optional<NonFinite> near_limit(const Event& event) {
+  if (event.pass != Pass::forward || event.op.kind == OpKind::view) return {};
+  const Call& call = event.call;
+  std::optional<NonFinite> found;
+  const auto check = [&](std::string_view what, std::string_view role, const Format& format,
+                         const auto& measure) {
+    if (found || !has_short_range(format)) return;
+    const double size = measure(), limit = largest_finite(format);
+    if (size <= limit / 2) return;
+    found = {std::string(event.scope),
+             std::string(event.op.name),
+             "forward",
+             std::string(role),
+             std::string(format.name),
+             size,
+             limit};
+    found->finding = fmt::format("{} reached {}, over half of the {} that {} holds.", what,
+                                 magnitude(size), magnitude(limit), format.name);
+  };
+  const Tensor& result = event.results[0];
+  check("Its result", role_of(result.format(), event), result.format(),
+        [&] { return peak(result); });
+  if (const auto& inner = event.op.inner) {
+    check(one_of(*inner), inner->role, call.formats.*inner->format,
+          [&] { return inner->peak(call); });
+  }
+  if (event.op.kind == OpKind::product && !event.op.is_loss &&
+      call.formats.matmul.forward_input != call.inputs[0].format()) {
+    check("Its input", "matmul", call.formats.matmul.forward_input,
+          [&] { return peak(call.inputs[0]); });
+  }
+  return found;
+}
+
+void BadValueWatch::see_gradients(Module& model) {
+  for (const Parameter* p : model.parameters()) {
     if (over_ || !is_bad(p->gradient)) continue;
     const Formats& f = p->formats;
     const bool on_the_way = largest_finite(f.reduce) < largest_finite(f.grads);
-    found_ = too_large({.module = split_name(*p).first, .op = "reduce", .pass = "backward"},
+    found_ = too_large({.module = p->module, .op = "reduce", .pass = "backward"},
                        "The summed gradient of " + p->name, on_the_way ? "reduce" : "grads",
                        on_the_way ? f.reduce : f.grads);
-    micro_batch_ = std::ssize(batches_);
+    micro_batch_ = INT32_MAX;
     over_ = true;
   }
 }
@@ -251,13 +235,12 @@ std::optional<NonFinite> replay(const StepView& step, int64_t last_update) {
   };
   if (auto found = earliest(bad_update(step, last_update), 0)) return found;
 
-  BadValueWatch watch(step.model, step.shards, step.batches);
+  BadValueWatch watch(step.shards.mesh().tensor);
   const auto observer = [&](int64_t j) {
     return [&watch, j](const Event& event) { watch.see(event, j); };
   };
-  find_gradients(step.model, step.recipe, step.shards, step.batches, step.seed, step.loss_scale,
-                 {observer});
-  watch.see_gradients();
+  find_gradients(step.recipe, step.shards, step.batches, step.seed, step.loss_scale, {observer});
+  watch.see_gradients(step.model);
   step.shards.clear_gradients();
   return earliest(watch.found(), watch.micro_batch());
 }

@@ -9,15 +9,12 @@ namespace guardbit::detail {
 /// Checks each op of a step. Under tensor parallelism every rank of the group has one.
 class BadValueWatch {
  public:
-  BadValueWatch(Transformer& model, const Shards& shards, std::span<const MicroBatch> batches)
-      : model_(model), shards_(shards), batches_(batches) {}
+  explicit BadValueWatch(const Group& tensor_ranks) : tensor_ranks_(tensor_ranks) {}
 
   /// Returns whether the step has gone bad by now.
   bool see(const Event& event, int64_t micro_batch);
-  /// For a forward op that `see` has passed: a value of it that is over half its format's limit.
-  std::optional<NonFinite> near_limit(const Event& event, int64_t micro_batch) const;
   /// After a whole backward pass: looks at the parameters' summed gradients.
-  void see_gradients();
+  void see_gradients(Module& model);
 
   /// This rank's, without its step and loss scale.
   const std::optional<NonFinite>& found() const { return found_; }
@@ -25,11 +22,7 @@ class BadValueWatch {
   int64_t micro_batch() const { return micro_batch_; }
 
  private:
-  NonFinite explain(const Event& event, size_t result) const;
-
-  Transformer& model_;
-  const Shards& shards_;
-  std::span<const MicroBatch> batches_;
+  const Group& tensor_ranks_;
   bool over_ = false;
   std::optional<NonFinite> found_;
   int64_t micro_batch_ = 0;
@@ -39,7 +32,7 @@ class BadValueWatch {
 /// same answer. `last_update` is the last step that this process did not skip, or 0.
 std::optional<NonFinite> replay(const StepView& step, int64_t last_update);
 
-/// The module that holds a parameter, and the parameter's name inside it.
-std::pair<std::string, std::string> split_name(const Parameter& parameter);
+/// For a forward op whose values are finite: one of them that is over half its format's limit.
+std::optional<NonFinite> near_limit(const Event& event);
 
 }  // namespace guardbit::detail

@@ -329,4 +329,23 @@ Source weights_of(const Parameter& p) {
   };
 }
 
+Call widened(const Event& event, Call call, const Format& wide) {
+  const auto widen = [&](Tensor& x) {
+    if (x && x.format() != int32) x = x.to(wide);
+  };
+  call.formats = Formats::all(wide);
+  call.output = wide;
+  std::for_each(call.inputs.begin(), call.inputs.end(), widen);
+  std::for_each(call.outputs.begin(), call.outputs.end(), widen);
+  widen(call.dy);
+  for (std::optional<Format>& format : call.wanted) {
+    if (format) format = wide;
+  }
+  // What forward saved, such as softmax's sums, came from inner values that had been rounded.
+  if (event.pass == Pass::backward && event.op.inner && !event.op.is_loss) {
+    call.outputs = run(event.op, Pass::forward, call, nullptr);
+  }
+  return call;
+}
+
 }  // namespace guardbit::detail

@@ -2,7 +2,6 @@
 
 // Passes over a tensor of any format, on any device. No result depends on the thread count.
 
-#include <string>
 #include <vector>
 
 #include "lab/telemetry/telemetry.h"
@@ -63,5 +62,13 @@ std::vector<double> sample(const Source& read, Range held, int64_t count, int64_
 Source slices_of(const Tensor& x);
 /// The same for a trained parameter's master, with what Kahan updates have set aside for it.
 Source weights_of(const Parameter& parameter);
+
+/// An event's call with every tensor and every role in `wide`.
+Call widened(const Event& event, Call call, const Format& wide);
+
+/// The event's pass on another call. Under tensor parallelism all of the group must do the same.
+inline Tensors rerun(const Event& event, const Call& call) {
+  return run(event.op, event.pass, call, nullptr);
+}
 
 }  // namespace guardbit::detail

@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "engine/formats/quantise.h"
-#include "lab/telemetry/first_bad.h"
 #include "lab/telemetry/measure.h"
 #include "lab/telemetry/records.h"
-#include "lab/telemetry/rerun.h"
 #include "train/warnings.h"
 
 namespace guardbit::detail {
@@ -36,7 +34,7 @@ void guess_flushed(TensorStats& stats) { stats.flushed = stats.subnormal > 0 ? s
 
 }  // namespace
 
-Recorder::Recorder(Transformer& model, const Shards& shards, bool with_frozen)
+Recorder::Recorder(Module& model, const Shards& shards, bool with_frozen)
     : shards_(shards), with_frozen_(with_frozen && shards.mesh().data.rank() == 0) {
   for (const Parameter* p : model.parameters()) {
     if (p->trainable) trained_.push_back(p);
@@ -75,49 +73,47 @@ void Recorder::add(std::string_view module, std::string_view op, std::string_vie
 }
 
 void Recorder::see(const Event& event) {
-  if (is_view(event)) return;
-  if (event.pass == Pass::forward && event.op.name != "cast") {
-    std::vector<const Parameter*>& owners = owners_[event.call.seed.key];
-    for (const Tensor& input : event.call.inputs) {
-      const Parameter* p = owners.emplace_back(input ? input.owner() : nullptr);
-      if (!with_frozen_ || p == nullptr || p->trainable || !is_own(*p)) continue;
-      if (!frozen_seen_.insert(p).second) continue;
-      TensorStats stats = measure(input, input.format());
-      guess_flushed(stats);
-      if (is_scaled(input.format())) stats.flushed = stats.zero;
-      add(split_name(*p).first, split_name(*p).second, "weight", std::move(stats));
-    }
+  if (event.op.kind == OpKind::view) return;
+  for (size_t i = 0; with_frozen_ && event.pass == Pass::forward && i < event.call.owners.size();
+       ++i) {
+    const Parameter* p = event.call.owners[i];
+    if (p == nullptr || p->trainable || !is_own(*p) || !frozen_seen_.insert(p).second) continue;
+    const Tensor& input = event.call.inputs[i];
+    TensorStats stats = measure(input, input.format());
+    guess_flushed(stats);
+    if (is_scaled(input.format())) stats.flushed = stats.zero;
+    add(p->module, p->name_in_module(), "weight", std::move(stats));
   }
-  if (event.op.name == "linear") see_operand(event);
-  if (event.pass == Pass::backward && event.op.name != "cast") see_contributions(event);
-  if (event.pass == Pass::backward || !is_head(event)) see_results(event);
+  if (event.op.kind == OpKind::product && !event.op.is_loss) see_operand(event);
+  if (event.pass == Pass::backward) see_contributions(event);
+  if (event.pass == Pass::backward || !event.op.is_loss) see_results(event);
 }
 
 void Recorder::see_results(const Event& event) {
   const Call& call = event.call;
-  const bool forward = event.pass == Pass::forward, is_cast = event.op.name == "cast";
+  const bool forward = event.pass == Pass::forward, is_cast = event.op.kind == OpKind::cast;
   std::vector<std::pair<size_t, TensorStats>> found;
   std::vector<std::optional<Format>> wanted(call.wanted.size());
   bool unsure = false;
   for (size_t i = 0; i < (forward ? 1 : event.results.size()); ++i) {
     const Tensor& x = event.results[i];
-    if (!x || (!forward && !is_cast && owners_.at(call.seed.key)[i] != nullptr)) continue;
+    if (!x || (!forward && call.owners[i] != nullptr)) continue;
     wanted[i] = call.wanted[i];
     // A gradient that is handed on as it came has been measured where it was made.
     if (!forward && x.id() == call.dy.id()) continue;
     TensorStats& stats = found.emplace_back(i, measure(x, x.format())).second;
     guess_flushed(stats);
-    // Every token that reaches the head counts, so none of its gradients is truly zero.
-    if (is_head(event)) stats.flushed = stats.zero;
-    unsure |= !is_head(event) && stats.zero > few_zeros &&
+    // Every term that reaches a loss counts, so none of its gradients is truly zero.
+    if (event.op.is_loss) stats.flushed = stats.zero;
+    unsure |= !event.op.is_loss && stats.zero > few_zeros &&
               (has_short_range(x.format()) || stats.subnormal > 0);
   }
-  if (event.op.name == "linear" && !split_.empty()) {
+  if (event.op.kind == OpKind::product && !event.op.is_loss && !split_.empty()) {
     const std::vector<double> group = shards_.mesh().tensor.gather({double(unsure)});
     unsure = std::find(group.begin(), group.end(), 1) != group.end();
   }
   if (unsure) {
-    Call wide = widened(event, call.formats.wide());
+    Call wide = widened(event, call, call.formats.wide());
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (!wanted[i]) wide.wanted[i].reset();
     }
@@ -144,7 +140,7 @@ void Recorder::see_operand(const Event& event) {
 }
 
 void Recorder::see_contributions(const Event& event) {
-  const std::vector<const Parameter*>& owners = owners_.at(event.call.seed.key);
+  const std::vector<const Parameter*>& owners = event.call.owners;
   for (size_t i = 0; i < event.results.size(); ++i) {
     const Tensor& wide = event.results[i];
     if (!wide || owners[i] == nullptr) continue;
@@ -165,7 +161,7 @@ void Recorder::see_parameters() {
   for (const Parameter* p : trained_) {
     Before& before = before_.emplace_back();
     if (!is_own(*p)) continue;
-    const auto [module, name] = split_name(*p);
+    const std::string &module = p->module, name = p->name_in_module();
     add(module, name, "weight",
         p->value_shard ? measure_rounding(p->value_shard, p->value_shard.format(), p->master)
                        : measure(p->master, p->master.format()));
@@ -203,7 +199,7 @@ std::vector<TensorStats> Recorder::gather() {
       all += counts[at + 1];
     }
     if (all == 0) continue;
-    const auto [module, name] = split_name(*trained_[i]);
+    const std::string &module = trained_[i]->module, name = trained_[i]->name_in_module();
     const std::string format(trained_[i]->value_format().name);
     rows_[places_.at(key_of({module, name, "weight", format}))].erased = erased / all;
   }

@@ -11,7 +11,7 @@ namespace guardbit::detail {
 class Recorder {
  public:
   /// Frozen tensors never change, so a run measures them `with_frozen` only once.
-  Recorder(Transformer& model, const Shards& shards, bool with_frozen);
+  Recorder(Module& model, const Shards& shards, bool with_frozen);
 
   void see(const Event& event);
   /// When the gradients are summed, and the weights still as they were.
@@ -41,8 +41,6 @@ class Recorder {
   std::vector<TensorStats> rows_;
   std::map<std::string, size_t> places_;
   std::set<const Parameter*> frozen_seen_;
-  // For each op that ran forward, by its seed: the parameter behind each input, if there is one.
-  std::map<uint64_t, std::vector<const Parameter*>> owners_;
   // For each trained parameter: elements of its micro-batches' gradients, and those of them that
   // the way to its summed gradient flushes.
   std::map<const Parameter*, std::pair<int64_t, double>> contributions_;

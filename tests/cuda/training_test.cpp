@@ -5,6 +5,7 @@
 #include "models/lora.h"
 #include "ops/cuda/backend.h"
 #include "tests/cuda/simulator.h"
+#include "train/language/token_batch.h"
 #include "train/step.h"
 
 using namespace guardbit;
@@ -26,12 +27,12 @@ class Training {
 
   double step() {
     const Seed seed = Seed{3}.with(steps_++);
-    MicroBatch batch{.lengths = {9, 4}};
+    TokenBatch batch{.lengths = {9, 4}};
     for (int i = 0; i < 13; ++i) {
       batch.inputs.push_back(int32_t(seed.bits(i) % 37));
       batch.targets.push_back(i == 2 ? -1 : (batch.inputs.back() + 1) % 37);
     }
-    return train_step(model_, recipe_, *shards_, *optimizer_, {&batch, 1}, seed).loss;
+    return train_step(recipe_, *shards_, *optimizer_, std::array{batch.on(model_)}, seed).loss;
   }
 
   Losses run() {

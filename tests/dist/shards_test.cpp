@@ -7,6 +7,7 @@
 #include "ops/ops.h"
 #include "tests/dist/ranks.h"
 #include "tests/support/models.h"
+#include "train/language/token_batch.h"
 #include "train/step.h"
 
 using namespace guardbit;
@@ -75,8 +76,8 @@ struct Trainer {
   }
 
   // Micro-batches of unequal lengths, with a token in each that does not count.
-  static std::vector<MicroBatch> batches(int count, Seed seed) {
-    std::vector<MicroBatch> all(count);
+  static std::vector<TokenBatch> batches(int count, Seed seed) {
+    std::vector<TokenBatch> all(count);
     for (int j = 0; j < count; ++j) {
       Example row;
       for (int i = 0; i < 4 + j; ++i) {
@@ -88,8 +89,10 @@ struct Trainer {
     return all;
   }
 
-  StepRecord step(std::span<const MicroBatch> some, int number = 0) {
-    return train_step(*model, recipe, shards, optimizer, some, Seed{5}.with(number));
+  StepRecord step(std::span<const TokenBatch> some, int number = 0) {
+    std::vector<MicroBatch> bound;
+    for (const TokenBatch& batch : some) bound.push_back(batch.on(*model));
+    return train_step(recipe, shards, optimizer, bound, Seed{5}.with(number));
   }
 
   Values weights() const {
@@ -209,9 +212,9 @@ TEST_CASE("a mesh that the model cannot take is refused with the sizes that it c
 
 TEST_CASE("every token has the same weight, however the rows fall on micro-batches and ranks") {
   const Setup setup{ModelType::llama, "fp64"};
-  const std::vector<MicroBatch> apart = Trainer::batches(3, Seed{6});
-  MicroBatch together;
-  for (const MicroBatch& one : apart) together.add({one.inputs, one.targets});
+  const std::vector<TokenBatch> apart = Trainer::batches(3, Seed{6});
+  TokenBatch together;
+  for (const TokenBatch& one : apart) together.add({one.inputs, one.targets});
   const StepRecord expected = Trainer(setup, {}).step({&together, 1});
   const StepRecord found = Trainer(setup, mesh(2, 1)).step(apart);
   CHECK(found.tokens == 3 + 4 + 5);
@@ -223,7 +226,7 @@ TEST_CASE("an overflow on one rank makes all four skip the step and halve the sc
   Trainer trainer({ModelType::llama, "fp16-mixed,frozen=int8", saving_lora}, mesh(2, 2));
   trainer.optimizer.scaler.scale = 1024;
   const Values before = trainer.weights();
-  const std::vector<MicroBatch> batches = Trainer::batches(2, Seed{7});
+  const std::vector<TokenBatch> batches = Trainer::batches(2, Seed{7});
   trainer.shards.backward(2, [&](int64_t j) {
     const Context context(trainer.recipe);
     const Rows rows(batches[j].lengths, rank_device());

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "tests/support/models.h"
+#include "train/language/token_batch.h"
 #include "train/step.h"
 
 namespace guardbit {
@@ -208,11 +209,13 @@ TEST_CASE("bf16 gradients are unscaled like any others") {
 
 struct Steps {
   StepRecord take(const std::vector<std::vector<Example>>& groups) {
-    std::vector<MicroBatch> batches(groups.size());
-    for (size_t j = 0; j < groups.size(); ++j) {
-      for (const Example& row : groups[j]) batches[j].add(row);
+    std::vector<MicroBatch> batches;
+    for (const std::vector<Example>& group : groups) {
+      TokenBatch batch;
+      for (const Example& row : group) batch.add(row);
+      batches.push_back(batch.on(*model));
     }
-    return train_step(*model, recipe, shards, optimizer, batches, {});
+    return train_step(recipe, shards, optimizer, batches, {});
   }
 
   Recipe recipe{"fp64"};

@@ -107,7 +107,6 @@ Assembly assemble(Settings& s, Fetch what, Purpose purpose, std::optional<int64_
   } else {
     a.lora = add_new_adapter(*a.model, s);
   }
-  for (Module* block : a.model->blocks()) block->recompute = s.recompute;
 
   if (a.provenance) recall(s, *a.provenance, purpose);
   if (s.precision.empty()) s.precision = Recipe().text();

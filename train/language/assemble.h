@@ -9,16 +9,15 @@
 #include "models/model.h"
 #include "train/data/dataset.h"
 #include "train/run/provenance.h"
+#include "train/workload.h"
 
 namespace guardbit {
-
-enum class Purpose { training, inference };
 
 /// A model with its adapter, described but not filled.
 struct Assembly {
   ModelSpec spec;
   Tokenizer tokenizer;
-  std::unique_ptr<Transformer> model;
+  std::shared_ptr<Transformer> model;
   std::optional<LoraOptions> lora;
   /// Of the adapter, or else of the model.
   std::optional<Provenance> provenance;
@@ -59,5 +58,13 @@ struct Data {
 /// Loads `data`, with `eval_data` or `eval_split`, and fills in the settings that follow from the
 /// rows. Refuses ids and lengths that the model cannot take.
 Data load_data(const Assembly& assembly, Settings& settings);
+
+/// The rows that fit a token budget, which depends on the kind of device alone.
+int64_t default_micro_batch(std::string_view device, int64_t longest_row);
+/// Chooses `micro_batch` and `lr` if they are open, and checks the result.
+void choose_defaults(Settings& settings, const Assembly& assembly, int64_t longest_row);
+
+/// Without any examples, which a plan does not need.
+Workload workload_of(const Assembly& assembly, const Settings& settings, int64_t longest_row);
 
 }  // namespace guardbit

@@ -4,19 +4,18 @@
 
 #include "engine/context.h"
 #include "ops/ops.h"
-#include "train/language/batches.h"
+#include "train/language/token_batch.h"
 
 namespace guardbit {
 namespace {
 
-std::vector<double> token_losses(const Runnable& r, const MicroBatch& batch) {
+std::vector<double> token_losses(const Runnable& r, const TokenBatch& batch) {
   const Context context(r.recipe);
-  const Rows rows(batch.lengths, r.model.device());
-  return r.model.loss(batch.inputs, batch.targets, rows).per_token.to_vector<double>();
+  return batch.loss(r.model).per_token.to_vector<double>();
 }
 
 // The final hidden states of the counted tokens.
-Tensor counted_states(const Runnable& r, const MicroBatch& batch) {
+Tensor counted_states(const Runnable& r, const TokenBatch& batch) {
   std::vector<int32_t> places;
   for (int32_t i = 0; i < std::ssize(batch.targets); ++i) {
     if (batch.targets[i] >= 0) places.push_back(i);
@@ -32,7 +31,7 @@ Tensor wide_logits(const Runnable& r, const Tensor& states) {
 
 // Adds to the sum of the tokens' divergences, and returns their losses.
 std::vector<double> compare(const Runnable& subject, const Runnable& reference,
-                            const MicroBatch& batch, double& divergence) {
+                            const TokenBatch& batch, double& divergence) {
   constexpr int64_t chunk = 64;
   const Tensor ours = counted_states(subject, batch);
   const Tensor theirs = counted_states(reference, batch);
@@ -58,7 +57,7 @@ void gathered(const Runnable& r, const std::function<void()>& work) {
 
 // The sum of a micro-batch's divergences, and then its tokens' losses.
 std::vector<double> measure(const Runnable& subject, const std::optional<Runnable>& reference,
-                            const MicroBatch& batch) {
+                            const TokenBatch& batch) {
   std::vector<double> losses;
   double divergence = 0;
   gathered(subject, [&] {
@@ -80,11 +79,13 @@ Evaluation evaluate(const Runnable& subject, const Dataset& data, const EvalOpti
   double divergence = 0;
   Evaluation result;
   for (int64_t done = 0; done < data.size();) {
-    std::vector<int64_t> rows(std::min(data.size() - done, ranks.size() * options.micro_batch));
-    std::iota(rows.begin(), rows.end(), done);
-    const std::vector<MicroBatch> batches = micro_batches(data, rows, options.micro_batch);
+    std::vector<TokenBatch> batches;
+    for (int64_t i = 0; i < std::min(data.size() - done, ranks.size() * options.micro_batch); ++i) {
+      if (i % options.micro_batch == 0) batches.emplace_back();
+      batches.back().add(data[done + i]);
+    }
     int64_t room = 0;
-    for (const MicroBatch& batch : batches) room = std::max(room, 1 + batch.counted());
+    for (const TokenBatch& batch : batches) room = std::max(room, 1 + batch.counted());
 
     // A rank without a micro-batch repeats the last: two models' gathers have no one list to
     // follow.

@@ -221,7 +221,7 @@ void Checkpoint::restore(const Shards& shards, Optimizer& optimizer) const {
       const Source stored = tensors_->source(*p, suffix_of(optimizer.rule().state[i]));
       state[i].assign(shards.read(*p, stored, state[i].format()));
     }
-    const Formats saved = saved_with.at(p->name.substr(0, p->name.rfind('.')), p->reach);
+    const Formats saved = saved_with.at(p->module, p->reach);
     if (saved.weights != p->formats.weights) continue;
     const Format& format = p->master.format();
     if (p->remainder && saved.update == UpdateRule::kahan) {

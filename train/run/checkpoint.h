@@ -15,6 +15,11 @@ inline constexpr int format_version = 2;
 
 using InputHashes = std::map<std::string, std::string>;
 
+/// Whether both have a hash for `key`, and those differ.
+inline bool differs(const InputHashes& a, const InputHashes& b, const std::string& key) {
+  return a.contains(key) && b.contains(key) && a.at(key) != b.at(key);
+}
+
 /// What a run is: its resolved settings, and what they named when it began.
 struct RunInfo {
   Settings settings;

@@ -1,6 +1,5 @@
 #include "train/run/paths.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "io/unicode.h"

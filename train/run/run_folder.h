@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "train/run/checkpoint.h"
 #include "train/run/outputs.h"
