@@ -24,12 +24,12 @@ int diagnose_command(Options& o) {
     require_room(o.out, usual_bytes);
   };
   DiagnoseRequest request{.run = o,
+                          .tolerance = o.tolerance,
                           .batches = o.batches,
                           .should_stop = [&] { return stopping.is_asked(); },
                           .on_progress = show_status,
                           .on_start = open_folder};
   if (o.has("reference")) request.reference = o.reference;
-  if (o.has("tolerance")) request.tolerance = o.tolerance;
   if (o.show != 0) show_rows(o, settings_of(request), Purpose::training);
   const Diagnosis diagnosis = diagnose(request);
   clear_status();

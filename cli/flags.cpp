@@ -11,80 +11,53 @@
 namespace guardbit::cli {
 namespace {
 
-struct Flag {
-  std::string_view group, name, value, help;
-};
+using enum Changes;
 
+// The flags that no run stores. Those of a run's settings are in train/settings.cpp.
 // clang-format off
-constexpr Flag flags[] = {
-  {"Model", "model", "NAME", "tiny, a folder, a run or checkpoint, a config.json (random weights) or a hub ID[@REVISION]"},
-  {"Model", "tokenizer", "NAME", "A folder, tokenizer.json, hub id or bytes [the model's, else bytes]"},
-  {"Model", "adapter", "DIR", "A PEFT LoRA adapter: a folder, a run or checkpoint, or a hub id"},
-  {"Data", "data", "FILE...", "Text, rows in JSON, JSONL, CSV or TSV, or 16-bit token ids in a .bin"},
-  {"Data", "eval-data", "FILE...", "Held-out data, measured before and after training"},
-  {"Data", "eval-split", "SHARE", "Or hold out this share of --data, chosen by the seed"},
-  {"Data", "eval-every", "N", "Also measure it every N steps"},
-  {"Data", "encoding", "NAME", "Of the data files, as iconv names it [utf-8]"},
-  {"Data", "columns", "A=B,...", "The file's fields under Guardbit's names: prompt=question,completion=answer"},
-  {"Data", "template", "NAME", "alpaca, chatml, llama3, none, or another in docs/data.md [the run's, or the model's own]"},
-  {"Data", "template-date", "TEXT", "The day that Llama 3.1's and 3.2's templates give [the run's, or the template's own]"},
-  {"Data", "seq-len", "N", "Cut answers to N tokens, and documents into windows [no cut; windows of 512, or 128 for tiny]"},
-  {"Data", "show", "N", "First print N rows as the model will see them, with the counted part marked"},
-  {"Data", "no-shuffle", "", "Take the rows in the file's order"},
-  {"Batch", "batch", "N", "Rows in a step, over all ranks [8]"},
-  {"Batch", "micro-batch", "N", "Rows in one pass [those that fit 1024 tokens; 16384 on CUDA]"},
-  {"Optimizer", "steps", "N", "Stop at step N; skipped steps count, and the data wraps"},
-  {"Optimizer", "epochs", "X", "Or stop after X passes over the data [1]"},
-  {"Optimizer", "lr", "X", "Peak learning rate [LoRA 3e-4, full 2e-5; from scratch 6e-4, or 3e-3 if small]"},
-  {"Optimizer", "min-lr", "X", "Where the schedule ends [0]"},
-  {"Optimizer", "schedule", "NAME", "constant, linear or cosine [cosine]"},
-  {"Optimizer", "warmup", "N", "Steps over which the rate rises to its peak [0]"},
-  {"Optimizer", "betas", "X,Y", "AdamW's [0.9,0.999]"},
-  {"Optimizer", "eps", "X", "AdamW's [1e-8]"},
-  {"Optimizer", "weight-decay", "X", "For matrices only [0]"},
-  {"Optimizer", "clip", "X", "The largest gradient norm; 0 for no clipping [1]"},
-  {"LoRA", "lora-rank", "N", "0 trains every weight [0]"},
-  {"LoRA", "lora-alpha", "X", "The update is scaled by alpha / rank [twice the rank]"},
-  {"LoRA", "lora-targets", "A,B", "Ends of module paths, such as q_proj,v_proj [all-linear]"},
-  {"LoRA", "lora-dropout", "X", "On the adapter's input [0]"},
-  {"LoRA", "modules-to-save", "A,B", "Modules to train whole beside the adapter, such as lm_head"},
-  {"Sampling", "prompt", "TEXT", "The instruction, or with --template none the text to continue"},
-  {"Sampling", "system", "TEXT", "The system prompt [the template's own, if it has one]"},
-  {"Sampling", "max-tokens", "N", "The most tokens to write [the model's, else 128]"},
-  {"Sampling", "temperature", "X", "0 always takes the likeliest token [0]"},
-  {"Sampling", "top-k", "N", "Draw among the N likeliest tokens; 0 for all [the model's, else 0]"},
-  {"Sampling", "top-p", "X", "Draw among the likeliest tokens that have this share [the model's, else 1]"},
-  {"Sampling", "repetition-penalty", "X", "Weakens the tokens that the text has already [the model's, else 1]"},
-  {"Numbers", "round", "X...", "Show what each number rounds to, and its bits"},
-  {"Machine", "precision", "RECIPE", "PRESET{,[GLOB:]role=value}, such as fp16-mixed,frozen=int8 [the run's, else bf16-mixed]"},
-  {"Machine", "seed", "N", "For fresh weights, shuffling, dropout and sampling [0]"},
-  {"Machine", "rounding-seed", "N", "For stochastic rounding alone: the weights, data order and dropout stay [0]"},
-  {"Machine", "batches", "N", "Batches to measure: half choose the cure, and the rest confirm it [4; 3 for a large model]"},
-  {"Machine", "seeds", "N", "Runs of each recipe, with seeds from --seed up [3]"},
-  {"Machine", "device", "NAME", "cpu, cuda or cuda:N [cpu]"},
-  {"Machine", "threads", "N", "CPU threads for each rank; the results do not depend on it [all, shared out]"},
-  {"Machine", "fsdp", "N", "Shard the model and the micro-batches over N ranks; no bit changes [1]"},
-  {"Machine", "tp", "N", "Split each layer over N ranks, by heads and features [1]"},
-  {"Machine", "timeout", "SECONDS", "End the job if a rank keeps another waiting this long [300]"},
-  {"Machine", "card-memory", "GB", "Also find the smallest mesh that fits GPUs of this size"},
-  {"Machine", "recompute", "", "Keep only each block's input, and run the block again in backward"},
-  {"Machine", "observe", "N", "Record each module's ranges and losses in telemetry.jsonl every N steps"},
-  {"Output", "out", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},
-  {"Output", "overwrite", "", "Replace what this command wrote there before, and nothing else"},
-  {"Output", "save-every", "N", "Steps between checkpoints; 0 saves only at the end [500]"},
-  {"Output", "keep", "N", "Checkpoints to keep, besides the best on held-out data; 0 keeps all [2]"},
-  {"Output", "resume", "", "Carry on in --out with its stored settings"},
-  {"Output", "from", "DIR", "Branch from a checkpoint into a new run; the recipe may change"},
-  {"Output", "reference", "RECIPE", "The recipe to measure against; eval adds the KL divergence [for diagnose, fp64]"},
-  {"Output", "tolerance", "X", "The largest healthy relative error of the gradient [by preset; 0.1 for bf16]"},
-  {"Output", "margin", "X", "Call a recipe equivalent if its loss is shown to lie within X of the first's"},
-  {"Output", "logprobs", "FILE", "Save each counted token's log-probability, one a line"},
-  {"Output", "dtype", "FORMAT", "Of the saved weights: fp32, bf16, fp16 or fp64 [as trained; for merge, fp32]"},
-  {"Output", "filter", "TEXT", "Run only the checks with this in their name"},
-  {"Output", "profile", "", "End with each op's time and share of the CPU's peak"},
-  {"Output", "json", "", "Print the result as JSON"},
+const std::vector<Field<Options>> own_fields{
+  {"show", &Options::show, "train eval generate", "Data", "N", "First print N rows as the model will see them, with the counted part marked", never, Limits{0}},
+  {"prompt", &Options::prompt, "generate", "Sampling", "TEXT", "The instruction, or with --template none the text to continue"},
+  {"system", &Options::system, "generate", "Sampling", "TEXT", "The system prompt [the template's own, if it has one]"},
+  {"max-tokens", &Options::max_tokens, "generate", "Sampling", "N", "The most tokens to write [the model's, else 128]", never, Limits{1}},
+  {"temperature", &Options::temperature, "generate", "Sampling", "X", "0 always takes the likeliest token", never, Limits{0}},
+  {"top-k", &Options::top_k, "generate", "Sampling", "N", "Draw among the N likeliest tokens; 0 for all [the model's, else 0]", never, Limits{0}},
+  {"top-p", &Options::top_p, "generate", "Sampling", "X", "Draw among the likeliest tokens that have this share [the model's, else 1]", never, Limits{0, 1}},
+  {"repetition-penalty", &Options::repetition_penalty, "generate", "Sampling", "X", "Weakens the tokens that the text has already [the model's, else 1]", never, Limits{0, INFINITY, Limits::at_low}},
+  {"round", &Options::numbers, "formats", "Numbers", "X...", "Show what each number rounds to, and its bits"},
+  {"batches", &Options::batches, "diagnose", "Machine", "N", "Batches to measure: half choose the cure, and the rest confirm it [4; 3 for a large model]"},
+  {"seeds", &Options::seeds, "compare", "Machine", "N", "Runs of each recipe, with seeds from --seed up [3]"},
+  {"card-memory", &Options::card_memory, "plan", "Machine", "GB", "Also find the smallest mesh that fits GPUs of this size", never, Limits{0, INFINITY, Limits::at_low}},
+  {"out", &Options::out, "train generate merge rows", "Output", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},
+  {"overwrite", &Options::overwrite, "train eval generate merge rows", "Output", "", "Replace what this command wrote there before, and nothing else"},
+  {"resume", &Options::resume, "train", "Output", "", "Carry on in --out with its stored settings"},
+  {"from", &Options::from, "train", "Output", "DIR", "Branch from a checkpoint into a new run; the recipe may change"},
+  {"reference", &Options::reference, "eval diagnose", "Output", "RECIPE", "The recipe to measure against; eval adds the KL divergence [for diagnose, fp64]"},
+  {"tolerance", &Options::tolerance, "diagnose", "Output", "X", "The largest healthy relative error of the gradient [by preset; 0.1 for bf16]"},
+  {"margin", &Options::margin, "compare", "Output", "X", "Call a recipe equivalent if its loss is shown to lie within X of the first's"},
+  {"logprobs", &Options::logprobs, "eval", "Output", "FILE", "Save each counted token's log-probability, one a line"},
+  {"filter", &Options::filter, "selftest", "Output", "TEXT", "Run only the checks with this in their name"},
+  {"profile", &Options::profile, "train eval generate", "Output", "", "End with each op's time and share of the CPU's peak"},
+  {"json", &Options::json, "train eval generate merge tokenize rows formats lesson selftest", "Output", "", "Print the result as JSON"},
 };
 // clang-format on
+
+void for_each_flag(Options& o, const auto& visit) {
+  for (const Field<Settings>& field : setting_fields()) {
+    if (!field.commands.empty()) visit(field, o.settings);
+  }
+  for (const Field<Options>& field : own_fields) visit(field, o);
+}
+
+// These examine or repeat the run that `train` would make.
+bool follows_train(std::string_view command) {
+  return command == "plan" || command == "diagnose" || command == "compare";
+}
+
+bool is_among(std::string_view command, std::string_view commands) {
+  return std::ranges::count(split(commands, ' '), command) > 0 ||
+         (follows_train(command) && is_among("train", commands));
+}
 
 // CLI11 would read 010 as octal and 0x10 as hexadecimal, and cap a number that is too large.
 std::string as_decimal(std::string& text) {
@@ -118,39 +91,18 @@ CLI::Option* bind(CLI::App& app, const std::string& name, T& value) {
   }
 }
 
-CLI::Option* bind_flag(CLI::App& app, std::string_view name, Options& o) {
-  const std::string flag = "--" + std::string(name);
-  if (name == "round") return bind(app, flag, o.numbers);
-  for (const SettingField& field : setting_fields()) {
-    if (field.name != name) continue;
-    return std::visit([&](auto member) { return bind(app, flag, o.settings.*member); },
-                      field.member);
+template <class T>
+std::string with_default(std::string_view help, const T& value) {
+  std::string shown;
+  if constexpr (std::is_same_v<T, std::string> || std::is_same_v<T, int64_t> ||
+                std::is_same_v<T, double>) {
+    shown = fmt::to_string(value);
+  } else if constexpr (std::is_same_v<T, std::vector<double>> ||
+                       std::is_same_v<T, std::vector<std::string>>) {
+    shown = fmt::to_string(fmt::join(value, ","));
   }
-  const std::map<std::string_view, std::variant<std::string*, fs::path*, bool*, int64_t*, double*,
-                                                std::optional<int64_t>*, std::optional<double>*>>
-      others{{"out", &o.out},
-             {"overwrite", &o.overwrite},
-             {"resume", &o.resume},
-             {"from", &o.from},
-             {"json", &o.json},
-             {"profile", &o.profile},
-             {"reference", &o.reference},
-             {"tolerance", &o.tolerance},
-             {"logprobs", &o.logprobs},
-             {"prompt", &o.prompt},
-             {"max-tokens", &o.max_tokens},
-             {"system", &o.system},
-             {"top-k", &o.top_k},
-             {"top-p", &o.top_p},
-             {"repetition-penalty", &o.repetition_penalty},
-             {"show", &o.show},
-             {"temperature", &o.temperature},
-             {"card-memory", &o.card_memory},
-             {"seeds", &o.seeds},
-             {"batches", &o.batches},
-             {"margin", &o.margin},
-             {"filter", &o.filter}};
-  return std::visit([&](auto* value) { return bind(app, flag, *value); }, others.at(name));
+  return shown.empty() || help.ends_with(']') ? std::string(help)
+                                              : fmt::format("{} [{}]", help, shown);
 }
 
 std::string text_of(const toml::node& value) {
@@ -166,8 +118,8 @@ std::string text_of(const toml::node& value) {
 // takes its own [section] over the top of the file. CLI11's reader knows too little of TOML.
 class ConfigFile : public CLI::ConfigBase {
  public:
-  ConfigFile(std::string command, std::vector<std::string> own)
-      : command_(std::move(command)), own_(std::move(own)) {}
+  ConfigFile(std::string command, std::vector<std::string> own, std::vector<std::string> all)
+      : command_(std::move(command)), own_(std::move(own)), all_(std::move(all)) {}
 
   std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
     // toml++ recurses once for each dot in a key, with no limit of its own.
@@ -182,10 +134,9 @@ class ConfigFile : public CLI::ConfigBase {
     try {
       const toml::table top = toml::parse(text);
       if (const toml::table* section = top[command_].as_table()) add(*section, items);
-      // These examine or repeat the run that `train` would make, but must not write to its folder.
-      const bool follows_train =
-          command_ == "plan" || command_ == "diagnose" || command_ == "compare";
-      if (const toml::table* train = top["train"].as_table(); train != nullptr && follows_train) {
+      // Those that follow `train` must not write to its folder.
+      if (const toml::table* train = top["train"].as_table();
+          train != nullptr && follows_train(command_)) {
         toml::table run = *train;
         for (const char* key : {"out", "overwrite", "resume"}) run.erase(key);
         add(run, items);
@@ -200,15 +151,13 @@ class ConfigFile : public CLI::ConfigBase {
 
  private:
   void add(const toml::table& table, std::vector<CLI::ConfigItem>& items) const {
-    std::vector<std::string> all;
-    for (const Flag& flag : flags) all.emplace_back(flag.name);
     for (const auto& [key, value] : table) {
       if (value.is_table() && is_command(key.str())) continue;
       CLI::ConfigItem item{.name = lower_case(key.str())};
       std::replace(item.name.begin(), item.name.end(), '_', '-');
-      if (std::find(all.begin(), all.end(), item.name) == all.end()) {
+      if (std::find(all_.begin(), all_.end(), item.name) == all_.end()) {
         refuse("--config, line {}: \"{}\" is no flag or command. The nearest flag is {}.",
-               key.source().begin.line, key.str(), nearest(item.name, all));
+               key.source().begin.line, key.str(), nearest(item.name, all_));
       }
       if (std::find(own_.begin(), own_.end(), item.name) == own_.end()) continue;
       if (const toml::array* list = value.as_array()) {
@@ -221,7 +170,7 @@ class ConfigFile : public CLI::ConfigBase {
   }
 
   std::string command_;
-  std::vector<std::string> own_;
+  std::vector<std::string> own_, all_;
 };
 
 // CLI11 takes the words after the command, last first. It would read -inf or -.5 as a flag, so
@@ -263,26 +212,25 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
 
   Options options;
   options.arguments.assign(argv, argv + argc);
-  std::vector<std::string_view> wanted = split(command.flags, ' ');
-  if (name == "plan") wanted.emplace_back("card-memory");
-  if (name == "diagnose") wanted.insert(wanted.end(), {"reference", "tolerance", "batches"});
-  if (name == "compare") wanted.insert(wanted.end(), {"seeds", "margin"});
   if (name == "lesson") app.add_option("NAME", options.lesson, "With none, they are listed");
-  std::vector<std::string> own;
-  for (const Flag& flag : flags) {
-    if (std::find(wanted.begin(), wanted.end(), flag.name) == wanted.end()) continue;
-    own.emplace_back(flag.name);
-    const bool several = name == "compare" && flag.name == "precision";
-    CLI::Option* option = several ? app.add_option("--precision", options.recipes)
-                                  : bind_flag(app, flag.name, options);
-    option->group(std::string(flag.group));
-    option->description(several ? "Give it for each recipe; the first is the baseline"
-                                : std::string(flag.help));
-    if (!flag.value.empty()) option->option_text(std::string(flag.value));
-  }
+  std::vector<std::string> own, all;
+  for_each_flag(options, [&](const auto& field, auto& owner) {
+    const std::string flag = "--" + all.emplace_back(field.name);
+    if (!is_among(name, field.commands)) return;
+    own.emplace_back(field.name);
+    const auto add = [&](auto member) {
+      return bind(app, flag, owner.*member)->description(with_default(field.help, owner.*member));
+    };
+    CLI::Option* option = name == "compare" && flag == "--precision"
+                              ? app.add_option(flag, options.recipes,
+                                               "Give it for each recipe; the first is the baseline")
+                              : std::visit(add, field.member);
+    option->group(std::string(field.group));
+    if (!field.value.empty()) option->option_text(std::string(field.value));
+  });
   if (name == "formats")
     app.add_option("FORMAT", options.formats, "Such as bf16, e5m4 or int4/block32");
-  app.config_formatter(std::make_shared<ConfigFile>(name, own));
+  app.config_formatter(std::make_shared<ConfigFile>(name, own, all));
   app.set_config("--config", "", "Read flags from a TOML file; those given here win")
       ->option_text("FILE");
 
@@ -306,6 +254,7 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
   for (const std::string& flag : own) {
     if (app.count("--" + flag) > 0) options.given.push_back(flag);
   }
+  for (const Field<Options>& field : own_fields) field.check_limits(options);
   require_unambiguous(options, "model", options.settings.model, "tiny");
   require_unambiguous(options, "tokenizer", options.settings.tokenizer, "bytes");
   return options;

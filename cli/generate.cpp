@@ -19,15 +19,6 @@ void check_flags(const Options& o) {
   for (const char* flag : {"out", "columns"}) {
     if (o.has(flag) && !o.has("data")) refuse("--{} goes with --data, not --prompt.", flag);
   }
-  if (o.has("max-tokens") && o.max_tokens < 1) {
-    refuse("--max-tokens is {}, and must be at least 1.", o.max_tokens);
-  }
-  if (!(o.temperature >= 0)) refuse("--temperature is {}, and must be at least 0.", o.temperature);
-  if (o.top_k < 0) refuse("--top-k is {}, and must be at least 0.", o.top_k);
-  if (!(o.top_p >= 0 && o.top_p <= 1)) refuse("--top-p is {}, and must be from 0 to 1.", o.top_p);
-  if (o.has("repetition-penalty") && !(o.repetition_penalty > 0)) {
-    refuse("--repetition-penalty is {}, and must be above 0; 1 is none.", o.repetition_penalty);
-  }
   for (const char* flag : {"top-k", "top-p"}) {
     if (!o.has(flag) || o.has("temperature")) continue;
     refuse("--{} limits a draw, and without --temperature there is none. Add --temperature 1.",
@@ -98,10 +89,10 @@ class Answerer {
  private:
   Sampling sampling_for(int64_t prompt_tokens) const {
     Sampling sampling = a_.spec.generation.sampling(a_.spec.config, o_.temperature, prompt_tokens);
-    if (o_.has("max-tokens")) sampling.max_tokens = o_.max_tokens;
-    if (o_.has("top-k")) sampling.top_k = o_.top_k;
-    if (o_.has("top-p")) sampling.top_p = o_.top_p;
-    if (o_.has("repetition-penalty")) sampling.repetition_penalty = o_.repetition_penalty;
+    sampling.max_tokens = o_.max_tokens.value_or(sampling.max_tokens);
+    sampling.top_k = o_.top_k.value_or(sampling.top_k);
+    sampling.top_p = o_.top_p.value_or(sampling.top_p);
+    sampling.repetition_penalty = o_.repetition_penalty.value_or(sampling.repetition_penalty);
     sampling.tokenizer_size = a_.tokenizer.size();
     // The model's files say where its own template ends, but know nothing of another's end token.
     const bool is_foreign = a_.provenance || (is_chat_ && !layout_.is_own());

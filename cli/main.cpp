@@ -13,61 +13,36 @@
 namespace guardbit::cli {
 namespace {
 
-// `plan` takes all of these, so that a command can be checked by changing its first word.
-constexpr std::string_view training_flags =
-    "model tokenizer adapter data eval-data eval-split eval-every encoding columns template "
-    "template-date seq-len show no-shuffle batch micro-batch steps epochs lr min-lr schedule "
-    "warmup "
-    "betas eps weight-decay clip seed rounding-seed lora-rank lora-alpha lora-targets lora-dropout "
-    "modules-to-save precision device threads fsdp tp timeout recompute observe out overwrite "
-    "save-every keep dtype resume from profile json";
-
 constexpr std::array commands{
     Command{"train", "Train a model, or a LoRA adapter for it",
             "--model HuggingFaceTB/SmolLM2-135M-Instruct --data alpaca.json --lora-rank 8",
-            training_flags, train_command},
-    Command{
-        "eval", "Measure loss and perplexity",
-        "--model openai-community/gpt2 --data text.txt --precision int8 --reference fp32",
-        "model tokenizer adapter data encoding columns template template-date seq-len show batch "
-        "micro-batch seed precision device threads fsdp tp timeout reference logprobs overwrite "
-        "profile "
-        "json",
-        eval_command},
-    Command{
-        "generate", "Answer or continue a prompt, or answer each row of a file",
-        "--adapter runs/1 --prompt \"Name a colour.\"",
-        "model tokenizer adapter data encoding columns template template-date show prompt system "
-        "max-tokens temperature top-k top-p repetition-penalty seed precision device threads "
-        "out overwrite profile json",
-        generate_command},
+            train_command},
+    Command{"eval", "Measure loss and perplexity",
+            "--model openai-community/gpt2 --data text.txt --precision int8 --reference fp32",
+            eval_command},
+    Command{"generate", "Answer or continue a prompt, or answer each row of a file",
+            "--adapter runs/1 --prompt \"Name a colour.\"", generate_command},
     Command{"merge", "Fold an adapter into its model, or export a checkpoint",
-            "--adapter runs/1 --out merged",
-            "model tokenizer adapter seed precision threads out overwrite dtype json",
-            merge_command},
+            "--adapter runs/1 --out merged", merge_command},
     Command{"tokenize", "Print the token ids of a text file",
-            "--model openai-community/gpt2 --data text.txt",
-            "model tokenizer data encoding threads json", tokenize_command},
-    Command{
-        "rows", "Write a file's rows as token ids, or as messages for the model's own template",
-        "--model HuggingFaceTB/SmolLM2-135M-Instruct --data sharegpt.json --out messages.jsonl",
-        "model tokenizer adapter data encoding columns template template-date out overwrite json",
-        rows_command},
+            "--model openai-community/gpt2 --data text.txt", tokenize_command},
+    Command{"rows", "Write a file's rows as token ids, or as messages for the model's own template",
+            "--model HuggingFaceTB/SmolLM2-135M-Instruct --data sharegpt.json --out messages.jsonl",
+            rows_command},
     Command{"formats", "Describe number formats, round numbers, or measure a model's weights",
-            "e4m3 mxfp4 --round 0.1 500", "model round seed threads json", formats_command},
+            "e4m3 mxfp4 --round 0.1 500", formats_command},
     Command{"plan", "Show a run's formats, warnings and memory, from config.json alone",
-            "--model config.json --lora-rank 8 --precision fp16-mixed,frozen=int8", training_flags,
-            plan_command},
+            "--model config.json --lora-rank 8 --precision fp16-mixed,frozen=int8", plan_command},
     Command{"diagnose", "Find where a recipe loses accuracy, and the smallest cure",
             "--model openai-community/gpt2 --data text.txt --precision fp16-mixed --batch 1",
-            training_flags, diagnose_command},
+            diagnose_command},
     Command{"compare", "Train under several recipes and seeds, and tell differences from noise",
             "--model tiny --data a.txt --eval-data b.txt --precision fp32 --precision bf16-true",
-            training_flags, compare_command},
+            compare_command},
     Command{"lesson", "List the lessons, or run one: a failure of low precision, and its cure",
-            "loss-scaling", "threads json", lesson_command},
+            "loss-scaling", lesson_command},
     Command{"selftest", "Check every op on a device against fp64", "--device cuda",
-            "device threads filter json", selftest_command},
+            selftest_command},
 };
 
 void print_usage(std::FILE* to) {

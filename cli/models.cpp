@@ -43,7 +43,6 @@ std::unique_ptr<Shards> load_for_inference(const Assembly& a, const Recipe& reci
 }
 
 void show_rows(const Options& o, Settings s, Purpose purpose) {
-  if (o.show < 0) refuse("--show is {}. Give a number of rows.", o.show);
   if (o.show == 0) return;
   if (s.data.empty()) refuse("--show needs --data.");
   const Assembly assembly = assemble(s, Fetch::tokenizer, purpose);

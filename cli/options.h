@@ -16,21 +16,21 @@ struct Options : TrainRequest {
   bool json = false;
   bool profile = false;
   std::string reference, logprobs;
-  double tolerance = 0;
   std::string prompt, system;
+  double temperature = 0;
   /// Those that are not given come from the model's generation_config.json.
-  int64_t max_tokens = 0, top_k = 0;
-  double temperature = 0, top_p = 0, repetition_penalty = 0;
+  std::optional<int64_t> max_tokens, top_k;
+  std::optional<double> top_p, repetition_penalty;
   int64_t show = 0;
   std::string filter;
   std::vector<std::string> formats, numbers;
   /// `compare` takes several recipes.
   std::vector<std::string> recipes;
   std::optional<int64_t> seeds, batches;
-  std::optional<double> margin;
+  std::optional<double> margin, tolerance;
   std::string lesson;
   /// In GB.
-  double card_memory = 0;
+  std::optional<double> card_memory;
   /// The command line after the program's name.
   std::vector<std::string> arguments;
 
@@ -41,8 +41,6 @@ struct Options : TrainRequest {
 
 struct Command {
   std::string_view name, summary, example;
-  /// The names of its flags, with spaces between.
-  std::string_view flags;
   /// Returns the exit status.
   int (*run)(Options&);
 };

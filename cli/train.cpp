@@ -140,12 +140,8 @@ int plan_command(Options& o) {
   const Workload workload = workload_of(assembly, s, *s.seq_len);
   const Plan plan = make_plan(workload, recipe, s);
   require_scaled_state_in_use(workload, recipe);
-  const bool sizing = o.has("card-memory");
-  if (sizing && !(o.card_memory > 0)) {
-    refuse("--card-memory is {}. Give a GPU's memory in GB, such as 80.", o.card_memory);
-  }
   const std::optional<MeshShape> mesh =
-      sizing ? smallest_mesh(workload, recipe, s, o.card_memory * 1e9) : std::nullopt;
+      o.card_memory ? smallest_mesh(workload, recipe, s, *o.card_memory * 1e9) : std::nullopt;
 
   if (o.json) {
     Json json{{"recipe", recipe.spelled_out()},
@@ -153,7 +149,7 @@ int plan_command(Options& o) {
               {"traffic_per_rank",
                {{"fsdp", int64_t(plan.fsdp_traffic)}, {"tp", int64_t(plan.tp_traffic)}}},
               {"warnings", plan.warnings}};
-    if (sizing)
+    if (o.card_memory)
       json["smallest_mesh"] = mesh ? Json{{"fsdp", mesh->fsdp}, {"tp", mesh->tp}} : Json();
     for (const auto& [name, bytes] : memory_rows(plan.memory))
       json["memory"][name] = int64_t(bytes);
@@ -174,8 +170,8 @@ int plan_command(Options& o) {
   if (s.mesh().ranks() > 1) fmt::print("\nReceived by each rank in a step\n");
   if (s.fsdp > 1) fmt::print("  {:16}{:>10}\n", "fsdp", byte_size(plan.fsdp_traffic));
   if (s.tp > 1) fmt::print("  {:16}{:>10}\n", "tp", byte_size(plan.tp_traffic));
-  if (sizing) {
-    fmt::print("\nSmallest mesh for GPUs of {:g} GB\n  {}\n", o.card_memory,
+  if (o.card_memory) {
+    fmt::print("\nSmallest mesh for GPUs of {:g} GB\n  {}\n", *o.card_memory,
                mesh ? fmt::format("--fsdp {} --tp {}", mesh->fsdp, mesh->tp)
                     : "None. Try --recompute, or a smaller --micro-batch or --seq-len.");
   }

@@ -18,59 +18,63 @@ namespace {
 
 using enum Changes;
 
-const std::vector<SettingField> fields{
-    {"model", &Settings::model, never},
-    {"tokenizer", &Settings::tokenizer, never},
-    {"adapter", &Settings::adapter, never},
-    {"data", &Settings::data, in_a_branch},
-    {"eval-data", &Settings::eval_data, freely},
-    {"eval-split", &Settings::eval_split, in_a_branch},
-    {"eval-every", &Settings::eval_every, freely},
-    {"encoding", &Settings::encoding, in_a_branch},
-    {"columns", &Settings::columns, in_a_branch},
-    {"template", &Settings::template_name, in_a_branch},
-    {"template-date", &Settings::template_date, in_a_branch},
-    {"seq-len", &Settings::seq_len, in_a_branch},
-    {"no-shuffle", &Settings::no_shuffle, in_a_branch},
-    {"batch", &Settings::batch, in_a_branch},
-    {"micro-batch", &Settings::micro_batch, freely},
-    {"steps", &Settings::steps, freely},
-    {"epochs", &Settings::epochs, freely},
-    {"lr", &Settings::lr, in_a_branch},
-    {"min-lr", &Settings::min_lr, in_a_branch},
-    {"schedule", &Settings::schedule, in_a_branch},
-    {"warmup", &Settings::warmup, in_a_branch},
-    {"betas", &Settings::betas, in_a_branch},
-    {"eps", &Settings::eps, in_a_branch},
-    {"weight-decay", &Settings::weight_decay, in_a_branch},
-    {"clip", &Settings::clip, in_a_branch},
-    {"seed", &Settings::seed, in_a_branch},
-    {"rounding-seed", &Settings::rounding_seed, in_a_branch},
-    {"lora-rank", &Settings::lora_rank, never},
-    {"lora-alpha", &Settings::lora_alpha, never},
-    {"lora-targets", &Settings::lora_targets, never},
-    {"lora-dropout", &Settings::lora_dropout, in_a_branch},
-    {"modules-to-save", &Settings::modules_to_save, never},
-    {"precision", &Settings::precision, in_a_branch},
-    {"device", &Settings::device, freely},
-    {"threads", &Settings::threads, freely},
-    {"fsdp", &Settings::fsdp, freely},
-    {"tp", &Settings::tp, freely},
-    {"timeout", &Settings::timeout, freely},
-    {"recompute", &Settings::recompute, freely},
-    {"observe", &Settings::observe, freely},
-    {"save-every", &Settings::save_every, freely},
-    {"keep", &Settings::keep, freely},
-    {"dtype", &Settings::dtype, freely},
-    {"fits-rows", &Settings::fits_rows, never},
-    {"split-seed", &Settings::split_seed, never},
-    {"layout-version", &Settings::layout_version, never},
-    {"model-commit", &Settings::model_commit, never},
-    {"tokenizer-commit", &Settings::tokenizer_commit, never},
-    {"adapter-commit", &Settings::adapter_commit, never},
-};
+constexpr double many = 1e12;
 
-std::string key_of(const SettingField& field) {
+// clang-format off
+const std::vector<Field<Settings>> fields{
+  {"model", &Settings::model, "train eval generate merge tokenize rows formats", "Model", "NAME", "tiny, a folder, a run or checkpoint, a config.json (random weights) or a hub ID[@REVISION]"},
+  {"tokenizer", &Settings::tokenizer, "train eval generate merge tokenize rows", "Model", "NAME", "A folder, tokenizer.json, hub id or bytes [the model's, else bytes]"},
+  {"adapter", &Settings::adapter, "train eval generate merge rows", "Model", "DIR", "A PEFT LoRA adapter: a folder, a run or checkpoint, or a hub id"},
+  {"data", &Settings::data, "train eval generate tokenize rows", "Data", "FILE...", "Text, rows in JSON, JSONL, CSV or TSV, or 16-bit token ids in a .bin", in_a_branch},
+  {"eval-data", &Settings::eval_data, "train", "Data", "FILE...", "Held-out data, measured before and after training", freely},
+  {"eval-split", &Settings::eval_split, "train", "Data", "SHARE", "Or hold out this share of --data, chosen by the seed", in_a_branch, Limits{0, 1, Limits::at_high}},
+  {"eval-every", &Settings::eval_every, "train", "Data", "N", "Also measure it every N steps", freely, Limits{0, many}},
+  {"encoding", &Settings::encoding, "train eval generate tokenize rows", "Data", "NAME", "Of the data files, as iconv names it", in_a_branch},
+  {"columns", &Settings::columns, "train eval generate rows", "Data", "A=B,...", "The file's fields under Guardbit's names: prompt=question,completion=answer", in_a_branch},
+  {"template", &Settings::template_name, "train eval generate rows", "Data", "NAME", "alpaca, chatml, llama3, none, or another in docs/data.md [the run's, or the model's own]", in_a_branch},
+  {"template-date", &Settings::template_date, "train eval generate rows", "Data", "TEXT", "The day that Llama 3.1's and 3.2's templates give [the run's, or the template's own]", in_a_branch},
+  {"seq-len", &Settings::seq_len, "train eval", "Data", "N", "Cut answers to N tokens, and documents into windows [no cut; windows of 512, or 128 for tiny]", in_a_branch, Limits{1, 1 << 24}},
+  {"no-shuffle", &Settings::no_shuffle, "train", "Data", "", "Take the rows in the file's order", in_a_branch},
+  {"batch", &Settings::batch, "train eval", "Batch", "N", "Rows in a step, over all ranks", in_a_branch, Limits{1, 1 << 20}},
+  {"micro-batch", &Settings::micro_batch, "train eval", "Batch", "N", "Rows in one pass [those that fit 1024 tokens; 16384 on CUDA]", freely, Limits{1, 1 << 20}},
+  {"steps", &Settings::steps, "train", "Optimizer", "N", "Stop at step N; skipped steps count, and the data wraps", freely, Limits{1, many}},
+  {"epochs", &Settings::epochs, "train", "Optimizer", "X", "Or stop after X passes over the data [1]", freely, Limits{1e-9, 1e6}},
+  {"lr", &Settings::lr, "train", "Optimizer", "X", "Peak learning rate [LoRA 3e-4, full 2e-5; from scratch 6e-4, or 3e-3 if small]", in_a_branch, Limits{0, many}},
+  {"min-lr", &Settings::min_lr, "train", "Optimizer", "X", "Where the schedule ends", in_a_branch, Limits{0, many}},
+  {"schedule", &Settings::schedule, "train", "Optimizer", "NAME", "constant, linear or cosine", in_a_branch},
+  {"warmup", &Settings::warmup, "train", "Optimizer", "N", "Steps over which the rate rises to its peak", in_a_branch, Limits{0, many}},
+  {"betas", &Settings::betas, "train", "Optimizer", "X,Y", "AdamW's", in_a_branch, Limits{0, 1, Limits::at_high}},
+  {"eps", &Settings::eps, "train", "Optimizer", "X", "AdamW's", in_a_branch, Limits{0, many}},
+  {"weight-decay", &Settings::weight_decay, "train", "Optimizer", "X", "For matrices only", in_a_branch, Limits{0, many}},
+  {"clip", &Settings::clip, "train", "Optimizer", "X", "The largest gradient norm; 0 for no clipping", in_a_branch, Limits{0}},
+  {"lora-rank", &Settings::lora_rank, "train", "LoRA", "N", "0 trains every weight", never, Limits{0, 1 << 16}},
+  {"lora-alpha", &Settings::lora_alpha, "train", "LoRA", "X", "The update is scaled by alpha / rank [twice the rank]", never, Limits{1e-9, many}},
+  {"lora-targets", &Settings::lora_targets, "train", "LoRA", "A,B", "Ends of module paths, such as q_proj,v_proj"},
+  {"lora-dropout", &Settings::lora_dropout, "train", "LoRA", "X", "On the adapter's input", in_a_branch, Limits{0, 1, Limits::at_high}},
+  {"modules-to-save", &Settings::modules_to_save, "train", "LoRA", "A,B", "Modules to train whole beside the adapter, such as lm_head"},
+  {"precision", &Settings::precision, "train eval generate merge", "Machine", "RECIPE", "PRESET{,[GLOB:]role=value}, such as fp16-mixed,frozen=int8 [the run's, else bf16-mixed]", in_a_branch},
+  {"seed", &Settings::seed, "train eval generate merge formats", "Machine", "N", "For fresh weights, shuffling, dropout and sampling", in_a_branch},
+  {"rounding-seed", &Settings::rounding_seed, "train", "Machine", "N", "For stochastic rounding alone: the weights, data order and dropout stay", in_a_branch},
+  {"device", &Settings::device, "train eval generate selftest", "Machine", "NAME", "cpu, cuda or cuda:N", freely},
+  {"threads", &Settings::threads, "train eval generate merge tokenize formats lesson selftest", "Machine", "N", "CPU threads for each rank; the results do not depend on it [all, shared out]", freely, Limits{1, 4096}},
+  {"fsdp", &Settings::fsdp, "train eval", "Machine", "N", "Shard the model and the micro-batches over N ranks; no bit changes", freely, Limits{1, max_ranks}},
+  {"tp", &Settings::tp, "train eval", "Machine", "N", "Split each layer over N ranks, by heads and features", freely, Limits{1, max_ranks}},
+  {"timeout", &Settings::timeout, "train eval", "Machine", "SECONDS", "End the job if a rank keeps another waiting this long", freely, Limits{0.1, many}},
+  {"recompute", &Settings::recompute, "train", "Machine", "", "Keep only each block's input, and run the block again in backward", freely},
+  {"observe", &Settings::observe, "train", "Machine", "N", "Record each module's ranges and losses in telemetry.jsonl every N steps", freely, Limits{0, many}},
+  {"save-every", &Settings::save_every, "train", "Output", "N", "Steps between checkpoints; 0 saves only at the end", freely, Limits{0, many}},
+  {"keep", &Settings::keep, "train", "Output", "N", "Checkpoints to keep, besides the best on held-out data; 0 keeps all", freely, Limits{0, many}},
+  {"dtype", &Settings::dtype, "train merge", "Output", "FORMAT", "Of the saved weights: fp32, bf16, fp16 or fp64 [as trained; for merge, fp32]", freely},
+  {"fits-rows", &Settings::fits_rows},
+  {"split-seed", &Settings::split_seed},
+  {"layout-version", &Settings::layout_version},
+  {"model-commit", &Settings::model_commit},
+  {"tokenizer-commit", &Settings::tokenizer_commit},
+  {"adapter-commit", &Settings::adapter_commit},
+};
+// clang-format on
+
+std::string key_of(const Field<Settings>& field) {
   std::string key(field.name);
   std::replace(key.begin(), key.end(), '-', '_');
   return key;
@@ -112,7 +116,7 @@ void decode(const Json& json, std::vector<fs::path>& files) {
   }
 }
 
-Json value_of(const Settings& settings, const SettingField& field) {
+Json value_of(const Settings& settings, const Field<Settings>& field) {
   return std::visit([&](auto member) { return encode(settings.*member); }, field.member);
 }
 
@@ -128,54 +132,19 @@ void rename_input(std::string& stored, std::string& commit, const std::string& g
   stored = given;
 }
 
-// Written so that a NaN is out of every range.
-void within(std::string_view flag, std::optional<double> value, double low, double high) {
-  if (value && !(*value >= low && *value <= high)) {
-    refuse("--{} is {}, and must be from {} to {}.", flag, *value, low, high);
-  }
-}
-
-void fraction(std::string_view flag, double value) {
-  if (!(value >= 0 && value < 1)) {
-    refuse("--{} has {}, and must be at least 0 and below 1.", flag, value);
-  }
-}
-
 }  // namespace
 
-std::span<const SettingField> setting_fields() { return fields; }
+std::span<const Field<Settings>> setting_fields() { return fields; }
 
 void check(const Settings& s) {
-  constexpr double many = 1e12;
-  within("seq-len", s.seq_len, 1, 1 << 24);
-  within("batch", s.batch, 1, 1 << 20);
-  within("micro-batch", s.micro_batch, 1, 1 << 20);
-  within("steps", s.steps, 1, many);
-  within("epochs", s.epochs, 1e-9, 1e6);
-  within("eval-every", s.eval_every, 0, many);
-  within("lr", s.lr, 0, many);
-  within("min-lr", s.min_lr, 0, s.lr.value_or(many));
-  within("warmup", s.warmup, 0, many);
-  within("eps", s.eps, 0, many);
-  within("weight-decay", s.weight_decay, 0, many);
-  within("clip", s.clip, 0, INFINITY);
-  within("lora-rank", s.lora_rank, 0, 1 << 16);
-  within("lora-alpha", s.lora_alpha, 1e-9, many);
-  fraction("lora-dropout", s.lora_dropout);
-  within("threads", s.threads, 1, 4096);
-  within("tp", s.tp, 1, max_ranks);
-  within("fsdp", s.fsdp, 1, std::floor(double(max_ranks) / double(s.tp)));
-  within("timeout", s.timeout, 0.1, many);
-  within("save-every", s.save_every, 0, many);
-  within("keep", s.keep, 0, many);
-  within("observe", s.observe, 0, many);
+  for (const Field<Settings>& field : fields) field.check_limits(s);
+  Limits{0, s.lr.value_or(many)}.check("min-lr", s.min_lr);
+  Limits{1, std::floor(double(max_ranks) / double(s.tp))}.check("fsdp", double(s.fsdp));
   if (s.betas.size() != 2) refuse("--betas takes two numbers, such as 0.9,0.999.");
-  for (const double beta : s.betas) fraction("betas", beta);
   const std::vector<std::string> shapes(Schedule::shapes.begin(), Schedule::shapes.end());
   if (std::find(shapes.begin(), shapes.end(), s.schedule) == shapes.end()) {
     refuse("--schedule: \"{}\" is unknown. {}", s.schedule, choices(s.schedule, shapes));
   }
-  fraction("eval-split", s.eval_split);
   if (s.eval_split > 0 && !s.eval_data.empty())
     refuse("give --eval-data or --eval-split, not both.");
   if (s.eval_every > 0 && !s.holds_out()) {
@@ -236,7 +205,7 @@ Settings overlay(Settings stored, const Settings& given, std::span<const std::st
   if (is_given("tokenizer")) {
     rename_input(stored.tokenizer, stored.tokenizer_commit, given.tokenizer);
   }
-  for (const SettingField& field : fields) {
+  for (const Field<Settings>& field : fields) {
     if (!is_given(field.name) || value_of(stored, field) == value_of(given, field)) continue;
     if (field.changes < allowed) {
       refuse("--{} is {}, but the run was made with {}. {}", field.name,
@@ -249,15 +218,21 @@ Settings overlay(Settings stored, const Settings& given, std::span<const std::st
   return stored;
 }
 
+std::vector<Field<Settings>> differences(const Settings& a, const Settings& b) {
+  std::vector<Field<Settings>> found = fields;
+  std::erase_if(found, [&](const auto& field) { return value_of(a, field) == value_of(b, field); });
+  return found;
+}
+
 Json settings_to_json(const Settings& settings) {
   Json json = Json::object();
-  for (const SettingField& field : fields) json[key_of(field)] = value_of(settings, field);
+  for (const Field<Settings>& field : fields) json[key_of(field)] = value_of(settings, field);
   return json;
 }
 
 Settings settings_from_json(const Json& json) {
   Settings settings;
-  for (const SettingField& field : fields) {
+  for (const Field<Settings>& field : fields) {
     // A setting that is newer than the file keeps its default.
     if (!json.contains(key_of(field))) continue;
     // JSON has null for the infinity that --clip takes.

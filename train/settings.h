@@ -4,11 +4,11 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "dist/group.h"
 #include "io/json.h"
+#include "train/field.h"
 #include "train/optimizers/rule.h"
 
 namespace guardbit {
@@ -89,24 +89,8 @@ struct Settings {
   MeshShape mesh() const { return {int(fsdp), int(tp)}; }
 };
 
-/// When a setting may differ from the one that a checkpoint was made with.
-enum class Changes { never, in_a_branch, freely };
-
-struct SettingField {
-  template <class T>
-  using Member = T Settings::*;
-
-  /// As its flag is spelled, without the dashes in front.
-  std::string_view name;
-  std::variant<Member<std::string>, Member<int64_t>, Member<double>, Member<bool>,
-               Member<std::optional<int64_t>>, Member<std::optional<double>>,
-               Member<std::vector<std::string>>, Member<std::vector<double>>,
-               Member<std::vector<fs::path>>>
-      member;
-  Changes changes;
-};
-
-std::span<const SettingField> setting_fields();
+/// A row for each member of `Settings`.
+std::span<const Field<Settings>> setting_fields();
 
 /// Refuses a value that is out of range, by its flag.
 void check(const Settings& settings);
@@ -126,6 +110,8 @@ Settings anchored(Settings settings);
 /// does not cover. An input may always be named anew, for its content is checked later.
 Settings overlay(Settings stored, const Settings& given, std::span<const std::string> names,
                  Changes allowed);
+
+std::vector<Field<Settings>> differences(const Settings& a, const Settings& b);
 
 Json settings_to_json(const Settings& settings);
 /// Throws nlohmann's exceptions on a wrong type.

@@ -7,6 +7,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include <set>
+
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "lab/compare/progress.h"
@@ -58,12 +60,13 @@ CompareProgress resumed(const CompareRequest& request) {
   std::vector<std::string> given = asked.given;
   std::erase(given, "precision");
   Settings& s = stored.train.settings;
-  const Json before = settings_to_json(s);
+  const Settings before = s;
   s = overlay(s, anchored(asked.settings), given, Changes::freely);
-  for (std::string key : {"steps", "epochs", "eval_every", "micro_batch", "tp"}) {
-    if (settings_to_json(s)[key] == before[key]) continue;
-    std::replace(key.begin(), key.end(), '_', '-');
-    refuse("--{} would make the runs to come unlike those that have ended. Drop the flag.", key);
+  const std::set<std::string_view> fixed{"steps", "epochs", "eval-every", "micro-batch", "tp"};
+  for (const Field<Settings>& field : differences(before, s)) {
+    if (!fixed.contains(field.name)) continue;
+    refuse("--{} would make the runs to come unlike those that have ended. Drop the flag.",
+           field.name);
   }
   if (s.eval_data.empty() == stored.train.pinned.contains("eval_data")) {
     refuse("--eval-data would make the runs to come unlike those that have ended. Drop the flag.");

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "lab/telemetry/records.h"
+#include "train/run/paths.h"
 
 namespace guardbit::detail {
 namespace {
@@ -21,21 +22,17 @@ TrainRequest start_of(const fs::path& run, TrainRequest r) {
   // Of the two, which exclude each other as flags, a run has stored both.
   if (r.settings.epochs) r.settings.steps.reset();
   r.from = info.from;
-  for (const SettingField& field : setting_fields()) {
+  for (const Field<Settings>& field : setting_fields()) {
     if (field.changes != Changes::never) r.given.emplace_back(field.name);
   }
   return r;
 }
 
 bool changes_training(const TrainRequest& request, const Settings& stored) {
-  const Json before = settings_to_json(stored);
-  const Json after = settings_to_json(
-      overlay(stored, anchored(request.settings), request.given, Changes::in_a_branch));
-  return std::any_of(setting_fields().begin(), setting_fields().end(), [&](const SettingField& f) {
-    std::string key(f.name);
-    std::replace(key.begin(), key.end(), '-', '_');
-    return f.changes == Changes::in_a_branch && before[key] != after[key];
-  });
+  const Settings asked =
+      overlay(stored, anchored(request.settings), request.given, Changes::in_a_branch);
+  return std::ranges::count(differences(stored, asked), Changes::in_a_branch,
+                            &Field<Settings>::changes) > 0;
 }
 
 }  // namespace
