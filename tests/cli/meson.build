@@ -1,7 +1,7 @@
 names = ['commands', 'compare', 'formats', 'inputs', 'microscope', 'mishaps', 'outputs', 'profile']
-names += ['releases', 'rows', 'saved_models', 'stopping', 'training']
-# A lesson takes no input, and trains for too long to run under a sanitizer.
-names += get_option('b_sanitize') == 'none' ? ['lessons'] : []
+names += ['layers', 'releases', 'rows', 'saved_models', 'stopping', 'training']
+# Under a sanitizer a lesson trains for too long, and memory is not what the plan expects.
+names += get_option('b_sanitize') == 'none' ? ['lessons', 'plan'] : []
 foreach name : names
   test(
     name,

@@ -236,5 +236,24 @@ TEST_CASE("a packed matrix has its format's values in its format's bytes") {
   }
 }
 
+TEST_CASE("a table of levels is a format, and another table is another format") {
+  static constexpr Levels ternary{3, {-1, 0, 1}}, same{3, {-1, 0, 1}}, other{3, {-1, 0.25, 1}};
+  const auto with = [](const Levels& levels) {
+    Format format = parse_format("nf4");
+    format.grid.levels = &levels;
+    return format;
+  };
+  CHECK(with(ternary) == with(same));
+  CHECK(with(ternary) != with(other));
+  CHECK(with(ternary) != parse_format("nf4"));
+
+  // The row's scale is 4.
+  const Tensor x = Tensor::from({-4, -2.1, -1.9, 0.3, 2.1, 3}, {1, 6}, fp32);
+  const std::vector<double> expected{-4, -4, 0, 0, 4, 4};
+  CHECK(rounded(x, with(ternary)).to_vector<double>() == expected);
+  CHECK(x.to(with(ternary)).to(fp32).to_vector<double>() == expected);
+  CHECK(rounded(x, with(other)).to_vector<double>() == std::vector<double>{-4, -4, -4, 1, 1, 4});
+}
+
 }  // namespace
 }  // namespace guardbit

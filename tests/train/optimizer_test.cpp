@@ -3,6 +3,7 @@
 #include <catch2/catch.hpp>
 #include <numeric>
 
+#include "ops/ops.h"
 #include "tests/support/models.h"
 #include "train/language/token_batch.h"
 #include "train/step.h"
@@ -205,6 +206,23 @@ TEST_CASE("bf16 gradients are unscaled like any others") {
   Rig scaled(2, {.schedule = {.peak = 0.25}}, dynamic_from(65536), "bf16-true");
   CHECK(scaled.step({3, 4}).gradient_norm == 5);
   CHECK(scaled.weight() == 0.75);
+}
+
+TEST_CASE("another rule gets true gradients, and has its state kept in the recipe's format") {
+  const auto step = [](const OptimizerRule::Piece& p, const OptimizerRule::Step& now) {
+    p.state[0].assign(p.state[0] * 0.5 + p.gradient);
+    p.weights.assign(p.weights - p.state[0] * now.lr);
+  };
+  const OptimizerRule momentum{"sgd", "SGD", {{"velocity", &Formats::first_moment}}, step};
+  Rig rig(2, {.schedule = {.peak = 0.25}, .rule = &momentum}, dynamic_from(1024),
+          "fp32,moments=bf16");
+  rig.step({1 + 0x1p-10, -2});
+  CHECK(rig.step({inf, 0}).skipped);
+  rig.step({1, 1});
+  // The first velocity moved its weight whole, and was then stored as 1.
+  CHECK(rig.weights() == std::vector{1 - 0.25 * (1 + 0x1p-10) - 0.25 * 1.5, 1.5});
+  CHECK(rig.first_moment() == std::vector{1.5, 0.0});
+  CHECK(state_bytes(Recipe("fp32,moments=bf16").at(""), momentum) == 2);
 }
 
 struct Steps {
