@@ -1,8 +1,8 @@
 // A step on a mesh: gathering each stage for its use, and bringing gradients to their owners.
 //
-// The collectives of a micro-step follow one list of visits, which is the same on every rank. A
-// module's hook only moves its rank along that list, so a rank with no micro-batch just walks to
-// the end.
+// In a micro-step each data rank runs one micro-batch. All ranks must start the same collectives in
+// the same order, so all follow one list of visits: each stage forward, then each stage backward.
+// Entering a module moves a rank along that list. A rank with no micro-batch walks to its end.
 
 #include <algorithm>
 #include <utility>
@@ -75,8 +75,9 @@ void Shards::run_micro_step(int64_t micro_batches, bool with_backward,
   }
 }
 
-// A stage may be entered again while it is the current one, as the head is for chunks of logits.
-void Shards::reach(size_t stage, Pass pass) {
+// Advances to this visit. The current visit counts too: the head is entered once for each chunk of
+// logits.
+void Shards::enter(size_t stage, Pass pass) {
   for (size_t i = visited_ > 0 ? visited_ - 1 : 0; i < visits_.size(); ++i) {
     if (visits_[i].stage != stage || visits_[i].pass != pass) continue;
     while (visited_ <= i) advance();
@@ -132,7 +133,8 @@ void Shards::release(size_t stage) {
 void Shards::deliver(Parameter& parameter, Tensor gradient) {
   const auto [local, member] = places_.at(&parameter);
   if (member->partial) gradient = mesh_.tensor.sum(gradient, gradient.format());
-  // The same roundings as below, without the copy into a bucket.
+  // One data rank sends nothing. `accumulate` rounds to `reduce` and `grads` as the path below
+  // does.
   const Seed seed = seed_.with(first_micro_batch_ + mesh_.data.rank());
   if (mesh_.data.size() == 1) return parameter.accumulate(gradient, seed);
   const Bucket& bucket = *local->bucket;
@@ -148,7 +150,8 @@ void Shards::deliver(Parameter& parameter, Tensor gradient) {
   local->delivered.insert(&parameter);
 }
 
-// The exchange runs while the next stage computes, and is added when that one sends its own.
+// Starts sending a stage's gradients to their owners. They travel while the next stage computes,
+// and are added up when that stage sends its own.
 void Shards::send_gradients(size_t stage) {
   add_gradients();
   for (BucketShard& local : buckets_[stage]) {
@@ -167,7 +170,8 @@ void Shards::send_gradients(size_t stage) {
   }
 }
 
-// Rank r ran the r-th micro-batch of the micro-step, so rank order is the order of one rank's loop.
+// Adds the received gradients in rank order. Rank r ran the r-th micro-batch, so a single rank
+// would add them in this order too, and get the same bits.
 void Shards::add_gradients() {
   for (BucketShard* local : std::exchange(in_flight_, {})) {
     const Bucket& bucket = *local->bucket;
@@ -214,7 +218,8 @@ Tensor Shards::totals() {
   const detail::Bare bare;
   const int ranks = mesh_.data.size();
 
-  // A sum for each unit of each chunk, and then the losses: one list of one length on every rank.
+  // Each rank lists the sum of squares of each unit that it owns, and then its losses. Padding
+  // gives all the lists one length, as a collective needs.
   std::vector<const Bucket*> buckets;
   std::vector<detail::Run> runs;
   const Tensor padding = Tensor::zeros({ranks * unit_size}, fp32, device_);
@@ -242,7 +247,8 @@ Tensor Shards::totals() {
   own.sliced(0, own_units, own.count()).assign(losses_);
   const Tensor all = mesh_.data.all_gather(own).get();
 
-  // In the order that one rank has them. Each bucket overwrites the padding of the one before.
+  // Puts the sums in the order that a single rank would have, so that the norm has the same bits.
+  // Each bucket overwrites the padding of the one before.
   Tensor squares = ranks == 1 ? own : Tensor::empty({all_units + ranks}, fp64, device_);
   int64_t from = 0, to = 0;
   for (const Bucket* bucket : buckets) {
@@ -253,7 +259,8 @@ Tensor Shards::totals() {
           .assign(all.sliced(1, from, from + units));
     }
     for (const Placement& member : bucket->members) {
-      // A tensor that is whole on every rank counts on the first. Times zero, an overflow stays.
+      // A tensor that every tensor-parallel rank holds whole counts only on the first. The others
+      // multiply its sums by zero, which keeps an overflow as a NaN.
       if (mesh_.tensor.rank() == 0 || member.cut.parts > 1) continue;
       const int64_t first = to + member.offset / unit_size;
       const Tensor copy = squares.sliced(0, first, first + ceil_div(member.cut.count(), unit_size));

@@ -62,8 +62,9 @@ void check_blocks(const Parameter& p, const Cut& cut) {
   operand(by_inputs ? f.matmul.wgrad_input : f.matmul.wgrad_grad, false);
 }
 
-// Whatever has the split features as an axis is cut. LoRA's other factor stays whole, and gets its
-// whole gradient on every rank, because the layer sums its low-rank terms across them.
+// Cuts each of the layer's tensors that has the split features as an axis. LoRA's other factor
+// stays whole, and gets its whole gradient on every rank, because the layer sums its low-rank terms
+// across them.
 void cut_layer(Linear& layer, const ShardingPlan::Rule& rule, int tp, Placements& placements) {
   const bool by_inputs = rule.style == Style::inputs;
   for (const Parameter* parameter :

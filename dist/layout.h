@@ -68,7 +68,8 @@ struct Placement {
   int64_t offset = 0, scales_offset = 0;
 };
 
-/// Tensors end to end, which one collective moves. Data rank r holds the r-th chunk.
+/// Tensors laid end to end, so that one collective moves them all. It is cut into equal chunks, and
+/// data rank r holds the r-th.
 struct Bucket {
   /// Trainable tensors that agree in `compute`, `reduce` and `grads`; or frozen ones, as bytes.
   bool trainable = false;

@@ -66,7 +66,7 @@ class Shards {
   void load_frozen(const BucketShard& local, const Placement& member) const;
 
   void run_micro_step(int64_t micro_batches, bool with_backward, const std::function<void()>& work);
-  void reach(size_t stage, Pass pass);
+  void enter(size_t stage, Pass pass);
   void advance();
   bool reads(const Visit& visit) const;
   void fetch(size_t stage);
@@ -86,7 +86,7 @@ class Shards {
 
   int64_t micro_batches_ = 0;
   Seed seed_;
-  Tensor losses_;  // This rank's, one for each micro-step of the last `backward`.
+  Tensor losses_;  // This rank's loss in each micro-step of the last `backward`.
 
   // The micro-step under way: one micro-batch on each of the first `active_` data ranks.
   std::vector<Visit> visits_;

@@ -8,7 +8,8 @@ namespace {
 
 using detail::ambient;
 
-// Without a recipe: the narrowest format that holds every input.
+// The format of an op outside any recipe: the narrowest that holds every input. Inputs that the op
+// reads as they are stored count only if there are no others.
 Format widest(const std::vector<Input>& inputs) {
   std::optional<Format> found;
   for (const bool stored_too : {false, true}) {
@@ -72,12 +73,14 @@ Tensors apply(Op op, std::vector<Input> inputs) {
     }
   }
   call.output = op.format.value_or(format_of(op.output, call.formats, call.inputs[0]));
-  // The casts take no place of their own, so that every recipe draws the same random numbers.
+  // An op's seed comes from its place in its module. Casts do not count as places, since they
+  // differ between recipes, and dropout should draw the same numbers under all.
   if (frame) frame->ops = place + 1;
 
   Tensors outputs = detail::run(op, Pass::forward, call, frame.get());
   if (differentiable) {
-    // The tape knows a tensor by its handle, and an op may have returned one that it was given.
+    // The tape tells tensors apart by their handles. An op may return its own input, so the result
+    // gets a new handle.
     outputs[0] = outputs[0].broadcast(outputs[0].shape());
     tape->record(std::move(op), std::move(call), inputs, outputs, frame);
   }

@@ -19,9 +19,9 @@ enum class Role {
   stored,  ///< An input as it is; a result in the first input's format.
 };
 
-/// Everything that an op, or its gradient, is a function of. To rerun either in fp64, widen a copy.
+/// All that an op or its gradient depends on. To run either again in fp64, widen a copy of this.
 struct Call {
-  /// After their casts. In backward, those that were not kept are absent.
+  /// The inputs, after their casts. In backward, an input that the op did not keep is absent.
   Tensors inputs;
   Formats formats;
   /// The format of the result.
@@ -54,14 +54,15 @@ struct InnerValues {
   std::function<double(const Call&)> peak;
 };
 
-/// Both functions are pure, and capture no tensor that needs a gradient. Ops that they call run
-/// bare: in their inputs' formats, and unseen by the tape and observers.
+/// `forward` and `gradient` are pure, and capture no tensor that needs a gradient. Other ops that
+/// they call work in their inputs' formats, and neither the tape nor an observer sees them.
 struct Op {
   std::string_view name;
   Role output = Role::compute;
-  /// The result, then any by-products. These are kept for `gradient`, and have none themselves.
+  /// Returns the result, and then any other tensors that `gradient` needs. Only the result gets a
+  /// gradient.
   std::function<Tensors(const Call&)> forward;
-  /// A tensor for each wanted input. One that is not yet in the wanted format is rounded to it.
+  /// Returns a gradient for each input that `wanted` names. `apply` rounds it to the wanted format.
   std::function<Tensors(const Call&)> gradient;
   /// Whether `gradient` reads the result.
   bool keeps_result = false;

@@ -91,7 +91,8 @@ Scope::Scope(const Module& module)
   static std::atomic<uint64_t> segments = 0;
   detail::Ambient& now = ambient();
   if (module.on_enter) module.on_enter(Pass::forward);
-  // Backward meets the marks in reverse, and so leaves the module where forward went in.
+  // Backward reads the tape in reverse, so the place where forward enters a module is where
+  // backward leaves it.
   if (now.tape != nullptr) now.tape->mark(module.on_exit);
 
   Frame frame{.path = module.path(), .seed = now.seed.with(module.path()), .reach = module.reach};

@@ -32,19 +32,21 @@ using Observer = std::function<void(const Event&)>;
 
 namespace detail {
 
-// A module's scope. The tape shares it, so that backward has what forward had.
+// The state of one call of a module. The tape keeps it, so that backward has forward's formats and
+// observers.
 struct Frame {
   std::string path;
   Formats formats;
   std::shared_ptr<const std::vector<Observer>> observers;
-  // Which call of a recomputed module this lies in; 0 for none.
+  // Inside a recomputed module, a number for that call of it. Otherwise 0.
   uint64_t segment = 0;
   Seed seed;
   uint64_t ops = 0;
   Reach reach = Reach::always;
 };
 
-// What `apply` consults. Each thread has its own, so two runs can share a process.
+// The recipe, module and tape that ops now run under. Each thread has its own, so two runs can
+// share a process.
 struct Ambient {
   const Recipe* recipe = nullptr;
   Seed seed;
@@ -54,7 +56,7 @@ struct Ambient {
 
 Ambient& ambient();
 
-// Hides the context and the tape for as long as it lives.
+// While it lives, ops run with no recipe, tape or observer.
 class Bare {
  public:
   Bare();

@@ -129,8 +129,8 @@ void resolve(Module& model, const Recipe& recipe) {
     for (Parameter* parameter : module->own_parameters()) {
       parameter->formats = recipe.at(module->path(), parameter->reach);
       parameter->formats.matmul = recipe.at(module->path(), module->reach).matmul;
-      // Without a scale a narrow format reaches every tensor, but only linear layers read it
-      // packed.
+      // A narrow format with no scale applies to every frozen tensor. Only linear layers can read
+      // packed codes, so only their weights are packed.
       Format& frozen = parameter->formats.frozen;
       if (parameter->reach == Reach::always && !is_scaled(frozen) && detail::can_pack(frozen)) {
         frozen = detail::packed(frozen);

@@ -38,7 +38,8 @@ struct Parameter {
   /// Trainable tensors only, with one axis: what the optimizer updates, in `weights`. It shares
   /// the memory of `value` when their formats agree.
   Tensor master;
-  /// Otherwise, the elements of `value` that the optimizer refreshes from `master`.
+  /// This rank's part of `value`, which the optimizer refreshes from `master`. No tensor if the two
+  /// share their memory.
   Tensor value_shard;
   /// Under `update=kahan`: what rounding has left out of `master`, in the same format.
   Tensor remainder;
@@ -55,7 +56,7 @@ struct Parameter {
 
   /// Elements [begin, end) of the source, rounded once, read a piece at a time.
   Tensor read(int64_t begin, int64_t end, const Format& format, Device& device) const;
-  /// The source of a frozen tensor with no scale: already rounded, if that takes random numbers.
+  /// For a frozen tensor with no scale: `source`, rounded already if `frozen` is stochastic.
   Source frozen_source() const;
   /// The whole of a frozen tensor, in `frozen`.
   Tensor read_frozen(Device& device = cpu()) const;

@@ -16,7 +16,7 @@ struct Tape::Variable {
   Node* producer = nullptr;
   Parameter* parameter = nullptr;
   int uses = 0;
-  // One from each use so far. They are summed wide and rounded once, not one after another.
+  // The gradient from each use so far. They are kept apart so that their sum is rounded only once.
   Tensors terms;
 
   void add(const Tensor& term) {
@@ -55,11 +55,11 @@ struct Tape::Saved {
   Tensor get() const;
 };
 
-// One op, or with `hook`, one end of a module's scope.
+// An entry of the tape: an op, or a hook that backward calls as it enters or leaves a module.
 struct Tape::Node {
   const std::function<void(Pass)>* hook = nullptr;
   Op op;
-  Call call;  // Without its inputs. Its outputs have the result only while that is needed.
+  Call call;  // The inputs are in `saved`. The result is here only if it is needed.
   std::shared_ptr<const detail::Frame> frame;
   std::vector<Saved> saved;
   std::vector<Variable*> sources;
@@ -68,7 +68,8 @@ struct Tape::Node {
   uint64_t segment() const { return frame ? frame->segment : 0; }
   bool can_rebuild() const { return op.cheap || segment() != 0; }
 
-  // Once rebuilt, the result stays until this op's own turn, for all who read it.
+  // Runs the op again if its result was not kept. The result then stays until backward reaches this
+  // op, since several later ops may read it.
   const Tensor& result() {
     if (!call.outputs[0]) {
       Call again = call;
@@ -135,7 +136,8 @@ void Tape::record(Op op, Call call, const std::vector<Input>& inputs, const Tens
 
     Saved& saved = node->saved.emplace_back(Saved{.gradient_reads_it = inputs[i].keep});
     if (!inputs[i].keep && !node->can_rebuild()) continue;
-    // What comes into a recomputed module from outside is held: it is where rebuilding starts.
+    // An input that can be computed again is not kept. The input of a recomputed module always is,
+    // since computing again starts there.
     Node* const producer = source != nullptr ? source->producer : nullptr;
     if (producer != nullptr && producer->can_rebuild() && producer->segment() == node->segment()) {
       saved.producer = producer;

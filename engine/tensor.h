@@ -89,7 +89,7 @@ class Tensor {
 
   /// Unique in the process. A view has its own.
   uint64_t id() const;
-  /// The parameter whose working copy this is, or null.
+  /// The parameter whose `value` this tensor is, or null.
   Parameter* owner() const;
   void set_owner(Parameter* owner) const;
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Between a Transformer's parameters and the tensors of Hugging Face's files.
+// Reads and writes a Transformer's parameters as the tensors of Hugging Face's files.
 
 #include "models/model.h"
 

@@ -24,7 +24,8 @@ std::vector<Input> linear_inputs_for(std::string_view op, const Tensor& x, const
     refuse("{}: an input of {} does not fit a weight of {}, which is [out, in].", op,
            to_string(x.shape()), to_string(w.weight.shape()));
   }
-  // A bias for each row of x is a matrix product's starting sum. The head takes x in chunks.
+  // `linear` also takes a bias with a row for each row of x, as the sum that a product starts from.
+  // The head cannot, since it works on a few rows at a time.
   const bool per_row = op == "linear" && x.rank() == 2 && w.bias && w.bias.rank() == 2;
   require_shape(op, "the bias", w.bias,
                 per_row ? Shape{x.size(0), w.weight.size(0)} : Shape{w.weight.size(0)});
@@ -136,7 +137,8 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
     return multiply("dx", dx, splits_outputs(), through_base,
                     a_ ? adapter_dgrad(dlow, a_) : Term{});
   }
-  // The mask comes between the adapter's product and the sum, so that term is made first, wide.
+  // Dropout's mask applies to the adapter's term alone, so that term is computed first, unrounded,
+  // and added to the base's.
   Tensor term = empty_like(dx, wide_for(formats_.accumulate));
   multiply("masked", term, false, adapter_dgrad(dlow, a_));
   term = dropped(term);

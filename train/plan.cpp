@@ -28,7 +28,7 @@ void add_to_groups(Plan& plan, const Parameter& p) {
   group->count += p.count();
 }
 
-// What the first rank holds, whose chunks are the fullest.
+// Adds what the first rank holds. No rank holds more.
 void add_shards(MemoryPlan& memory, const Layout& layout, const OptimizerRule& rule,
                 bool training) {
   for (const Layout::Stage& stage : layout.stages) {
@@ -89,7 +89,8 @@ void add_fsdp(Plan& plan, const Layout& layout, Activations passing, int64_t ran
   }
   plan.fsdp_traffic = micro_steps * moved * double(ranks - 1) / double(ranks);
 
-  // The next stage is prefetched. In backward, the one before is being both sent and received.
+  // A block runs beside the next one's prefetched weights. In backward, the last stage's gradients
+  // are also being sent and received.
   passing.in_block +=
       2 * block.values + block.gradients + 2 * std::max(block.gradients, last.gradients);
   passing.in_last_stage += last.values + block.values;
@@ -179,7 +180,8 @@ std::optional<MeshShape> smallest_mesh(const Workload& workload, const Recipe& r
   std::optional<MeshShape> best;
   for (const int tp : workload.sharding.tp_sizes()) {
     s.tp = tp;
-    // Doubling and then halving the gap: from two ranks on, each one more needs less.
+    // Binary search for the fewest ranks that fit. From two ranks on, memory per rank falls as
+    // ranks are added.
     int low = 0, high = 1;
     for (; high <= max_ranks / tp && !fits(high); high *= 2) low = high;
     if (high > max_ranks / tp) continue;

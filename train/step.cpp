@@ -12,7 +12,8 @@ void find_gradients(const Recipe& recipe, Shards& shards, std::span<const MicroB
     if (batches[j].counted > 0) counting.push_back(j);
     tokens += batches[j].counted;
   }
-  // Every token has the same weight, so the way that rows are grouped does not change the mean.
+  // The weight is one over the whole step's count, so that the mean does not depend on how the rows
+  // fall into micro-batches.
   const double weight = scale / double(tokens);
   shards.backward(
       std::ssize(counting),

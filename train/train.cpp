@@ -26,8 +26,8 @@ std::string fingerprint(const Shards& shards, const Optimizer& optimizer) {
   return hash.hex();
 }
 
-// Hosts can have different files under one name. It also holds the first rank back from writing
-// until all have accepted their input.
+// Checks that all ranks read the same files, since hosts can have different ones under one name.
+// The barrier keeps the first rank from writing before all have accepted their input.
 void require_same_run(const RunInfo& info, const Group& world) {
   for (const auto& [name, hash] : info.inputs) {
     const std::vector<double> own(hash.begin(), hash.end()), all = world.gather(own);
@@ -137,7 +137,7 @@ class Loop {
     return at_.step == *s_.steps || (every > 0 && at_.step % every == 0);
   }
 
-  // Of the step under way, or else the last.
+  // Describes the step that is under way, or else the last one.
   StepView view() const {
     return {s_,
             *work_.model,
@@ -169,7 +169,8 @@ class Loop {
     timed_tokens_ += double(record.input_tokens);
     timed_seconds_ += record.seconds;
 
-    // No scale cures a forward pass, so a run cannot end well on a non-finite loss.
+    // A lower loss scale cannot cure a loss that is not finite, so one on the last step ends the
+    // run as diverged.
     const bool fatal =
         record.update.incurable || (at_.step == *s_.steps && !std::isfinite(record.loss));
     if (work_.held_out_loss && is_due(s_.eval_every) && !fatal) {

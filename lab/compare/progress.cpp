@@ -5,6 +5,7 @@
 #include "engine/error.h"
 #include "io/json_object.h"
 #include "lab/telemetry/records.h"
+#include "train/run/machine.h"
 #include "train/run/paths.h"
 
 namespace guardbit {
@@ -30,6 +31,25 @@ Json ComparedRun::json(const fs::path& out) const {
           {"tokens_per_second", tokens_per_second},
           {"peak_memory_bytes", peak_memory_bytes},
           {"fingerprint", fingerprint}};
+}
+
+std::string Comparison::json() const {
+  Json json{{"held_out", held_out}, {"finding", finding}, {"stopped", is_stopped}};
+  for (const ComparedRecipe& row : recipes) {
+    json["recipes"].push_back({{"recipe", row.recipe},
+                               {"loss", row.loss.value_or(NAN)},
+                               {"difference", row.difference.value_or(NAN)},
+                               {"margin", row.margin.value_or(NAN)},
+                               {"p_value", row.p_value.value_or(NAN)},
+                               {"verdict", row.verdict},
+                               {"diverged_runs", row.diverged_runs},
+                               {"skipped_steps", row.skipped_steps},
+                               {"tokens_per_second", row.tokens_per_second},
+                               {"peak_memory_bytes", row.peak_memory_bytes}});
+  }
+  for (const ComparedRun& run : runs) json["runs"].push_back(run.json(folder));
+  add_version_and_machine(json, device);
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 ComparedRun ComparedRun::from_json(const Json& json, const fs::path& out) {

@@ -15,7 +15,8 @@ std::vector<size_t> compared(const Event& event) {
   return present;
 }
 
-// As it was before the recipe rounded it. A master is quicker to read, if it is wide enough.
+// The parameter as it was before the recipe rounded it. An fp32 master has those values, and is
+// quicker to read than the source.
 Tensor unrounded(const Parameter& p, Device& device) {
   const bool has_master = p.trainable && holds(p.formats.weights, fp32);
   return (has_master ? p.master.to(fp64) : p.read(0, p.count(), fp64, device)).reshaped(p.shape);
@@ -114,8 +115,8 @@ void ErrorMap::see(const Event& event) {
     }
     if (owner != nullptr) unreduced_[owner].add(Sketch(found, 1));
   }
-  // An activation's gradient passes its error to all before it. A parameter's counts only as
-  // itself.
+  // An error in an activation's gradient spreads to all earlier layers, so it counts in full. One
+  // in a parameter's gradient counts by its share of the whole gradient.
   if (!forward && added[0].truth > 0) cell.harm += added[0].error / added[0].truth;
   const double whole = gradient_norm_ * loss_scale_;
   if (whole > 0) cell.harm += added[1].error / (whole * whole);

@@ -88,7 +88,7 @@ class Search {
     return true;
   }
 
-  // Roles are told apart by what the fix would lose without each.
+  // A role's error is measured by leaving its entry out of the fix.
   Fix result(std::optional<Suspect> covered = {}) {
     const double left = trials_.run(text(chosen_)).error;
     for (size_t i = 0; i < chosen_.size(); ++i) {
@@ -124,7 +124,8 @@ class Search {
     return passed;
   }
 
-  // For trials that can only shorten a fix that already works.
+  // Whether there is budget for a trial that could only shorten a working fix. If not, the fix is
+  // marked as perhaps not minimal.
   bool can_go_on() { return minimal_ = minimal_ && trials_.can_afford_more(); }
 
   bool is_chosen(const Suspect& s) const {
@@ -137,7 +138,8 @@ class Search {
     return {{&site, &site, full_widening(site, recipe_, target)}};
   }
 
-  // Each overflow hides the next, so they are met one at a time, by passes that end early.
+  // Widens the site of each overflow in turn. A pass ends at its first overflow, so each pass finds
+  // only one.
   void make_finite() {
     for (bool scale_tried = false; !passes(chosen_);) {
       const std::optional<NonFinite> bad = judge_.overflow(text(chosen_));

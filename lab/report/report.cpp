@@ -1,4 +1,4 @@
-// The reports' findings and data, and compare.json. lab/report/ has the page that draws them.
+// The reports' findings and data. The other files here are the page that draws them.
 
 #include "lab/report/report.h"
 
@@ -8,11 +8,9 @@
 #include <set>
 
 #include "engine/parallel.h"
-#include "lab/compare/compare.h"
 #include "lab/report/page.h"
 #include "lab/telemetry/records.h"
 #include "lab/telemetry/telemetry.h"
-#include "train/run/machine.h"
 #include "train/run/paths.h"
 
 namespace guardbit {
@@ -286,26 +284,6 @@ fs::path write_train_report(const fs::path& run, std::string_view failure) {
        {"trends", {{"step", trends.step}, {"erased", trends.erased}, {"flushed", trends.flushed}}},
        {"observed", observations.empty() ? Json() : observation_json(latest_of(observations))}},
       paths_of(info, run));
-}
-
-// A NaN is written as null.
-std::string Comparison::json() const {
-  Json json{{"held_out", held_out}, {"finding", finding}, {"stopped", is_stopped}};
-  for (const ComparedRecipe& row : recipes) {
-    json["recipes"].push_back({{"recipe", row.recipe},
-                               {"loss", row.loss.value_or(NAN)},
-                               {"difference", row.difference.value_or(NAN)},
-                               {"margin", row.margin.value_or(NAN)},
-                               {"p_value", row.p_value.value_or(NAN)},
-                               {"verdict", row.verdict},
-                               {"diverged_runs", row.diverged_runs},
-                               {"skipped_steps", row.skipped_steps},
-                               {"tokens_per_second", row.tokens_per_second},
-                               {"peak_memory_bytes", row.peak_memory_bytes}});
-  }
-  for (const ComparedRun& run : runs) json["runs"].push_back(run.json(folder));
-  add_version_and_machine(json, device);
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 fs::path write_compare_report(const fs::path& folder) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// report.html: one page that needs no network and no other file. The page itself is in lab/report/.
+// report.html: one page that needs no network and no other file.
 
 #include <string_view>
 

@@ -12,8 +12,8 @@ namespace {
 
 bool is_bad(const Tensor& x) { return x && x.format() != int32 && std::isinf(peak(x)); }
 
-// `what` was too large for the format of `role`. Its size is left out if that would have fitted,
-// since then some other value is the one that did not.
+// `what` was too large for the format of `role`. A `size` that the format can hold is left out,
+// since it cannot be that of the value that overflowed.
 NonFinite too_large(NonFinite place, std::string_view what, std::string_view role,
                     const Format& format, double size = 0) {
   place.role = role;

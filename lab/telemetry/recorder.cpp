@@ -13,7 +13,7 @@ namespace {
 // Erased updates are counted on this many units of each tensor, so that no weight is held twice.
 constexpr int64_t sampled_units = 16;
 
-// Up to this share of zeros is judged without running the op again.
+// With more zeros than this share, the op is run again wide to count how many were flushed.
 constexpr double few_zeros = 1.0 / 64;
 
 std::string key_of(const TensorStats& s) {
@@ -29,7 +29,8 @@ TensorStats measure_rounding(const Tensor& rounded, const Format& format, const 
   return stats;
 }
 
-// Values that come down to the subnormals are the sign that zeros may have been rounded there.
+// If a tensor has subnormal values, its zeros were probably small values too, which rounding
+// flushed.
 void guess_flushed(TensorStats& stats) { stats.flushed = stats.subnormal > 0 ? stats.zero : 0; }
 
 }  // namespace

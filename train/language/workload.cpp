@@ -32,7 +32,8 @@ Activations activations(const Assembly& a, const Recipe& recipe, const Settings&
     const double kept = tokens * block_bytes(dynamic_cast<const Block&>(*block), recipe, s.tp);
     const double input = tokens * double(c.width * element_bytes(f.residual));
     if (training) saved += s.recompute ? input : kept;
-    // The activation's result and three gradients, or with nothing kept, the block itself.
+    // Backward holds the activation's result and three gradients, each as wide as the MLP, and four
+    // tensors as wide as the stream. Inference holds only one block's own tensors.
     const double passing =
         tokens * double((4 * ceil_div(c.mlp_width, s.tp) + 4 * c.width) * element_bytes(f.compute));
     largest_block = std::max(largest_block, training ? passing + (s.recompute ? kept : 0) : kept);

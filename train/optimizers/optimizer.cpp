@@ -17,7 +17,8 @@ void add_up(const Tensor& terms, Array total) {
   kernels(terms).reduce({.in = terms.array(), .out = total, .length = terms.count()});
 }
 
-// One partial sum for each unit, added in order: the same bits however the tensors are divided.
+// Sums the squares of each unit, and adds those sums in order. That gives the same bits however the
+// tensors are sharded.
 void sum_squares(const Tensors& tensors, Array total) {
   std::vector<detail::Run> runs;
   int64_t units = 0;
