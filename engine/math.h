@@ -103,6 +103,31 @@ GUARDBIT_HOST_DEVICE double alternating_series(double z) {
   }
 }
 
+// The normal distribution's tail beyond a, times (1 + a) exp(a^2 / 2), is nearly flat. These are
+// its Chebyshev fits in q = (a - 4) / (a + 4), as powers of q, up to the a where the tail
+// underflows.
+template <class T>
+GUARDBIT_HOST_DEVICE T flattened_tail(T q) {
+  const auto horner = [q](auto... highest_first) {
+    T sum = 0;
+    ((sum = std::fma(sum, q, T(highest_first))), ...);
+    return sum;
+  };
+  if constexpr (sizeof(T) == 8) {
+    return horner(1.9844072305621602e-10, 4.347202324981508e-09, 1.134064999612679e-08,
+                  -1.888137725703163e-08, -1.0111129755671242e-07, 2.8055596826956697e-09,
+                  5.432100827612577e-07, 4.02096637961752e-07, -2.608039199565658e-06,
+                  -3.430553944494517e-06, 1.362512870208532e-05, 2.1249416709821007e-05,
+                  -8.785278100423642e-05, -9.443010932300517e-05, 0.0006948970458933204,
+                  -0.0002856231172674321, -0.005002378585987421, 0.017936097481063274,
+                  -0.03219783742831323, 0.028600364053505536, 0.013999634724429484,
+                  -0.09670347732652537, 0.47205320650984467);
+  } else {
+    return horner(9.1524745e-05, 0.000726245818, -0.000411906581, -0.00505424649, 0.0179660544,
+                  -0.0321839078, 0.0285975606, 0.0139985378, -0.0967033957, 0.472053219);
+  }
+}
+
 inline constexpr double log2_e = 1.4426950408889634074;
 // ln 2 in two parts. The first is short enough that its product with an exponent is exact.
 inline constexpr double ln2_high = 0.693359375;
@@ -193,6 +218,22 @@ template <class T>
 GUARDBIT_HOST_DEVICE T tanh(T x) {
   const T t = expm1(-2 * std::fabs(x));
   return std::copysign(t / (t + T(2)), x);
+}
+
+/// exp(-x^2 / 2). The square's rounding error is put back, since exp would magnify it.
+template <class T>
+GUARDBIT_HOST_DEVICE T gaussian(T x) {
+  const T a = std::fabs(x) > 40 ? T(40) : x, square = a * a;
+  const T e = exp_nonpositive(square / -2);
+  return std::fma(e, std::fma(a, a, -square) / -2, e);
+}
+
+/// The probability that a standard normal number lies below x.
+template <class T>
+GUARDBIT_HOST_DEVICE T normal_cdf(T x) {
+  const T a = std::fabs(x) > 40 ? T(40) : std::fabs(x);
+  const T tail = detail::flattened_tail((a - 4) / (a + 4)) / (1 + a) * gaussian(a);
+  return x < 0 ? tail : 1 - tail;
 }
 
 inline constexpr double two_pi = 6.283185307179586476925;

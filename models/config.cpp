@@ -12,13 +12,13 @@
 
 namespace guardbit {
 
-extern const Family llama, qwen2, qwen3, gpt2;
+extern const Family llama, qwen2, qwen3, gpt2, gpt_neox;
 
 namespace {
 
 using namespace detail;
 
-constexpr std::array families{&llama, &qwen2, &qwen3, &gpt2};
+constexpr std::array families{&llama, &qwen2, &qwen3, &gpt2, &gpt_neox};
 
 constexpr int64_t max_vocabulary = 1 << 24;
 

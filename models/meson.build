@@ -2,6 +2,7 @@ sources += files(
   'adapter.cpp',
   'config.cpp',
   'families/gpt2.cpp',
+  'families/gpt_neox.cpp',
   'families/llama.cpp',
   'generate.cpp',
   'generation_config.cpp',

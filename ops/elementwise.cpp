@@ -115,6 +115,7 @@ Tensor sigmoid(const Tensor& x) { return activation<element::Sigmoid>(x); }
 Tensor tanh(const Tensor& x) { return activation<element::Tanh>(x); }
 Tensor silu(const Tensor& x) { return activation<element::Silu>(x); }
 Tensor gelu(const Tensor& x) { return activation<element::Gelu>(x); }
+Tensor exact_gelu(const Tensor& x) { return activation<element::ExactGelu>(x); }
 Tensor swiglu(const Tensor& gate, const Tensor& up) {
   return activation<element::Swiglu>(gate, up);
 }

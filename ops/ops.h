@@ -29,6 +29,8 @@ Tensor tanh(const Tensor& x);
 Tensor silu(const Tensor& x);
 /// The tanh form, as in GPT-2.
 Tensor gelu(const Tensor& x);
+/// x times the normal distribution function, as PyTorch's `gelu` is by default.
+Tensor exact_gelu(const Tensor& x);
 /// silu(gate) * up.
 Tensor swiglu(const Tensor& gate, const Tensor& up);
 

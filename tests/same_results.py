@@ -23,6 +23,7 @@ CONFIGS = {
     "qwen2": {"model_type": "qwen2", **GROUPED},
     "qwen3": {"model_type": "qwen3", **GROUPED},
     "gpt2": {"model_type": "gpt2"},
+    "gpt_neox": {"model_type": "gpt_neox"},
 }
 RECIPES = [
     "bf16-true,update=kahan",

@@ -78,6 +78,10 @@ inline constexpr int64_t max_heads = 1 << 10, max_head_size = 1 << 12, max_posit
 inline constexpr std::string_view no_windows =
     "Sliding windows are not supported: use full attention.";
 
+inline bool is_tanh_gelu(std::string_view activation) {
+  return activation == "gelu_new" || activation == "gelu_pytorch_tanh" || activation == "gelu_fast";
+}
+
 /// The object that has RoPE's keys. It is empty in older files, which have them at the top.
 JsonObject rope_keys(const JsonObject& file);
 /// Sets `rope_frequencies`, for turning `turned` elements of a head. `theta` is the default base.

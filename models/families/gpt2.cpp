@@ -83,8 +83,7 @@ void read(const JsonObject& file, ModelConfig& c) {
   c.norm_eps = file.number("layer_norm_epsilon", 0, 1, 1e-5);
   c.tied = file.flag("tie_word_embeddings", true);
 
-  const std::string activation = file.text("activation_function", "gelu_new");
-  if (activation != "gelu_new" && activation != "gelu_pytorch_tanh" && activation != "gelu_fast") {
+  if (!is_tanh_gelu(file.text("activation_function", "gelu_new"))) {
     file.reject("activation_function", "The supported activation of GPT-2 is \"gelu_new\".");
   }
   for (const auto& [name, usual] : {std::pair{"scale_attn_weights", true},

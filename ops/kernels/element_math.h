@@ -105,6 +105,15 @@ struct Gelu {
   }
 };
 
+struct ExactGelu {
+  static constexpr std::string_view name = "exact_gelu";
+  static constexpr double density = 0.39894228040143267794;  // 1 / sqrt(2 pi)
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T x) { return x * math::normal_cdf(x); }
+  template <class T> GUARDBIT_HOST_DEVICE static T gradient(T x, T dy) {
+    return dy * (math::normal_cdf(x) + x * T(density) * math::gaussian(x));
+  }
+};
+
 struct Add {
   static constexpr std::string_view name = "add";
   template <class T> GUARDBIT_HOST_DEVICE static T value(T a, T b) { return a + b; }
@@ -152,8 +161,8 @@ struct Swiglu {
 // clang-format on
 
 /// Each device builds its kernels from this list, and an op names a function by its place here.
-using Functions = std::tuple<Negate, Exp, Log, Sqrt, Relu, Sigmoid, Tanh, Silu, Gelu, Add, Subtract,
-                             Multiply, Divide, Equal, Swiglu>;
+using Functions = std::tuple<Negate, Exp, Log, Sqrt, Relu, Sigmoid, Tanh, Silu, Gelu, ExactGelu,
+                             Add, Subtract, Multiply, Divide, Equal, Swiglu>;
 
 template <class F>
 inline constexpr bool is_binary = requires(float x) { F::value(x, x); };

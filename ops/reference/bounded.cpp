@@ -178,6 +178,12 @@ Bounded sigmoid(const Bounded& x) {
   return increasing(x, logistic, 4);
 }
 
+Bounded normal_cdf(const Bounded& x) {
+  // In long double, since erfc magnifies the rounding of its argument.
+  const auto cdf = [](double v) { return double(std::erfc(-v / std::sqrt(2.0L)) / 2); };
+  return increasing(x, cdf, 6);
+}
+
 Bounded is_equal(const Bounded& a, const Bounded& b) {
   Bounded y =
       combine(a, b, [](Number p, Number q) { return Number{p.value == q.value ? 1.0 : 0.0, 0}; });

@@ -49,6 +49,7 @@ Bounded log(const Bounded& x);
 Bounded sqrt(const Bounded& x);
 Bounded tanh(const Bounded& x);
 Bounded sigmoid(const Bounded& x);
+Bounded normal_cdf(const Bounded& x);
 /// 1 or 0, for exactly known values.
 Bounded is_equal(const Bounded& a, const Bounded& b);
 Bounded is_positive(Bounded x);

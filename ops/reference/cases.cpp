@@ -63,6 +63,10 @@ Bounded gelu_slope(B x) {
   return sigmoid(u) + x * sigmoid(u) * sigmoid(-u) * du;
 }
 
+Bounded exact_gelu_slope(B x) {
+  return normal_cdf(x) + x * exp(-0.5 * x * x) / std::sqrt(2 * std::numbers::pi);
+}
+
 void add_elementwise(Cases& all) {
   using Three = std::array<Bounded, 3>;
   // clang-format off
@@ -76,6 +80,7 @@ void add_elementwise(Cases& all) {
     unary("tanh", guardbit::tanh, -12, 12, tanh, [](B x) { return 4 * sigmoid(2 * x) * sigmoid(-2 * x); }),
     unary("silu", silu, -30, 30, [](B x) { return x * sigmoid(x); }, silu_slope),
     unary("gelu", gelu, -12, 12, [](B x) { return x * sigmoid(gelu_argument(x)); }, gelu_slope),
+    unary("exact_gelu", exact_gelu, -12, 12, [](B x) { return x * normal_cdf(x); }, exact_gelu_slope),
     unary("add a number", [](T x) { return x + 0.3; }, -4, 4, [](B x) { return x + 0.3; }, [](B) { return Bounded(1); }),
     unary("subtract a number", [](T x) { return x - 0.3; }, -4, 4, [](B x) { return x - 0.3; }, [](B) { return Bounded(1); }),
     unary("multiply by a number", [](T x) { return x * 0.3; }, -4, 4, [](B x) { return x * 0.3; }, [](B) { return Bounded(0.3); }),

@@ -195,6 +195,11 @@ TEMPLATE_TEST_CASE("the elementary functions are within a few ulps over their wh
   CHECK(worst_ulps<T>(math::log<T>, std::log, [](double u) { return 0.5 + 1.5 * u; }) < 3);
   CHECK(worst_ulps<T>(math::tanh<T>, std::tanh, small) < 4);
   CHECK(worst_ulps<T>(math::tanh<T>, std::tanh, [](double u) { return 3 * u; }) < 4);
+  const auto cdf = [](long double x) { return std::erfc(-x / std::sqrt(2.0L)) / 2; };
+  for (const double reach : {1e-3, 3.0, std::sqrt(-2 * lowest)}) {
+    CHECK(worst_ulps<T>(math::normal_cdf<T>, cdf, [&](double u) { return reach * (2 * u - 1); }) <
+          6);
+  }
 }
 
 TEMPLATE_TEST_CASE("the elementary functions give IEEE's special values", "", float, double) {
@@ -212,6 +217,7 @@ TEMPLATE_TEST_CASE("the elementary functions give IEEE's special values", "", fl
   check(math::log<T>,
         {{1, 0}, {0, -inf}, {-0.0, -inf}, {-1, nan}, {-inf, nan}, {inf, inf}, {nan, nan}});
   check(math::tanh<T>, {{0, 0}, {-0.0, -0.0}, {huge, 1}, {inf, 1}, {-inf, -1}, {nan, nan}});
+  check(math::normal_cdf<T>, {{-huge, 0}, {-inf, 0}, {huge, 1}, {inf, 1}, {nan, nan}});
   CHECK(std::isnan(math::maximum(T(nan), T(1))));
   CHECK(std::isnan(math::maximum(T(1), T(nan))));
 }

@@ -25,6 +25,7 @@ foreach source : [
   'models/tokenizer/bpe.cpp',
   'models/config.cpp',
   'models/families/gpt2.cpp',
+  'models/families/gpt_neox.cpp',
   'models/families/llama.cpp',
   'models/generation_config.cpp',
   'io/json.cpp',

@@ -35,10 +35,10 @@ TEST_CASE("the selftest can be narrowed by name and by size, and reports its pro
     announced = total;
     names.emplace(name);
   };
-  CHECK(selftest(cpu(), {.filter = "gelu [bf16", .progress = note}).passed == 2);
+  CHECK(selftest(cpu(), {.filter = "silu [bf16", .progress = note}).passed == 2);
   CHECK(announced == 2);
-  CHECK(names == std::set<std::string>{"gelu [bf16-mixed]", "gelu [bf16-true]"});
-  CHECK(selftest(cpu(), {.filter = "gelu", .max_elements = 100}).passed == 0);
+  CHECK(names == std::set<std::string>{"silu [bf16-mixed]", "silu [bf16-true]"});
+  CHECK(selftest(cpu(), {.filter = "silu", .max_elements = 100}).passed == 0);
 }
 
 TEST_CASE("no two cases share a name, and so their inputs") {
@@ -71,10 +71,10 @@ struct FullDevice : Device {
 
 TEST_CASE("the selftest goes on past an exception") {
   FullDevice device;
-  const SelftestResult result = selftest(device, {.filter = "gelu"});
+  const SelftestResult result = selftest(device, {.filter = "silu"});
   CHECK(result.passed == 0);
   REQUIRE(result.failures.size() == 5);
-  CHECK_THAT(result.failures.back(), Contains("gelu [bf16-true]") && Contains("no memory left"));
+  CHECK_THAT(result.failures.back(), Contains("silu [bf16-true]") && Contains("no memory left"));
 }
 
 // What the reference says of the case called `name` when `run` stands in for its op.

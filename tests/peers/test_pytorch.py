@@ -46,6 +46,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": SIZES,
     "qwen3": {**SIZES, "head_dim": 16},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
+    "gpt_neox": {**SIZES, "rotary_pct": 0.5},
 }
 
 
@@ -61,7 +62,7 @@ class Base:
 
     @property
     def embedding(self) -> str:
-        return "wte" if self.family == "gpt2" else "embed_tokens"
+        return {"gpt2": "wte", "gpt_neox": "embed_in"}.get(self.family, "embed_tokens")
 
 
 @dataclass
@@ -283,6 +284,21 @@ def test_pefts_options_are_honoured(
     model = make_adapter(base, adapter, **settings)
     assert_same_loss(guardbit, text, model, "--model", base.folder, "--adapter", adapter)
     assert_same_logits(merge(guardbit, base, adapter, tmp_path / "merged"), model, text)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_parallel_residual": False, "attention_bias": False},
+        {"rotary_pct": 1.0, "rotary_emb_base": 50, "hidden_act": "gelu_fast"},
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_gpt_neox_options_are_honoured(
+    guardbit: Guardbit, text: Text, tmp_path: Path, settings: dict[str, Any]
+) -> None:
+    base = make_base(tmp_path, "gpt_neox", **settings)
+    assert_same_loss(guardbit, text, base.load(), "--model", base.folder)
 
 
 def test_real_configs_are_read_or_refused(guardbit: Guardbit, shared_data: Path) -> None:

@@ -11,15 +11,15 @@
 
 namespace guardbit::testing {
 
-enum class ModelType { llama, qwen2, qwen3, gpt2 };
+enum class ModelType { llama, qwen2, qwen3, gpt2, gpt_neox };
 
 inline constexpr std::array families{ModelType::llama, ModelType::qwen2, ModelType::qwen3,
-                                     ModelType::gpt2};
+                                     ModelType::gpt2, ModelType::gpt_neox};
 
 /// A config.json with two layers of width 32, four heads, 64 positions and room for the byte
 /// tokenizer. `extra` is more members, such as `"vocab_size": 8`, which override these.
 inline std::string small_config(ModelType family, std::string_view extra = {}) {
-  const std::array types{"llama", "qwen2", "qwen3", "gpt2"};
+  const std::array types{"llama", "qwen2", "qwen3", "gpt2", "gpt_neox"};
   const char* sizes =
       family == ModelType::gpt2
           ? R"("n_embd": 32, "n_inner": 48, "n_layer": 2, "n_head": 4, "n_positions": 64)"
