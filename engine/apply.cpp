@@ -53,7 +53,8 @@ Tensors apply(Op op, std::vector<Input> inputs) {
   check_devices(op, inputs);
   const std::shared_ptr<detail::Frame> frame = ambient().frame;
   Tape* const tape = ambient().tape;
-  const uint64_t place = frame ? frame->ops : 0;
+  uint64_t* const ops = frame ? &(*frame->ops)[frame->path] : nullptr;
+  const uint64_t place = frame ? *ops : 0;
 
   Call call{.formats = ambient().recipe != nullptr ? frame->formats : Formats::all(widest(inputs)),
             .seed = (frame ? frame->seed : Seed{}).with(place)};
@@ -75,7 +76,7 @@ Tensors apply(Op op, std::vector<Input> inputs) {
   call.output = op.format.value_or(format_of(op.output, call.formats, call.inputs[0]));
   // An op's seed comes from its place in its module. Casts do not count as places, since they
   // differ between recipes, and dropout should draw the same numbers under all.
-  if (frame) frame->ops = place + 1;
+  if (frame) *ops = place + 1;
 
   Tensors outputs = detail::run(op, Pass::forward, call, frame.get());
   if (differentiable) {

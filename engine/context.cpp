@@ -78,6 +78,7 @@ Context::Context(const Recipe& recipe, Seed seed, std::vector<Observer> observer
   root.formats = recipe.at(root.path, root.reach);
   root.observers = std::make_shared<const std::vector<Observer>>(std::move(observers));
   root.seed = seed.with(root.path);
+  root.ops = std::make_shared<Frame::Counts>(Frame::Counts{{root.path, (*root.ops)[root.path]}});
   ambient().frame = std::make_shared<Frame>(std::move(root));
 }
 
@@ -100,6 +101,7 @@ Scope::Scope(const Module& module)
   if (outer_) {
     frame.observers = outer_->observers;
     frame.segment = outer_->segment;
+    frame.ops = outer_->ops;
   }
   if (module.recompute) frame.segment = ++segments;
   now.frame = std::make_shared<Frame>(std::move(frame));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -41,7 +42,10 @@ struct Frame {
   // Inside a recomputed module, a number for that call of it. Otherwise 0.
   uint64_t segment = 0;
   Seed seed;
-  uint64_t ops = 0;
+  // How many ops each module has run under this context. An op's seed depends on that count, so a
+  // module that is called twice draws new numbers the second time.
+  using Counts = std::map<std::string, uint64_t>;
+  std::shared_ptr<Counts> ops = std::make_shared<Counts>();
   Reach reach = Reach::always;
 };
 

@@ -3,6 +3,7 @@
 #include <catch2/catch.hpp>
 #include <cmath>
 #include <future>
+#include <set>
 
 #include "engine/error.h"
 #include "ops/linear.h"
@@ -372,6 +373,26 @@ TEST_CASE("an exception leaves no scope, context or tape behind") {
   CHECK_THROWS_AS(misuse(), InputError);
   CHECK(exp(x).format() == fp32);
   CHECK_FALSE(needs_gradient(model.in.weight->value));
+}
+
+TEST_CASE("a module that is called twice draws new random numbers, and the same on a rerun") {
+  Module root;
+  const Module shared(root, "shared");
+  const Recipe recipe("fp32");
+  const auto masks = [&] {
+    const Context context(recipe, Seed{1});
+    const auto mask = [] {
+      return dropout(Tensor::zeros({64}, fp32) + 1, 0.5).to_vector<double>();
+    };
+    std::set<std::vector<double>> all{mask()};
+    for (const Module* module : std::array<const Module*, 4>{&shared, &shared, &root, &root}) {
+      const Scope scope(*module);
+      all.insert(mask());
+    }
+    return all;
+  };
+  CHECK(masks().size() == 5);
+  CHECK(masks() == masks());
 }
 
 }  // namespace
