@@ -137,7 +137,10 @@ void resolve(Module& model, const Recipe& recipe) {
       }
     }
   }
-  recipe.check(paths);
+  recipe.check_globs(paths);
+  for (const Module* module : model.modules()) {
+    recipe.check_products(module->path(), module->reach, module->has_adapter());
+  }
 }
 
 void fill(Module& model, const Recipe& recipe, Device& device) {

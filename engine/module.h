@@ -95,6 +95,9 @@ class Module {
   /// Those of `modules()`, in that order.
   std::vector<Parameter*> parameters();
 
+  /// Whether it has LoRA's products, whose operands take no scaled format.
+  virtual bool has_adapter() const { return false; }
+
   /// Whether scaled formats reach the matrix products in this module's scope.
   Reach reach = Reach::always;
   /// Keep only this module's inputs for backward, and compute the rest again there.

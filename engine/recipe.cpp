@@ -131,7 +131,7 @@ UpdateRule update_for(std::string_view value) {
   return UpdateRule(found - names.begin());
 }
 
-void check_products(const MatmulFormats& m, const Format& accumulate) {
+void check_passes(const MatmulFormats& m, const Format& accumulate) {
   detail::check_product(m.forward_input, m.forward_weight, accumulate);
   detail::check_product(m.dgrad_grad, m.dgrad_weight, accumulate);
   detail::check_product(m.wgrad_grad, m.wgrad_input, accumulate);
@@ -281,6 +281,11 @@ Formats Recipe::at(std::string_view path, Reach reach) const {
 }
 
 void Recipe::check(std::span<const std::string> paths) const {
+  check_globs(paths);
+  for (const std::string& path : paths) check_products(path, Reach::always, false);
+}
+
+void Recipe::check_globs(std::span<const std::string> paths) const {
   for (const Entry& entry : entries_) {
     const auto is_covered = [&](const std::string& path) { return covers(entry.glob, path); };
     if (!entry.glob.empty() && std::none_of(paths.begin(), paths.end(), is_covered)) {
@@ -288,15 +293,18 @@ void Recipe::check(std::span<const std::string> paths) const {
              entry.glob, nearest(entry.glob, paths));
     }
   }
-  for (const std::string& path : paths) {
-    const Formats formats = at(path, Reach::always);
-    try {
-      check_products(formats.matmul, formats.accumulate);
-      check_products(formats.unscaled_matmul, formats.accumulate);
-      if (formats.wide() == fp64) detail::check_product(fp64, fp64, formats.accumulate);
-    } catch (const InputError& error) {
-      refuse("recipe \"{}\": {}", text_, error.what());
-    }
+}
+
+void Recipe::check_products(std::string_view path, Reach reach, bool has_adapter) const {
+  const Formats formats = at(path, reach);
+  std::string_view whose;
+  try {
+    check_passes(formats.matmul, formats.accumulate);
+    if (formats.wide() == fp64) detail::check_product(fp64, fp64, formats.accumulate);
+    whose = "in LoRA's products, which no scaled format reaches, ";
+    if (has_adapter) check_passes(formats.unscaled_matmul, formats.accumulate);
+  } catch (const InputError& error) {
+    refuse("recipe \"{}\": {}{}", text_, whose, error.what());
   }
 }
 

@@ -76,6 +76,9 @@ class Recipe {
 
   /// Refuses a glob that matches none of a model's module paths, and roles that conflict there.
   void check(std::span<const std::string> paths) const;
+  /// Its two halves, for a caller that knows which products each module has.
+  void check_globs(std::span<const std::string> paths) const;
+  void check_products(std::string_view path, Reach reach, bool has_adapter) const;
 
  private:
   struct Entry {

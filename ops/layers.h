@@ -33,6 +33,7 @@ class Linear : public Module {
   /// LoRA's dropout is on only while a tape is recording, so evaluation needs no switch.
   LinearWeights weights() const;
 
+  bool has_adapter() const override { return lora_a != nullptr; }
   bool is_tied() const;
   /// Before `fill`: gives a tied layer its own weight, with the same source.
   void untie();

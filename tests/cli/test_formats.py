@@ -69,3 +69,12 @@ class Runs(ProgramTest):
         cured = "bf16-mixed,weights=bf16,update=kahan,moments=bf16/stochastic"
         for recipe in ["fp8", "nvfp4", cured]:
             self.assertEqual(self.result(f"plan {TEXT} --precision {recipe}")["warnings"], [])
+
+    def test_a_tensor_core_is_refused_only_for_products_that_the_run_has(self):
+        blocks = "fp32,model.layers:matmul=e4m3/tensor,model.layers:accumulate=h100"
+        self.train(f"{TEXT} --steps 1 --precision {blocks}")
+        self.refused(f"plan {TEXT} --precision {blocks} --lora-rank 2", "LoRA's products")
+        # A scaled format with no glob does not reach the head.
+        self.result(f"plan {TEXT} --precision bf16-mixed,matmul=mxfp8,lm_head:accumulate=h100")
+        everywhere = "fp32,matmul=e4m3/tensor,accumulate=h100"
+        self.refused(f"plan {TEXT} --precision {everywhere}", "multiplying fp32 by fp32")
