@@ -85,7 +85,7 @@ TEST_CASE("fresh LoRA freezes the base, leaves out the head and changes no logit
   const Values before = logits_of(*describe(small_spec(family)));
   add_lora(*model, {}, Seed{3});
   CHECK(logits_of(*model) == before);
-  CHECK(trainable_names(*model).size() == (family == ModelType::gpt2 ? 4 : 7) * 2 * 2);
+  CHECK(trainable_names(*model).size() == (family >= ModelType::gpt2 ? 4 : 7) * 2 * 2);
   CHECK(model->head().lora_a == nullptr);
   for (const Parameter* parameter : model->parameters()) {
     if (!parameter->name.ends_with("lora_A.weight")) continue;
@@ -170,8 +170,10 @@ TEST_CASE("an adapter has PEFT's names and shapes") {
 
 TEST_CASE("an adapter gives the same model when loaded, saved again or merged") {
   const ModelType family = GENERATE(from_range(families));
-  const std::string embedding = family == ModelType::gpt2 ? "wte" : "embed_tokens";
-  const std::string down = family == ModelType::gpt2 ? "1.mlp.c_proj" : "1.mlp.down_proj";
+  const std::string embedding = std::string(small_spec(family).config.family->embedding);
+  const std::string down = family == ModelType::gpt2       ? "1.mlp.c_proj"
+                           : family == ModelType::gpt_neox ? "1.mlp.dense_4h_to_h"
+                                                           : "1.mlp.down_proj";
   const std::vector<LoraOptions> kinds{
       {.rank = 4, .alpha = 6.5},
       {.rank = 3, .targets = {down, "lm_head"}, .rank_stabilised = true},
