@@ -12,6 +12,7 @@ sources += files(
   'diagnose/judge.cpp',
   'diagnose/remedies.cpp',
   'diagnose/search.cpp',
+  'diagnose/suspects.cpp',
   'diagnose/text.cpp',
   'diagnose/tolerance.cpp',
   'diagnose/trials.cpp',

@@ -213,8 +213,8 @@ class Diagnoser {
 
   void list_sites(const Fix& fix, const Remedies& for_updates) {
     std::vector<Site> of_gradient, of_updates;
-    if (fix.covered) of_gradient.push_back(site_for(*fix.covered, d_));
-    if (fix.covered) of_gradient.back().overrides.clear();
+    for (const Suspect& suspect : fix.covered)
+      of_gradient.emplace_back(site_for(suspect, d_)).overrides.clear();
     for (const Suspect& suspect : fix.suspects) of_gradient.push_back(site_for(suspect, d_));
     for (const Remedy& remedy : for_updates) {
       of_updates.push_back(update_site_for(remedy, subject_.model, d_, *run_.info.settings.lr));

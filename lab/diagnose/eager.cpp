@@ -70,10 +70,13 @@ void check_eager(Trials& trials, const Trace& trace, Diagnosis& d) {
     under = "Without the scaled formats, the";
     tolerance = tolerance_for(narrow);
   }
-  if (trials.run(base).first_nonfinite) {
+  // So would an error of ten times the tolerance.
+  const Outcome& own = trials.run(base);
+  if (own.first_nonfinite || (d.fix && own.error > 10 * tolerance)) {
     if (!d.fix) return;
     base = wide(*d.fix);
-    under = "The recipe overflows anyway. Under the fix, the";
+    under = own.first_nonfinite ? "The recipe overflows anyway. Under the fix, the"
+                                : "Under the fix, the";
     tolerance = d.tolerance;
   }
 

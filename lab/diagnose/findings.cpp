@@ -38,10 +38,15 @@ std::optional<double> usual_error(const OpError& op, const std::vector<OpError>&
 
 std::string error_finding(const Suspect& suspect, const Diagnosis& d) {
   const OpError& op = *suspect.worst;
-  std::string text = fmt::format("The {} pass of {} adds an error of {}", op.pass,
-                                 actor(op.module, op.op, suspect.site), percent(op.added));
-  if (const auto usual = usual_error(op, d.map)) {
-    text += fmt::format(", against {} in a typical block", percent(*usual));
+  std::string text =
+      fmt::format("The {} pass of {} ", op.pass, actor(op.module, op.op, suspect.site));
+  if (suspect.error_before) {
+    text += fmt::format("magnifies an error of at most {} in its inputs to {}",
+                        percent(*suspect.error_before), percent(op.inherited));
+  } else {
+    const std::optional<double> usual = usual_error(op, d.map);
+    text += "adds an error of " + percent(op.added);
+    if (usual) text += fmt::format(", against {} in a typical block", percent(*usual));
   }
   text += ".";
   for (const OpError& other : d.map) {

@@ -8,7 +8,6 @@
 namespace guardbit::detail {
 namespace {
 
-using Suspects = std::vector<Suspect>;
 using Entries = std::vector<std::string>;
 
 // With more sites than this, one kind of widening is chosen for them all.
@@ -19,10 +18,6 @@ constexpr double half = 0.5;
 Suspects joined(Suspects first, const Suspects& more, size_t count) {
   first.insert(first.end(), more.begin(), more.begin() + std::ptrdiff_t(count));
   return first;
-}
-
-Suspect role_wide(Entries entries, double error) {
-  return {{nullptr, nullptr, std::move(entries), error}};
 }
 
 class Search {
@@ -55,6 +50,7 @@ class Search {
     narrowed_ = false;
     trials_.subject.purpose = "looking for the cause";
     make_finite();
+    if (chosen_.empty()) stop_magnifying();
     if (!passes(chosen_) && !bisect()) return false;
     trials_.subject.purpose = "making the fix smaller";
     drop_the_needless();
@@ -89,12 +85,14 @@ class Search {
   }
 
   // A role's error is measured by leaving its entry out of the fix.
-  Fix result(std::optional<Suspect> covered = {}) {
+  Fix result(Suspects covered = {}) {
     const double left = trials_.run(text(chosen_)).error;
     for (size_t i = 0; i < chosen_.size(); ++i) {
       if (chosen_[i].site != nullptr || chosen_[i].overflow || chosen_[i].role() == "scale")
         continue;
-      const double error = trials_.run(text(without(i))).error;
+      // What the magnifiers cause is theirs, and not the role's.
+      const size_t cured = !covered.empty() && covered[0].error_before ? covered.size() : 0;
+      const double error = trials_.run(text(joined(without(i), covered, cured))).error;
       chosen_[i].error = std::sqrt(std::max(0.0, error * error - left * left));
     }
     std::stable_sort(chosen_.begin(), chosen_.end(),
@@ -134,10 +132,6 @@ class Search {
     });
   }
 
-  Suspect widened(const Node& site, const Format& target) const {
-    return {{&site, &site, full_widening(site, recipe_, target)}};
-  }
-
   // Widens the site of each overflow in turn. A pass ends at its first overflow, so each pass finds
   // only one.
   void make_finite() {
@@ -148,7 +142,7 @@ class Search {
         continue;
       }
       if (!bad) return;
-      std::optional<Suspect> next = suspect_for(*bad);
+      std::optional<Suspect> next = overflowing(*bad, sites_, recipe_);
       if (!next || is_chosen(*next) || 2 * chosen_.size() > sites_.size()) return;
       next->error = INFINITY;
       next->overflow = bad;
@@ -156,17 +150,16 @@ class Search {
     }
   }
 
-  std::optional<Suspect> suspect_for(const NonFinite& bad) const {
-    const Format target = bad.limit < largest_finite(bf16) ? fp32 : fp64;
-    const std::string name(target.name);
-    if (bad.role == "residual" || bad.role == "reduce" || bad.role == "grads")
-      return role_wide({bad.role + "=" + name}, 0);
-    for (const Node* site : sites_) {
-      if (!is_within(bad.module, site->path)) continue;
-      Suspect found = widened(*site, target);
-      if (!found.entries.empty()) return found;
+  // One site that magnifies an error can hide those after it, so they are widened one at a time.
+  void stop_magnifying() {
+    Suspects found = magnifying(seen_, sites_, recipe_);
+    while (!found.empty()) {
+      chosen_.push_back(found[0]);
+      if (passes(chosen_) || chosen_.size() == few_sites) break;
+      found = magnifying(trials_.examine(text(chosen_)), sites_, recipe_);
+      std::erase_if(found, [&](const Suspect& s) { return is_chosen(s); });
     }
-    return std::nullopt;
+    magnifiers_ = chosen_;
   }
 
   // A loss scale costs nothing, so it is tried before any module.
@@ -209,42 +202,10 @@ class Search {
       again.emplace(trials_.examine(text(chosen_)));
     const Examination& seen = again ? *again : seen_;
     map_ = seen.map;
-
-    Suspects all;
-    for (const Node* site : sites_) {
-      Suspect& suspect = all.emplace_back(widened(*site, fp32));
-      suspect.error = harm_in(site->path);
-      for (const OpError& op : map_) {
-        if (op.overflows || !is_within(op.module, site->path)) continue;
-        if (!suspect.worst || op.weight > suspect.worst->weight) suspect.worst = op;
-      }
-    }
-    // A tied head reads weights that were rounded for the embedding, which so shares its blame.
-    for (const Node* node : model_.all()) {
-      for (Suspect& lender : all) {
-        if (!node->borrows_from || !is_within(*node->borrows_from, lender.site->path)) continue;
-        lender.error = std::max(lender.error, harm_in(node->path) / 2);
-      }
-    }
-    if (!holds(Recipe(recipe_).at("").residual, fp32)) {
-      double squares = 0;
-      for (const OpError& op : map_) squares += op.is_residual_sum ? op.weight : 0;
-      all.push_back(role_wide({"residual=fp32"}, std::sqrt(squares)));
-    }
-    for (const std::string& entry : each_alone(model_, recipe_, {"grads", "reduce"})) {
-      all.push_back(role_wide({entry}, seen.reduction_error));
-    }
-    std::erase_if(all, [&](const Suspect& s) { return s.entries.empty() || is_chosen(s); });
-    std::stable_sort(all.begin(), all.end(),
-                     [](const Suspect& a, const Suspect& b) { return a.error > b.error; });
-    if (!all.empty() && all[0].site != nullptr) likeliest_ = all[0];
+    Suspects all = by_harm(seen, trials_.subject, recipe_);
+    std::erase_if(all, [&](const Suspect& s) { return is_chosen(s); });
+    if (!all.empty() && all[0].site != nullptr) likeliest_ = {all[0]};
     return all;
-  }
-
-  double harm_in(std::string_view path) const {
-    double squares = 0;
-    for (const OpError& op : map_) squares += is_within(op.module, path) ? op.weight : 0;
-    return std::isnan(squares) ? INFINITY : std::sqrt(squares);
   }
 
   // Where many sites will be needed, it pays to find first which role is at fault in them: the one
@@ -336,7 +297,7 @@ class Search {
       if (!overflow || is_within(overflow->module, child.path)) parts.push_back(&child);
     }
     std::stable_sort(parts.begin(), parts.end(), [&](const Node* a, const Node* b) {
-      return harm_in(a->path) > harm_in(b->path);
+      return harm_in(map_, a->path) > harm_in(map_, b->path);
     });
     for (const Node* part : parts) {
       Suspects deeper = chosen_;
@@ -371,20 +332,21 @@ class Search {
   // The error is spread over the model, so a role is at fault.
   std::optional<Fix> widen_everywhere() {
     // The place of the first overflow is worth naming, even if the fix then covers it unnamed. So
-    // is a site whose cure halves the error.
-    std::optional<Suspect> covered;
+    // are sites whose cure halves the error.
+    Suspects covered;
     if (!chosen_.empty() && chosen_[0].site != nullptr && chosen_[0].overflow) {
       const auto overflows =
           std::count_if(chosen_.begin(), chosen_.end(), [](auto& s) { return s.overflow; });
-      if (size_t(overflows) <= few_sites) covered = chosen_[0];
+      if (size_t(overflows) <= few_sites) covered = {chosen_[0]};
     }
     std::erase_if(chosen_, [](const Suspect& s) { return s.site != nullptr; });
     const Outcome before = outcome(chosen_);
     const std::optional<NonFinite> overflow =
-        covered ? std::nullopt : judge_.overflow(text(chosen_));
-    if (!covered && !overflow && likeliest_ &&
-        judge_.gains(text(chosen_), text(joined(chosen_, {*likeliest_}, 1)), 0.75)) {
-      covered = likeliest_;
+        covered.empty() ? judge_.overflow(text(chosen_)) : std::nullopt;
+    for (const Suspects& sites : {magnifiers_, likeliest_}) {
+      if (!covered.empty() || overflow || sites.empty()) continue;
+      if (judge_.gains(text(chosen_), text(joined(chosen_, sites, sites.size())), 0.75))
+        covered = sites;
     }
     spread_over_ = text(chosen_);
     trials_.subject.purpose = "widening a role in the whole model";
@@ -428,8 +390,8 @@ class Search {
   std::vector<OpError> map_;
   Suspects chosen_;
   std::optional<Suspects> last_passed_;
-  // The site whose ops add the most error.
-  std::optional<Suspect> likeliest_;
+  // The sites that magnify an error, and the one whose ops add the most.
+  Suspects magnifiers_, likeliest_;
   bool minimal_ = true, narrowed_ = false;
   // Once no few sites are to blame: the recipe in which a role is to be widened.
   std::optional<std::string> spread_over_;

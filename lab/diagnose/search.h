@@ -3,24 +3,16 @@
 // From a recipe whose gradient is wrong to the fewest, deepest overrides that put it right.
 
 #include "lab/diagnose/judge.h"
-#include "lab/diagnose/remedies.h"
+#include "lab/diagnose/suspects.h"
 
 namespace guardbit::detail {
-
-/// A remedy, with what led to it.
-struct Suspect : Remedy {
-  /// The overflow that it cures, if that is why it is here.
-  std::optional<NonFinite> overflow;
-  /// Else the op that did the most harm at its site, if it has one.
-  std::optional<OpError> worst;
-};
 
 struct Fix {
   /// The worst first.
   std::vector<Suspect> suspects;
   bool minimal = true;
-  /// A site at fault that needs no entry of its own, since the whole model is widened.
-  std::optional<Suspect> covered;
+  /// Sites at fault that need no entry of their own, since the whole model is widened.
+  std::vector<Suspect> covered;
   /// Whether the user stopped the search, so that this is only the last fix that passed.
   bool is_stopped = false;
 

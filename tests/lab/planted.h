@@ -28,18 +28,22 @@ class Patient {
   std::string attention(int layer) const { return block(layer) + (gpt2 ? ".attn" : ".self_attn"); }
   std::string mlp(int layer) const { return block(layer) + ".mlp"; }
 
-  /// Multiplies each element of a tensor, which is [out, in] or a row, by `factor(row, column)`.
-  void scale(const std::string& name, const std::function<double(int64_t, int64_t)>& factor) {
+  /// Replaces each element of a tensor, which is [out, in] or a row, by `change(row, column, it)`.
+  void edit(const std::string& name,
+            const std::function<double(int64_t, int64_t, double)>& change) {
     for (Parameter* p : model_->parameters()) {
       if (p->name != name) continue;
       std::vector<double> values = source_of(*p).to_vector<double>();
       for (int64_t i = 0; i < p->count(); ++i) {
-        values[i] *= factor(i / p->shape.back(), i % p->shape.back());
+        values[i] = change(i / p->shape.back(), i % p->shape.back(), values[i]);
       }
       p->source = tensor_source(Tensor::from(values, p->shape, fp32));
       return;
     }
     fail("the model has no {}", name);
+  }
+  void scale(const std::string& name, const std::function<double(int64_t, int64_t)>& factor) {
+    edit(name, [&](int64_t row, int64_t column, double x) { return x * factor(row, column); });
   }
   void scale(const std::string& name, double factor) {
     scale(name, [=](int64_t, int64_t) { return factor; });

@@ -22,6 +22,25 @@ Comparison compared(int recipes, int seeds, const std::function<double(int, int)
   return summarise(runs, recipes, false, margin);
 }
 
+// A part that all keys share changes no softmax, but it takes the digits of the part that does.
+TEST_CASE("an op that rounds well but magnifies an error is named") {
+  const int layer = GENERATE(range(0, Patient::layers));
+  Patient patient(ModelType::gpt2, Seed{5}.with(layer));
+  patient.edit(patient.attention(layer) + ".c_attn.bias", [](int64_t, int64_t column, double bias) {
+    return column / Patient::width == 1 ? 1000 : bias;
+  });
+  const Diagnosis found = diagnose({patient.run("bf16-mixed")});
+  INFO(found.text());
+  REQUIRE(found.sites.size() == 1);
+  CHECK(found.sites[0].module == patient.attention(layer));
+  CHECK_THAT(found.sites[0].finding, Contains("attention magnifies"));
+  const auto gradient = [&](const std::string& recipe) {
+    return end_to_end(gradients_in_training(patient.run(recipe)));
+  };
+  CHECK(relative_error(gradient("bf16-mixed"), gradient("fp64")) > found.tolerance);
+  CHECK(relative_error(gradient(*found.fix), gradient("fp64")) <= found.tolerance);
+}
+
 TEST_CASE("of ten equal recipes, any is called different in at most 6% of sweeps") {
   const int seeds = GENERATE(2, 3, 5), sweeps = 2000;
   int alarms = 0;

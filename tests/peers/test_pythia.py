@@ -44,3 +44,31 @@ def test_its_ids_and_its_loss_are_those_of_transformers(guardbit, text, rows, fl
     assert ids == AutoTokenizer.from_pretrained(download(PYTHIA))(spaced).input_ids
     ours = guardbit("eval", *flags, "--precision", "fp32")["loss"]
     assert ours == pytest.approx(loss_of(rows, torch.float32), rel=1e-4)
+
+
+def test_it_shards_both_ways(guardbit, flags, tmp_path):
+    def train(name, *mesh):
+        steps = ["--steps", 1, "--batch", 2, "--micro-batch", 1, "--lora-rank", 4]
+        return guardbit(
+            "train", *flags, *steps, "--precision", "fp32", *mesh, "--out", tmp_path / name
+        )
+
+    alone = train("alone")
+    assert train("fsdp", "--fsdp", 2)["fingerprint"] == alone["fingerprint"]
+    assert train("tp", "--tp", 2)["loss"] == pytest.approx(alone["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "in_pytorch"),
+    [
+        ("bf16-mixed", {"scores": "inaccurate", "logits": "inaccurate"}),
+        ("fp16-mixed", {"scores": "overflows"}),
+    ],
+)
+def test_diagnose_blames_the_last_three_attentions(guardbit, flags, precision, in_pytorch):
+    found = guardbit("diagnose", *flags, "--batch", 1, "--no-shuffle", "--precision", precision)
+    blamed = {site["module"]: site["finding"] for site in found["sites"][:3]}
+    assert set(blamed) == {f"gpt_neox.layers.{layer}.attention" for layer in (3, 4, 5)}
+    assert all("magnifies" in finding for finding in blamed.values())
+    assert max(found["cure"]["batch_errors"]) <= found["tolerance"] < found["gradient_error"]
+    assert in_pytorch.items() <= {(check["role"], check["verdict"]) for check in found["pytorch"]}

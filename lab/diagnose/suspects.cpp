@@ -1,0 +1,96 @@
+#include "lab/diagnose/suspects.h"
+
+#include <algorithm>
+
+namespace guardbit::detail {
+namespace {
+
+Suspect widened(const Node& site, const std::string& recipe, const Format& target = fp32) {
+  return {{&site, &site, full_widening(site, recipe, target)}};
+}
+
+}  // namespace
+
+Suspect role_wide(std::vector<std::string> entries, double error) {
+  return {{nullptr, nullptr, std::move(entries), error}};
+}
+
+std::optional<Suspect> overflowing(const NonFinite& bad, const std::vector<const Node*>& sites,
+                                   const std::string& recipe) {
+  const Format target = bad.limit < largest_finite(bf16) ? fp32 : fp64;
+  if (bad.role == "residual" || bad.role == "reduce" || bad.role == "grads")
+    return role_wide({fmt::format("{}={}", bad.role, target.name)}, 0);
+  for (const Node* site : sites) {
+    if (!is_within(bad.module, site->path)) continue;
+    Suspect found = widened(*site, recipe, target);
+    if (!found.entries.empty()) return found;
+  }
+  return std::nullopt;
+}
+
+Suspects magnifying(const Examination& seen, const std::vector<const Node*>& sites,
+                    const std::string& recipe) {
+  constexpr double factor = 10;
+  Suspects all;
+  for (const Node* site : sites) {
+    double before = 0;
+    for (const OpError& op : seen.map) {
+      if (op.pass != "forward" || !is_within(op.module, site->path)) continue;
+      if (before > 0 && op.inherited > std::max(factor * before, seen.outcome.error / factor)) {
+        Suspect& found = all.emplace_back(widened(*site, recipe));
+        found.error = op.inherited;
+        found.worst = op;
+        found.error_before = before;
+        break;
+      }
+      before = std::fmax(before, std::fmax(op.added, op.inherited));
+    }
+  }
+  std::erase_if(all, [](const Suspect& s) { return s.entries.empty(); });
+  return all;
+}
+
+Suspects by_harm(const Examination& seen, const Subject& subject, const std::string& recipe) {
+  Suspects all;
+  for (const Node* site : sites_of(subject)) {
+    Suspect& suspect = all.emplace_back(widened(*site, recipe));
+    suspect.error = harm_in(seen.map, site->path);
+    suspect.worst = worst_in(seen.map, site->path);
+  }
+  // A tied head reads weights that were rounded for the embedding, which so shares its blame.
+  for (const Node* node : subject.model.all()) {
+    for (Suspect& lender : all) {
+      if (!node->borrows_from || !is_within(*node->borrows_from, lender.site->path)) continue;
+      lender.error = std::max(lender.error, harm_in(seen.map, node->path) / 2);
+    }
+  }
+  if (!holds(Recipe(recipe).at("").residual, fp32)) {
+    double squares = 0;
+    for (const OpError& op : seen.map) squares += op.is_residual_sum ? op.weight : 0;
+    all.push_back(role_wide({"residual=fp32"}, std::sqrt(squares)));
+  }
+  for (const std::string& entry : each_alone(subject.model, recipe, {"grads", "reduce"})) {
+    all.push_back(role_wide({entry}, seen.reduction_error));
+  }
+  std::erase_if(all, [](const Suspect& s) { return s.entries.empty(); });
+  std::stable_sort(all.begin(), all.end(),
+                   [](const Suspect& a, const Suspect& b) { return a.error > b.error; });
+  return all;
+}
+
+double harm_in(const std::vector<OpError>& map, std::string_view path) {
+  double squares = 0;
+  for (const OpError& op : map) squares += is_within(op.module, path) ? op.weight : 0;
+  return std::isnan(squares) ? INFINITY : std::sqrt(squares);
+}
+
+std::optional<OpError> worst_in(const std::vector<OpError>& map, std::string_view path) {
+  std::optional<OpError> worst;
+  for (const OpError& op : map) {
+    if (op.overflows || !is_within(op.module, path)) continue;
+    if (!worst || op.weight > worst->weight) worst = op;
+  }
+  return worst;
+}
+
+}  // namespace guardbit::detail
