@@ -47,6 +47,16 @@ void check_devices(const Op& op, const std::vector<Input>& inputs) {
   }
 }
 
+Tensor converted(const Tensor& x, const Format& format) {
+  if (x.format() == format) return x;
+  Op op{.name = "cast",
+        .forward = [](const Call& c) { return Tensors{c.inputs[0].to(c.output)}; },
+        .format = format,
+        .kind = OpKind::cast};
+  if (is_floating(format)) op.gradient = [](const Call& c) { return Tensors{c.dy}; };
+  return apply(std::move(op), {{x, Role::stored, false}})[0];
+}
+
 }  // namespace
 
 Tensors apply(Op op, std::vector<Input> inputs) {
@@ -62,7 +72,7 @@ Tensors apply(Op op, std::vector<Input> inputs) {
   for (Input& input : inputs) {
     Tensor& x = input.tensor;
     if (x && (x.owner() == nullptr || !is_floating(x.format()))) {
-      x = cast(x, format_of(input.role, call.formats, x));
+      x = converted(x, format_of(input.role, call.formats, x));
     }
     call.inputs.push_back(x);
     call.owners.push_back(x ? x.owner() : nullptr);
@@ -74,8 +84,8 @@ Tensors apply(Op op, std::vector<Input> inputs) {
     }
   }
   call.output = op.format.value_or(format_of(op.output, call.formats, call.inputs[0]));
-  // An op's seed comes from its place in its module. Casts do not count as places, since they
-  // differ between recipes, and dropout should draw the same numbers under all.
+  // An op's seed comes from its place in its module. The casts above do not count as places, since
+  // they differ between recipes, and dropout should draw the same numbers under all.
   if (frame) *ops = place + 1;
 
   Tensors outputs = detail::run(op, Pass::forward, call, frame.get());
@@ -89,13 +99,12 @@ Tensors apply(Op op, std::vector<Input> inputs) {
 }
 
 Tensor cast(const Tensor& x, const Format& format) {
-  if (x.format() == format) return x;
-  Op op{.name = "cast",
-        .forward = [](const Call& c) { return Tensors{c.inputs[0].to(c.output)}; },
-        .format = format,
-        .kind = OpKind::cast};
-  if (is_floating(format)) op.gradient = [](const Call& c) { return Tensors{c.dy}; };
-  return apply(std::move(op), {{x, Role::stored, false}})[0];
+  // A cast that the model asks for keeps its place even where the recipe leaves it nothing to do.
+  // The ops after it then have the same seeds under every recipe.
+  if (const auto& frame = ambient().frame; frame && x.format() == format) {
+    ++(*frame->ops)[frame->path];
+  }
+  return converted(x, format);
 }
 
 bool needs_gradient(const Tensor& x) {

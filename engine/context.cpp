@@ -102,7 +102,9 @@ Scope::Scope(const Module& module)
     frame.observers = outer_->observers;
     frame.segment = outer_->segment;
     frame.ops = outer_->ops;
+    frame.stage = outer_->stage;
   }
+  if (module.on_enter) frame.stage = &module;
   if (module.recompute) frame.segment = ++segments;
   now.frame = std::make_shared<Frame>(std::move(frame));
 }

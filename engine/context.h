@@ -47,6 +47,8 @@ struct Frame {
   using Counts = std::map<std::string, uint64_t>;
   std::shared_ptr<Counts> ops = std::make_shared<Counts>();
   Reach reach = Reach::always;
+  // The module around this one whose weights FSDP gathers only while it runs, or null.
+  const Module* stage = nullptr;
 };
 
 // The recipe, module and tape that ops now run under. Each thread has its own, so two runs can
@@ -56,6 +58,8 @@ struct Ambient {
   Seed seed;
   std::shared_ptr<Frame> frame;
   Tape* tape = nullptr;
+  // Sees the indices that `topk` has chosen, k for each row, and may put others in their place.
+  std::function<void(std::vector<int32_t>& indices, int64_t k)> on_choice;
 };
 
 Ambient& ambient();

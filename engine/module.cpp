@@ -117,6 +117,13 @@ std::vector<Parameter*> Module::parameters() {
   return all;
 }
 
+void Module::stand_in_for(const Module& other) {
+  path_ = other.path_;
+  recompute = other.recompute;
+  on_enter = other.on_enter;
+  on_exit = other.on_exit;
+}
+
 bool is_within(std::string_view path, std::string_view module) {
   return module.empty() ||
          (path.starts_with(module) && (path.size() == module.size() || path[module.size()] == '.'));

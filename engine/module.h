@@ -95,6 +95,10 @@ class Module {
   /// Those of `modules()`, in that order.
   std::vector<Parameter*> parameters();
 
+  /// From now on its scope is that of `other`: the same path, hooks and recomputing. That lets one
+  /// model's code run as a part of another.
+  void stand_in_for(const Module& other);
+
   /// Whether it has LoRA's products, whose operands take no scaled format.
   virtual bool has_adapter() const { return false; }
 

@@ -1,5 +1,7 @@
 #include "engine/system.h"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <malloc.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -29,6 +31,16 @@ std::string value_in(const std::string& path, std::string_view key) {
 }  // namespace
 
 std::string program_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+std::string own_path() {
+  Dl_info info;
+  link_map* object = nullptr;
+  dladdr1(reinterpret_cast<void*>(&own_path), &info, reinterpret_cast<void**>(&object),
+          RTLD_DL_LINKMAP);
+  // The program itself has no name there.
+  return object != nullptr && *object->l_name != '\0' ? object->l_name : program_path();
+}
+
 std::string cpu_name() { return value_in("/proc/cpuinfo", "model name"); }
 
 int usable_cores() {

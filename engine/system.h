@@ -8,6 +8,8 @@
 namespace guardbit::detail {
 
 std::string program_path();
+/// The file that holds this code: the program, or a shared library such as Python's extension.
+std::string own_path();
 /// Empty if the system does not say, as for most Arm CPUs.
 std::string cpu_name();
 /// Those that this process may run on.

@@ -66,7 +66,13 @@ struct Tape::Node {
   Variable* variable = nullptr;
 
   uint64_t segment() const { return frame ? frame->segment : 0; }
+  const Module* stage() const { return frame ? frame->stage : nullptr; }
   bool can_rebuild() const { return op.cheap || segment() != 0; }
+  // The input of a recomputed module is kept, since computing again starts there. So is that of a
+  // sharded module, since the weights that made it are gone when backward needs it.
+  bool can_rebuild_for(const Node& reader) const {
+    return can_rebuild() && segment() == reader.segment() && stage() == reader.stage();
+  }
 
   // Runs the op again if its result was not kept. The result then stays until backward reaches this
   // op, since several later ops may read it.
@@ -136,10 +142,9 @@ void Tape::record(Op op, Call call, const std::vector<Input>& inputs, const Tens
 
     Saved& saved = node->saved.emplace_back(Saved{.gradient_reads_it = inputs[i].keep});
     if (!inputs[i].keep && !node->can_rebuild()) continue;
-    // An input that can be computed again is not kept. The input of a recomputed module always is,
-    // since computing again starts there.
+    // An input that can be computed again is not kept.
     Node* const producer = source != nullptr ? source->producer : nullptr;
-    if (producer != nullptr && producer->can_rebuild() && producer->segment() == node->segment()) {
+    if (producer != nullptr && producer->can_rebuild_for(*node)) {
       saved.producer = producer;
     } else {
       saved.held = x;

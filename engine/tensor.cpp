@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "engine/error.h"
@@ -132,6 +133,24 @@ Tensor Tensor::scalar(double value, const Format& format, Device& device) {
 Tensor Tensor::indices(std::span<const int32_t> values, Device& device) {
   Tensor tensor = empty({std::ssize(values)}, int32, device);
   if (!values.empty()) device.upload(tensor.data(), values.data(), tensor.bytes());
+  return tensor;
+}
+
+Tensor Tensor::borrow(std::shared_ptr<void> first, const Shape& shape, const Shape& strides,
+                      const Format& format) {
+  check_shape(shape);
+  if (element_count(shape) == 0) return empty(shape, format);
+  if (!first || !is_floating(format) || strides.size() != shape.size() ||
+      std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; }) ||
+      reinterpret_cast<uintptr_t>(first.get()) % element_bytes(format) != 0) {
+    refuse(
+        "borrow: {} {} with the strides {} cannot be read in place. It takes aligned floating "
+        "values, and a stride of 0 or more for each axis.",
+        format.name, to_string(shape), to_string(strides));
+  }
+  Tensor tensor;
+  tensor.state_ = std::make_shared<State>(
+      State{std::static_pointer_cast<char>(std::move(first)), shape, strides, format, &cpu()});
   return tensor;
 }
 

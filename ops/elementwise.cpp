@@ -78,13 +78,40 @@ Tensor apply(const Tensor& a, const Tensor& b = {}) {
   return apply(elementwise<F>(a, b), {{a}, {b}})[0];
 }
 
-template <class F>
-Tensor apply(const Tensor& a, double number) {
-  // The op works in fp64 if the recipe says so, whatever the format of `a`.
+// At the width of the work, which is fp64 if the recipe says so, whatever the format of `a`.
+Input number_beside(const Tensor& a, double number) {
   const detail::Ambient& now = detail::ambient();
   const Format& worked_in = now.recipe != nullptr ? now.frame->formats.compute : a.format();
-  const Tensor b = Tensor::scalar(number, wide_for(worked_in), a.device());
-  return apply(elementwise<F>(a, b), {{a}, {b, Role::stored}})[0];
+  return {Tensor::scalar(number, wide_for(worked_in), a.device()), Role::stored};
+}
+
+template <class F>
+Tensor apply(const Tensor& a, double number) {
+  const Input b = number_beside(a, number);
+  return apply(elementwise<F>(a, b.tensor), {{a}, b})[0];
+}
+
+// The gradient of a sum reads neither input, so the tape need not keep them.
+Op sum_of(const Tensor& a, const Tensor& b) {
+  Op op = elementwise<element::Add>(a, b);
+  op.gradient = [shapes = std::array{a.shape(), b.shape()}](const Call& c) {
+    Tensors gradients{c.dy, c.dy};
+    for (int i = 0; i < 2; ++i) {
+      if (c.wanted[i] && shapes[i] != c.dy.shape())
+        gradients[i] = detail::sum_to(c.dy, shapes[i], *c.wanted[i]);
+    }
+    return gradients;
+  };
+  return op;
+}
+
+// Rounding first would make different numbers equal, such as two positions of a long row.
+template <class F>
+Tensor compared(const Tensor& a, const Tensor& b) {
+  const auto as_stored = [](const Tensor& x) {
+    return Input{x, is_floating(x.format()) ? Role::stored : Role::compute};
+  };
+  return apply(elementwise<F>(a, b), {as_stored(a), as_stored(b)})[0];
 }
 
 // An activation costs less to compute again than its result costs to keep.
@@ -97,7 +124,9 @@ Tensor activation(const Tensor& a, const Tensor& b = {}) {
 
 }  // namespace
 
-Tensor operator+(const Tensor& a, const Tensor& b) { return apply<element::Add>(a, b); }
+Tensor operator+(const Tensor& a, const Tensor& b) {
+  return apply(sum_of(a, b), {{a, Role::compute, false}, {b, Role::compute, false}})[0];
+}
 Tensor operator-(const Tensor& a, const Tensor& b) { return apply<element::Subtract>(a, b); }
 Tensor operator*(const Tensor& a, const Tensor& b) { return apply<element::Multiply>(a, b); }
 Tensor operator/(const Tensor& a, const Tensor& b) { return apply<element::Divide>(a, b); }
@@ -105,7 +134,15 @@ Tensor operator+(const Tensor& a, double b) { return apply<element::Add>(a, b); 
 Tensor operator-(const Tensor& a, double b) { return apply<element::Subtract>(a, b); }
 Tensor operator*(const Tensor& a, double b) { return apply<element::Multiply>(a, b); }
 Tensor operator/(const Tensor& a, double b) { return apply<element::Divide>(a, b); }
-Tensor equal(const Tensor& a, const Tensor& b) { return apply<element::Equal>(a, b); }
+Tensor pow(const Tensor& a, const Tensor& b) { return apply<element::Power>(a, b); }
+Tensor pow(const Tensor& a, double b) {
+  return b == 2 ? apply<element::Square>(a) : apply<element::Power>(a, b);
+}
+Tensor equal(const Tensor& a, const Tensor& b) { return compared<element::Equal>(a, b); }
+Tensor less(const Tensor& a, const Tensor& b) { return compared<element::Less>(a, b); }
+Tensor less_equal(const Tensor& a, const Tensor& b) { return compared<element::LessEqual>(a, b); }
+Tensor abs(const Tensor& x) { return apply<element::Abs>(x); }
+Tensor sign(const Tensor& x) { return apply<element::Sign>(x); }
 Tensor operator-(const Tensor& x) { return apply<element::Negate>(x); }
 Tensor exp(const Tensor& x) { return apply<element::Exp>(x); }
 Tensor log(const Tensor& x) { return apply<element::Log>(x); }
@@ -120,16 +157,44 @@ Tensor swiglu(const Tensor& gate, const Tensor& up) {
   return activation<element::Swiglu>(gate, up);
 }
 
+Tensor clamp(const Tensor& x, double low, double high) {
+  if (std::isnan(low) || std::isnan(high)) refuse("clamp: a limit is NaN.");
+  return apply<element::ClampMax>(apply<element::ClampMin>(x, low), high);
+}
+
+Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
+  detail::require_floating("where", {condition});
+  common_shape("where", condition.shape(), common_shape("where", a.shape(), b.shape()));
+  // Multiplying by 0 or 1 would turn an infinity that is left out into a NaN.
+  const auto part = [](const Call& c, int side, const Tensor& x) {
+    const Tensor& chosen = c.inputs[2];
+    const Tensor mask = side == 0 ? chosen : equal(chosen, Tensor::scalar(0, fp32, x.device()));
+    return apply<element::Keep>(x, mask);
+  };
+  const auto forward = [=](const Call& c) {
+    return Tensors{(part(c, 0, c.inputs[0]) + part(c, 1, c.inputs[1])).to(c.output)};
+  };
+  const auto gradient = [=, shapes = std::array{a.shape(), b.shape()}](const Call& c) {
+    Tensors gradients(2);
+    for (int i = 0; i < 2; ++i) {
+      if (c.wanted[i]) gradients[i] = detail::sum_to(part(c, i, c.dy), shapes[i], *c.wanted[i]);
+    }
+    return gradients;
+  };
+  return apply(
+      {.name = "where", .forward = forward, .gradient = gradient},
+      {{a, Role::compute, false}, {b, Role::compute, false}, {condition, Role::stored}})[0];
+}
+
 Tensor add_residual(const Tensor& stream, const Tensor& branch) {
   if (stream.shape() != branch.shape()) {
     refuse("add_residual: the shapes {} and {} differ.", to_string(stream.shape()),
            to_string(branch.shape()));
   }
   detail::require_floating("add_residual", {stream, branch});
-  Op op = elementwise<element::Add>(stream, branch);
+  Op op = sum_of(stream, branch);
   op.name = "add_residual";
   op.output = Role::residual;
-  op.gradient = [](const Call& c) { return Tensors{c.dy, c.dy}; };
   // Casting the branch here would undo an override that widened its module to stop an overflow.
   return apply(std::move(op), {{stream, Role::stored, false}, {branch, Role::stored, false}})[0];
 }

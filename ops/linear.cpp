@@ -7,6 +7,13 @@ namespace {
 
 Tensor rows_or_absent(const Tensor& x) { return x ? as_rows(x) : x; }
 
+// The transpose of a row-major matrix is read where it lies, since a copy would cost far more than
+// a thin product. Operands that are rounded apart are copied anyway.
+bool is_read_flipped(const Tensor& weight, const MatmulFormats& f) {
+  return is_floating(weight.format()) && weight.strides()[0] == 1 && weight.strides()[1] > 1 &&
+         !rounds_apart(f.forward_weight) && !rounds_apart(f.dgrad_weight);
+}
+
 void require_shape(std::string_view op, std::string_view what, const Tensor& x,
                    const Shape& shape) {
   if (x && x.shape() != shape) {
@@ -54,7 +61,9 @@ LinearMath::LinearMath(const Call& call, const LinearOptions& options, int64_t f
       options_(options),
       seed_(call.seed),
       first_token_(first_token),
-      weight_(as_rows(call.inputs[input_weight])),
+      is_flipped_(is_read_flipped(call.inputs[input_weight], formats_.matmul)),
+      weight_(as_rows(is_flipped_ ? call.inputs[input_weight].transposed()
+                                  : call.inputs[input_weight])),
       bias_(contiguous_or_absent(call.inputs[input_bias])),
       a_(rows_or_absent(call.inputs[input_a])),
       b_(rows_or_absent(call.inputs[input_b])) {}
@@ -72,7 +81,8 @@ Factor LinearMath::input(const Tensor& x, const Format& format) const {
 }
 
 Factor LinearMath::weight(const Format& format, bool transposed) const {
-  return {weight_, format, transposed, splits_inputs() ? 1 : (splits_outputs() ? 0 : -1)};
+  return {weight_, format, transposed != is_flipped_,
+          splits_inputs() ? 1 : (splits_outputs() ? 0 : -1)};
 }
 
 Factor LinearMath::grad(const Tensor& dy, const Format& format, bool transposed) const {

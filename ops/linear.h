@@ -40,6 +40,9 @@ struct Loss {
   Tensor per_token;
 };
 
+/// Any other loss, from a tensor of its terms.
+Loss as_loss(const Tensor& terms, double weight = 1);
+
 /// The loss of [tokens, classes] logits, which are cast to the role `logits`.
 Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, double weight = 1);
 

@@ -47,6 +47,7 @@ class LinearMath {
   LinearOptions options_;
   Seed seed_;
   int64_t first_token_;
+  bool is_flipped_;
   Tensor weight_, bias_, a_, b_;
 };
 

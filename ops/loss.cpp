@@ -20,7 +20,7 @@ Tensor checked_targets(std::string_view op, const Tensor& x, int64_t classes,
   return Tensor::indices(targets, x.device());
 }
 
-// Both losses work out their gradients in forward, for a dy of 1, as by-products after these two.
+// All losses work out their gradients in forward, for a dy of 1, as by-products after these two.
 constexpr size_t first_gradient = 2;
 
 Tensors scale_gradients(const Call& c) {
@@ -89,6 +89,23 @@ double largest_logit(const Call& c) {
 }
 
 }  // namespace
+
+Loss as_loss(const Tensor& terms, double weight) {
+  require_floating("as_loss", {terms});
+  const auto forward = [=](const Call& c) {
+    const Tensor& x = c.inputs[0];
+    const Tensor losses = x.to(c.output).reshaped({x.count()});
+    return Tensors{sum(losses) * weight, losses,
+                   Tensor::scalar(weight, c.output, x.device()).broadcast(x.shape())};
+  };
+  const Tensors out = apply({.name = "loss",
+                             .output = Role::wide,
+                             .forward = forward,
+                             .gradient = scale_gradients,
+                             .is_loss = true},
+                            {{terms, Role::stored, false}});
+  return {out[0], out[1]};
+}
 
 Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, double weight) {
   const Tensor on_device = checked_targets("cross_entropy", logits, logits.size(-1), targets);

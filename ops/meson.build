@@ -1,5 +1,6 @@
 sources += files(
   'attention.cpp',
+  'choices.cpp',
   'cpu/attention.cpp',
   'cpu/codec.cpp',
   'cpu/device.cpp',
@@ -22,6 +23,7 @@ sources += files(
   'layers.cpp',
   'linear.cpp',
   'loss.cpp',
+  'masked_attention.cpp',
   'matmul.cpp',
   'norm.cpp',
   'product.cpp',

@@ -16,10 +16,21 @@ Tensor operator+(const Tensor& a, double b);
 Tensor operator-(const Tensor& a, double b);
 Tensor operator*(const Tensor& a, double b);
 Tensor operator/(const Tensor& a, double b);
-/// 1 where the elements are equal, else 0.
+Tensor pow(const Tensor& a, const Tensor& b);
+Tensor pow(const Tensor& a, double b);
+/// 1 where it holds, else 0. The elements are compared as they are stored, with no cast.
 Tensor equal(const Tensor& a, const Tensor& b);
+Tensor less(const Tensor& a, const Tensor& b);
+Tensor less_equal(const Tensor& a, const Tensor& b);
+/// a where `condition` is not zero, else b.
+Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b);
 
 Tensor operator-(const Tensor& x);
+Tensor abs(const Tensor& x);
+/// -1, 0 or 1. A NaN stays one.
+Tensor sign(const Tensor& x);
+/// Either limit may be infinite. An element that is at a limit still gets its gradient.
+Tensor clamp(const Tensor& x, double low, double high);
 Tensor exp(const Tensor& x);
 Tensor log(const Tensor& x);
 Tensor sqrt(const Tensor& x);
@@ -59,6 +70,21 @@ Tensor concatenate(const Tensors& parts, int axis);
 
 /// Rows of a matrix, in its own format. An index may repeat.
 Tensor take_rows(const Tensor& x, std::span<const int32_t> indices);
+/// The reverse: x, with row i of `rows` added to its row `indices[i]`.
+Tensor scatter_add(const Tensor& x, std::span<const int32_t> indices, const Tensor& rows);
+/// From each run of the last axis, the elements at its own `k` of the indices, in x's format.
+Tensor gather(const Tensor& x, std::span<const int32_t> indices, int64_t k);
+
+struct Top {
+  /// Shaped as x, with k for its last axis, and in x's format.
+  Tensor values;
+  /// Where each of them lies along that axis.
+  std::vector<int32_t> indices;
+};
+/// The k largest of each run of the last axis, the largest first. A NaN counts as largest, and of
+/// equal elements the first. The choice is made on the host, so it waits for a GPU.
+Top topk(const Tensor& x, int64_t k);
+std::vector<int32_t> argmax(const Tensor& x);
 
 /// [..., m, k] x [..., k, n], with equal leading axes or none on `b`. It follows a linear layer's
 /// roles, with `a` as the input and `b` as the weight.

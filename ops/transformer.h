@@ -73,4 +73,9 @@ Tensor rope(const Tensor& x, const Rotary& rotary, const Rows& rows);
 Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Rows& rows,
                         int64_t head_size);
 
+/// The same where each query sees every key: q is [..., queries, n], k [..., keys, n] and v
+/// [..., keys, m]. A mask is added to the scaled scores, so -infinity hides a key. It holds all the
+/// scores at once, and is slower.
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask = {});
+
 }  // namespace guardbit

@@ -1,4 +1,4 @@
-// Ops that move elements and compute nothing.
+// Ops that move elements, and compute nothing but the sum of those that meet.
 
 #include <algorithm>
 #include <numeric>
@@ -50,8 +50,7 @@ Tensor scatter(const Tensor& dy, const std::vector<int32_t>& indices, const Shap
   return out;
 }
 
-Tensor gather(std::string_view name, const Tensor& table, std::span<const int32_t> indices,
-              Role output) {
+void check_rows(std::string_view name, const Tensor& table, std::span<const int32_t> indices) {
   if (table.rank() != 2) refuse("{}: {} is not a matrix.", name, to_string(table.shape()));
   if (table.format() == int32) detail::require_floating(name, {table});
   for (const int32_t index : indices) {
@@ -59,6 +58,11 @@ Tensor gather(std::string_view name, const Tensor& table, std::span<const int32_
       refuse("{}: the index {} is outside a table of {} rows.", name, index, table.size(0));
     }
   }
+}
+
+Tensor rows_of(std::string_view name, const Tensor& table, std::span<const int32_t> indices,
+               Role output) {
+  check_rows(name, table, indices);
   const std::vector<int32_t> rows(indices.begin(), indices.end());
   const auto forward = [rows](const Call& c) {
     const bool packed = c.inputs[0].format().storage == Storage::packed;
@@ -154,11 +158,30 @@ Tensor concatenate(const Tensors& parts, int axis) {
 }
 
 Tensor take_rows(const Tensor& x, std::span<const int32_t> indices) {
-  return gather("take_rows", x, indices, is_floating(x.format()) ? Role::stored : Role::compute);
+  return rows_of("take_rows", x, indices, is_floating(x.format()) ? Role::stored : Role::compute);
+}
+
+Tensor scatter_add(const Tensor& x, std::span<const int32_t> indices, const Tensor& rows) {
+  check_rows("scatter_add", x, indices);
+  if (rows.shape() != Shape{std::ssize(indices), x.size(1)}) {
+    refuse("scatter_add: {} is not a row of {} for each of {} indices.", to_string(rows.shape()),
+           to_string(x.shape()), indices.size());
+  }
+  const std::vector<int32_t> targets(indices.begin(), indices.end());
+  const auto forward = [targets](const Call& c) {
+    const Tensor& start = c.inputs[0];
+    return Tensors{
+        (start + scatter(c.inputs[1], targets, start.shape(), wide_for(c.output))).to(c.output)};
+  };
+  const auto gradient = [targets](const Call& c) {
+    return Tensors{c.dy, c.wanted[1] ? take_rows(c.dy, targets) : Tensor()};
+  };
+  return apply({.name = "scatter_add", .forward = forward, .gradient = gradient},
+               {{x, Role::compute, false}, {rows, Role::compute, false}})[0];
 }
 
 Tensor embedding(const Tensor& table, std::span<const int32_t> ids) {
-  return gather("embedding", table, ids, Role::residual);
+  return rows_of("embedding", table, ids, Role::residual);
 }
 
 }  // namespace guardbit

@@ -44,6 +44,26 @@ struct Sqrt {
   }
 };
 
+struct Square {
+  static constexpr std::string_view name = "square";
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T x) { return x * x; }
+  template <class T> GUARDBIT_HOST_DEVICE static T gradient(T x, T dy) { return dy * x * 2; }
+};
+
+struct Sign {
+  static constexpr std::string_view name = "sign";
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T x) {
+    return x > 0 ? T(1) : (x < 0 ? T(-1) : std::fabs(x));
+  }
+  template <class T> GUARDBIT_HOST_DEVICE static T gradient(T, T) { return 0; }
+};
+
+struct Abs {
+  static constexpr std::string_view name = "abs";
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T x) { return std::fabs(x); }
+  template <class T> GUARDBIT_HOST_DEVICE static T gradient(T x, T dy) { return dy * Sign::value(x); }
+};
+
 struct Relu {
   static constexpr std::string_view name = "relu";
   template <class T> GUARDBIT_HOST_DEVICE static T value(T x) { return x < 0 ? T(0) : x; }
@@ -149,6 +169,81 @@ struct Equal {
   template <class T> GUARDBIT_HOST_DEVICE static Pair<T> gradient(T, T, T) { return {0, 0}; }
 };
 
+struct Less {
+  static constexpr std::string_view name = "less";
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T a, T b) { return a < b ? T(1) : T(0); }
+  template <class T> GUARDBIT_HOST_DEVICE static Pair<T> gradient(T, T, T) { return {0, 0}; }
+};
+
+struct LessEqual {
+  static constexpr std::string_view name = "less_equal";
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T a, T b) { return a <= b ? T(1) : T(0); }
+  template <class T> GUARDBIT_HOST_DEVICE static Pair<T> gradient(T, T, T) { return {0, 0}; }
+};
+
+/// a where b is not zero. Elsewhere it is -0, which changes no number that it is added to.
+struct Keep {
+  static constexpr std::string_view name = "keep";
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T a, T b) { return b != 0 ? a : -T(0); }
+  template <class T> GUARDBIT_HOST_DEVICE static Pair<T> gradient(T, T b, T dy) {
+    return {b != 0 ? dy : T(0), 0};
+  }
+};
+
+struct ClampMin {
+  static constexpr std::string_view name = "clamp_min";
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T a, T b) { return a < b ? b : a; }
+  template <class T> GUARDBIT_HOST_DEVICE static Pair<T> gradient(T a, T b, T dy) {
+    return {a < b ? T(0) : dy, a < b ? dy : T(0)};
+  }
+};
+
+struct ClampMax {
+  static constexpr std::string_view name = "clamp_max";
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T a, T b) { return a > b ? b : a; }
+  template <class T> GUARDBIT_HOST_DEVICE static Pair<T> gradient(T a, T b, T dy) {
+    return {a > b ? T(0) : dy, a > b ? dy : T(0)};
+  }
+};
+
+/// Always in double, since exp magnifies the rounding error of b log(a).
+struct Power {
+  static constexpr std::string_view name = "pow";
+
+  /// With a = m 2^e, the whole part of b e goes straight into the result's exponent, and leaves exp
+  /// only a small argument.
+  GUARDBIT_HOST_DEVICE static double of_positive(double a, double b) {
+    int e = 0;
+    std::frexp(a * 0.7071, &e);
+    const double whole = std::rint(b * e), rest = std::fma(b, double(e), -whole);
+    if (!(a > 0 && math::is_finite(a) && std::fabs(whole) < 2200)) return math::pow(a, b);
+    const double ln2 = math::detail::ln2_high + math::detail::ln2_low;
+    return std::ldexp(math::exp(b * math::log(std::ldexp(a, -e)) + rest * ln2), int(whole));
+  }
+
+  GUARDBIT_HOST_DEVICE static double raise(double a, double b) {
+    const double base = std::fabs(a), n = std::fabs(b);
+    // A small whole power is taken by squaring, so that it is exact where it can be.
+    double product = 1, square = base, rest = n;
+    for (int bit = 0; bit < 6; ++bit) {
+      const double half = std::floor(rest / 2);
+      product *= rest > 2 * half ? square : 1;
+      square *= square;
+      rest = half;
+    }
+    const bool is_whole = n == std::floor(n), is_odd = is_whole && n > 2 * std::floor(n / 2);
+    double size = n == 0.5 ? std::sqrt(base) : product;
+    size = b < 0 ? 1 / size : size;
+    if (!(is_whole && n < 64) && n != 0.5) size = base == 1 ? 1 : of_positive(base, b);
+    return a < 0 && !is_whole ? +math::not_a_number<double> : (is_odd ? std::copysign(size, a) : size);
+  }
+  template <class T> GUARDBIT_HOST_DEVICE static T value(T a, T b) { return T(raise(a, b)); }
+  template <class T> GUARDBIT_HOST_DEVICE static Pair<T> gradient(T a, T b, T dy) {
+    return {b == 0 ? T(0) : T(dy * (b * raise(a, double(b) - 1))),
+            a == 0 && b >= 0 ? T(0) : T(dy * (raise(a, b) * math::log(double(a))))};
+  }
+};
+
 struct Swiglu {
   static constexpr std::string_view name = "swiglu";
   template <class T> GUARDBIT_HOST_DEVICE static T value(T gate, T up) {
@@ -161,8 +256,9 @@ struct Swiglu {
 // clang-format on
 
 /// Each device builds its kernels from this list, and an op names a function by its place here.
-using Functions = std::tuple<Negate, Exp, Log, Sqrt, Relu, Sigmoid, Tanh, Silu, Gelu, ExactGelu,
-                             Add, Subtract, Multiply, Divide, Equal, Swiglu>;
+using Functions = std::tuple<Negate, Exp, Log, Sqrt, Square, Sign, Abs, Relu, Sigmoid, Tanh, Silu,
+                             Gelu, ExactGelu, Add, Subtract, Multiply, Divide, Equal, Less,
+                             LessEqual, Keep, ClampMin, ClampMax, Power, Swiglu>;
 
 template <class F>
 inline constexpr bool is_binary = requires(float x) { F::value(x, x); };

@@ -23,10 +23,11 @@ void refuse_stale(void* plugin, const std::string& path) {
 }  // namespace
 
 std::string find_plugin(std::string_view name) {
-  const auto program = std::filesystem::path(program_path()).parent_path();
+  const auto program = std::filesystem::path(own_path()).parent_path();
   const std::string file = fmt::format("libguardbit-{}.so", name);
-  // In an installation or a bundle, in a build folder, and from its tests.
-  for (const char* folder : {"../lib/guardbit", "ops/cuda", "dist", "../../dist"}) {
+  // In an installation or a bundle, in the Python package, and from the places in a build folder.
+  for (const char* folder : {"../lib/guardbit", "lib/guardbit", "ops/cuda", "../ops/cuda", "dist",
+                             "../dist", "../../dist"}) {
     const auto plugin = program / folder / file;
     if (std::filesystem::exists(plugin)) return plugin;
   }

@@ -67,6 +67,35 @@ Bounded exact_gelu_slope(B x) {
   return normal_cdf(x) + x * exp(-0.5 * x * x) / std::sqrt(2 * std::numbers::pi);
 }
 
+Bounded sign_of(B x) { return is_positive(x) - is_positive(-x); }
+
+// For a clamp to [-1.5, 2.25].
+Bounded is_below(B x) { return is_positive(-1.5 - x); }
+Bounded is_above(B x) { return is_positive(x - 2.25); }
+Bounded is_inside(B x) { return 1 - is_below(x) - is_above(x); }
+
+Case choice_by_condition() {
+  const Shape shape{3, 5, 33}, of_a{5, 33}, of_b{3, 1, 1};
+  const auto condition = [shape](const Format& format) {
+    std::vector<double> values(element_count(shape));
+    for (size_t i = 0; i < values.size(); ++i) values[i] = double(Seed{6}.bits(i) % 2);
+    return Tensor::from(values, shape, format);
+  };
+  const auto run = [=](const Tensors& x) {
+    return Tensors{where(condition(fp32).to(x[0].device()), x[0], x[1])};
+  };
+  const auto expect = [=](const Given& g) {
+    const Indices from_a = broadcast_indices(of_a, shape), from_b = broadcast_indices(of_b, shape);
+    const Bounded yes = reshaped(stored(condition(fp64), g.formats.wide()), 1),
+                  no = is_equal(yes, 0);
+    const Bounded dy = reshaped(g.dy, 1);
+    return Expected{{yes * gather(g.inputs[0], from_a) + no * gather(g.inputs[1], from_b)},
+                    {scatter_sums(dy * yes, from_a, g.inputs[0].count()),
+                     scatter_sums(dy * no, from_b, g.inputs[1].count())}};
+  };
+  return {"where", {{of_a, -6, 6, Kind::activation, Layout::sliced}, {of_b}}, shape, run, expect};
+}
+
 void add_elementwise(Cases& all) {
   using Three = std::array<Bounded, 3>;
   // clang-format off
@@ -75,6 +104,12 @@ void add_elementwise(Cases& all) {
     unary("exp", guardbit::exp, -12, 12, exp, exp),
     unary("log", guardbit::log, 0.01, 4, log, [](B x) { return 1 / x; }),
     unary("sqrt", guardbit::sqrt, 0.01, 900, sqrt, [](B x) { return 0.5 / sqrt(x); }),
+    unary("abs", [](T x) { return abs(x); }, -4, 4, [](B x) { return x * sign_of(x); }, sign_of),
+    unary("sign", sign, -4, 4, sign_of, [](B) { return Bounded(0); }),
+    unary("clamp", [](T x) { return clamp(x, -1.5, 2.25); }, -4, 4, [](B x) { return x * is_inside(x) - 1.5 * is_below(x) + 2.25 * is_above(x); }, is_inside),
+    unary("square", [](T x) { return pow(x, 2); }, -4, 4, [](B x) { return x * x; }, [](B x) { return 2 * x; }),
+    unary("cube", [](T x) { return pow(x, 3); }, -4, 4, [](B x) { return x * x * x; }, [](B x) { return 3 * x * x; }),
+    unary("power of -0.5", [](T x) { return pow(x, -0.5); }, 0.1, 900, [](B x) { return 1 / sqrt(x); }, [](B x) { return -0.5 / sqrt(x) / x; }),
     unary("relu", relu, -4, 4, [](B x) { return x * is_positive(x); }, [](B x) { return is_positive(x); }),
     unary("sigmoid", guardbit::sigmoid, -30, 30, sigmoid, [](B x) { return sigmoid(x) * sigmoid(-x); }),
     unary("tanh", guardbit::tanh, -12, 12, tanh, [](B x) { return 4 * sigmoid(2 * x) * sigmoid(-2 * x); }),
@@ -91,9 +126,14 @@ void add_elementwise(Cases& all) {
     {"subtract", [](T a, T b) { return a - b; }, [](B a, B b) { return Three{a - b, 1, -1}; }},
     {"multiply", [](T a, T b) { return a * b; }, [](B a, B b) { return Three{a * b, b, a}; }},
     {"divide", [](T a, T b) { return a / b; }, [](B a, B b) { return Three{a / b, 1 / b, -a / b / b}; }},
+    {"pow", [](T a, T b) { return pow(b, a); }, [](B a, B b) { const Bounded y = exp(a * log(b)); return Three{y, y * log(b), a * exp((a - 1) * log(b))}; }},
     {"swiglu", swiglu, [](B a, B b) { return Three{a * sigmoid(a) * b, silu_slope(a) * b, a * sigmoid(a)}; }},
   };
-  const Binary equality{"equal", equal, [](B a, B b) { return Three{is_equal(a, b), 0, 0}; }};
+  const std::vector<Binary> comparisons{
+    {"equal", equal, [](B a, B b) { return Three{is_equal(a, b), 0, 0}; }},
+    {"less", less, [](B a, B b) { return Three{is_positive(b - a), 0, 0}; }},
+    {"less_equal", less_equal, [](B a, B b) { return Three{1 - is_positive(a - b), 0, 0}; }},
+  };
   // clang-format on
 
   const auto left = [](const Shape& shape, Layout layout = Layout::plain) {
@@ -113,8 +153,11 @@ void add_elementwise(Cases& all) {
   all.push_back(binary(binaries.back(), left({37, 1001}), right({37, 1001}), {37, 1001}));
 
   const Operand ties{.shape = {5, 33}, .spread = Spread::whole};
-  all.push_back(binary(equality, ties, {.shape = {33}, .spread = Spread::whole}, ties.shape));
-  all.back().smooth = false;
+  for (const Binary& f : comparisons) {
+    all.push_back(binary(f, ties, {.shape = {33}, .spread = Spread::whole}, ties.shape));
+    all.back().smooth = false;
+  }
+  all.push_back(choice_by_condition());
 
   for (const double probability : {0.0, 0.3}) {
     all.push_back({fmt::format("dropout {}", probability),
@@ -189,6 +232,52 @@ Case movement(const std::string& name, const Operand& x, const Shape& shape,
           output};
 }
 
+// The k largest of each row, found by taking the first maximum k times.
+Indices largest_of(const Bounded& x, int64_t k) {
+  std::vector<double> left = x.value;
+  Indices found;
+  for (int64_t i = 0; i < x.rows * k; ++i) {
+    const auto row = left.begin() + i / k * x.columns, top = std::max_element(row, row + x.columns);
+    found.push_back(top - left.begin());
+    *top = -INFINITY;
+  }
+  return found;
+}
+
+void add_choices(Cases& all) {
+  for (const Spread spread : {Spread::even, Spread::whole}) {
+    const Operand x{{2, 9, 7}, -3, 3, Kind::residual, Layout::transposed, spread};
+    const std::string kind = spread == Spread::whole ? " with ties" : "";
+    all.push_back({"topk" + kind,
+                   {x},
+                   {2, 9, 3},
+                   [](const Tensors& in) { return Tensors{topk(in[0], 3).values}; },
+                   [](const Given& g) { return moved(g, largest_of(g.inputs[0], 3)); },
+                   Role::stored});
+    all.back().smooth = spread == Spread::even;
+    all.push_back(
+        {"argmax and gather" + kind,
+         {x},
+         {2, 9, 1},
+         [](const Tensors& in) { return Tensors{guardbit::gather(in[0], argmax(in[0]), 1)}; },
+         [](const Given& g) { return moved(g, largest_of(g.inputs[0], 1)); },
+         Role::stored});
+    all.back().smooth = spread == Spread::even;
+  }
+
+  const std::vector<int32_t> ids = random_ids(300, 11);
+  const Indices to = row_indices(ids, 7);
+  all.push_back({"scatter_add",
+                 {{{12, 7}}, {{300, 7}, 1, 2, Kind::activation, Layout::sliced}},
+                 {12, 7},
+                 [=](const Tensors& in) { return Tensors{scatter_add(in[0], ids, in[1])}; },
+                 [=](const Given& g) {
+                   const Bounded& x = g.inputs[0];
+                   return Expected{{reshaped(x, 1) + scatter_sums(g.inputs[1], to, x.count())},
+                                   {g.dy, gather(g.dy, to)}};
+                 }});
+}
+
 void add_views(Cases& all) {
   const Shape cube{3, 4, 5};
   const Operand x{cube, -1, 1, Kind::residual, Layout::sliced};
@@ -234,7 +323,8 @@ void add_views(Cases& all) {
 const std::vector<Case>& cases() {
   static const Cases list = [] {
     Cases all;
-    for (const auto add : {add_elementwise, add_reductions, add_views, add_layer_cases}) {
+    for (const auto add :
+         {add_elementwise, add_reductions, add_choices, add_views, add_layer_cases}) {
       add(all);
     }
     return all;

@@ -134,10 +134,10 @@ Bounded masked(Bounded scores, int64_t past) {
 
 // One head of one row.
 Expected attend(const Bounded& q, const Bounded& k, const Bounded& v, const Bounded& dy,
-                const Formats& formats) {
+                const Formats& formats, bool is_causal = true) {
   const double scale = 1 / std::sqrt(double(q.columns));
   const Bounded scores = rounded(product(q, transposed(k)), formats.scores) * scale;
-  const Bounded p = exp(log_softmax(masked(scores, k.rows - q.rows)));
+  const Bounded p = exp(log_softmax(masked(scores, is_causal ? k.rows - q.rows : k.rows)));
   const Bounded narrow_p = perhaps_rounded(p, formats.compute);
   const Bounded y = product(narrow_p, v);
   if (!dy) return {{y}};
@@ -292,6 +292,11 @@ Expected rope(const Given& given, std::span<const double> frequencies,
   }
   return {{x * cos + gather(x, partner, x.columns) * sin},
           {given.dy * cos - gather(given.dy, partner, x.columns) * sin}};
+}
+
+Expected attention(const Given& given, bool is_causal) {
+  return attend(given.inputs[0], given.inputs[1], given.inputs[2], given.dy, given.formats,
+                is_causal);
 }
 
 Expected causal_attention(const Given& given, std::span<const int32_t> lengths, int32_t past,

@@ -61,6 +61,8 @@ Expected head_loss(const Given& given, const Lora& lora, std::span<const int32_t
 Expected norm(const Given& given, double eps);
 Expected rope(const Given& given, std::span<const double> frequencies,
               std::span<const int32_t> lengths, int32_t past);
+/// Of one head.
+Expected attention(const Given& given, bool is_causal);
 Expected causal_attention(const Given& given, std::span<const int32_t> lengths, int32_t past,
                           int64_t head_size);
 

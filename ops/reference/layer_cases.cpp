@@ -167,6 +167,20 @@ Case head_loss_case(const Layer& head, double weight) {
 }
 
 void add_losses(Cases& all) {
+  all.push_back({.name = "as_loss",
+                 .operands = {{{3, 5}, 1, 2}},
+                 .run =
+                     [](const Tensors& x) {
+                       const Loss loss = as_loss(x[0], 0.25);
+                       return Tensors{loss.total, loss.per_token};
+                     },
+                 .expect =
+                     [](const Given& g) {
+                       const Bounded terms = reshaped(g.inputs[0], 1);
+                       return Expected{{0.25 * column_sums(terms), terms},
+                                       {0.25 * g.dy + 0 * terms}};
+                     },
+                 .output = Role::wide});
   all.push_back(cross_entropy_case(9, 37, 5, Layout::sliced));
   all.push_back(cross_entropy_case(4, 2053, 12, Layout::plain));
   all.push_back(cross_entropy_case(7, 5, 300, Layout::transposed));
@@ -258,6 +272,23 @@ Case attention_case(const Heads& h) {
           .start = h.past > 0 ? Start::no_backward : Start::random};
 }
 
+Case masked_attention_case(bool is_causal) {
+  constexpr int64_t queries = 5, keys = 9;
+  std::vector<double> mask(queries * keys);
+  for (int64_t i = 0; i < queries * keys; ++i)
+    mask[i] = i % keys > i / keys + keys - queries ? -INFINITY : 0;
+  const auto run = [=](const Tensors& x) {
+    const Tensor hidden =
+        is_causal ? Tensor::from(mask, {queries, keys}, fp32, x[0].device()) : Tensor();
+    return Tensors{guardbit::attention(x[0], x[1], x[2], hidden)};
+  };
+  return {is_causal ? "attention with a mask" : "attention",
+          {{{1, queries, 8}, -2, 2}, {{1, keys, 8}, -2, 2}, {{1, keys, 6}}},
+          {1, queries, 6},
+          run,
+          [=](const Given& g) { return attention(g, is_causal); }};
+}
+
 void add_attention(Cases& all) {
   all.push_back(rope_case({{3, 1, 9}, 3, 3, 4}));
   all.push_back(rope_case({{70, 5}, 2, 2, 64}));
@@ -275,6 +306,8 @@ void add_attention(Cases& all) {
                                            {{67}, 1, 1, 32, 3}}) {
     all.push_back(also_under(narrow_scores, attention_case(h)));
   }
+  for (const bool is_causal : {false, true})
+    all.push_back(also_under(narrow_scores, masked_attention_case(is_causal)));
   all.push_back(attention_case({{49, 1, 131}, 2, 1, 4}));
   all.push_back(attention_case({{48, 64, 97}, 1, 1, 32}));
   all.push_back(attention_case({{129, 65}, 2, 1, 64}));

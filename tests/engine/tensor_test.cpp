@@ -159,5 +159,18 @@ TEST_CASE("int8 does not turn a value that is not finite into a plausible one") 
   CHECK(after[3] == 2);
 }
 
+TEST_CASE("a borrowed tensor reads its lender's memory, and keeps it alive through a view") {
+  auto lent = std::make_shared<std::array<float, 6>>(std::array<float, 6>{0, 1, 2, 3, 4, 5});
+  const std::weak_ptr watcher = lent;
+  CHECK_THROWS_AS(Tensor::borrow(lent, {2, 3}, {-1, 2}, fp32), InputError);
+  CHECK_THROWS_AS(Tensor::borrow(lent, {2, 3}, {3, 1}, int8), InputError);
+  Tensor row = Tensor::borrow(lent, {2, 3}, {1, 2}, fp32).sliced(0, 1, 2);
+  (*lent)[3] = 30;
+  lent.reset();
+  CHECK(row.to_vector<float>() == std::vector<float>{1, 30, 5});
+  row = {};
+  CHECK(watcher.expired());
+}
+
 }  // namespace
 }  // namespace guardbit

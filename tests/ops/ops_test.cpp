@@ -312,5 +312,15 @@ TEST_CASE("arguments that do not fit are refused with the op's name or the culpr
   }
 }
 
+TEST_CASE("dropout after a cast drops the same elements whether or not the cast had work to do") {
+  const auto dropped = [](const std::string& text) {
+    const Recipe recipe(text);
+    const Context context(recipe, Seed{3});
+    const Tensor ones = relu(Tensor::from(Values(200, 1), {200}, fp32));
+    return values(dropout(cast(ones, fp32), 0.5));
+  };
+  CHECK(dropped("bf16-mixed") == dropped("fp32"));
+}
+
 }  // namespace
 }  // namespace guardbit

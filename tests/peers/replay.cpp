@@ -8,7 +8,6 @@
 #include "python/ops.h"
 
 using namespace guardbit;
-using Json = nlohmann::json;
 
 namespace {
 
