@@ -15,8 +15,9 @@ struct Shards::BucketShard {
 
   // This rank's gradients of one micro-batch for the whole bucket, in `reduce`.
   Tensor outgoing;
-  std::unordered_set<const Parameter*> delivered;
   Transfer incoming;
+  // The members that this rank has a gradient for: from this micro-batch, and from any of the step.
+  std::unordered_set<const Parameter*> delivered, used;
 
   // A member's tensor within the gathered bucket.
   static Tensor view(const Tensor& all, const Placement& member);

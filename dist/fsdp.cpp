@@ -21,6 +21,7 @@ void Shards::forward(int64_t count, const std::function<void(int64_t)>& work) {
   for (int64_t first = 0; first < count; first += mesh_.data.size()) {
     run_micro_step(count - first, false, [&] { work(first + mesh_.data.rank()); });
   }
+  end_step();
 }
 
 void Shards::backward(int64_t count, const std::function<Loss(int64_t)>& loss, Seed seed) {
@@ -40,12 +41,14 @@ void Shards::backward(int64_t count, const std::function<Loss(int64_t)>& loss, S
       losses_.sliced(0, i, i + 1).assign(sum(found.per_token.to(fp64), 0));
     });
   }
+  end_step();
 }
 
 void Shards::clear_gradients() {
   for (std::vector<BucketShard>& buckets : buckets_) {
     for (BucketShard& local : buckets) {
       local.gradients = {};
+      local.delivered = local.used = {};
       for (const Placement& member : local.bucket->members) member.parameter->gradient = {};
     }
   }
@@ -53,26 +56,67 @@ void Shards::clear_gradients() {
 
 void Shards::run_micro_step(int64_t micro_batches, bool with_backward,
                             const std::function<void()>& work) {
-  if (mesh_.data.size() == 1) return work();
+  if (mesh_.data.size() == 1) {
+    work();
+    if (with_backward) add_zeros_for_unused();
+    return;
+  }
   active_ = std::min<int64_t>(micro_batches, mesh_.data.size());
-  for (size_t stage = 1; stage < buckets_.size(); ++stage)
-    visits_.push_back({stage, Pass::forward});
-  for (size_t stage = buckets_.size() - 1; with_backward && stage > 0; --stage) {
-    visits_.push_back({stage, Pass::backward});
+  const std::vector<size_t>& turns = layout_.turns;
+  for (const size_t stage : turns) visits_.push_back({stage, Pass::forward});
+  for (auto stage = turns.rbegin(); with_backward && stage != turns.rend(); ++stage) {
+    visits_.push_back({*stage, Pass::backward});
   }
   visited_ = 0;
 
-  fetch(0);
+  for (const size_t stage : layout_.staying) fetch(stage);
   if (!visits_.empty()) fetch(visits_.front().stage);
-  bind(0);
-  if (mesh_.data.rank() < active_) work();
+  for (const size_t stage : layout_.staying) bind(stage);
+  if (mesh_.data.rank() < active_) attempt(work);
   while (visited_ <= visits_.size()) advance();
   visits_.clear();
-  release(0);
-  if (with_backward) {
-    send_gradients(0);
-    add_gradients();
+  for (const size_t stage : layout_.staying) {
+    release(stage);
+    if (with_backward) send_gradients(stage);
   }
+  add_gradients();
+}
+
+// A rank whose model throws goes on as one with no micro-batch, so that no other waits for it. That
+// cannot be done if a collective has failed, or if the model itself calls collectives.
+void Shards::attempt(const std::function<void()>& work) {
+  try {
+    if (!failure_) work();
+  } catch (const std::exception&) {
+    if (is_advancing_ || mesh_.tensor.size() > 1) throw;
+    failure_ = std::current_exception();
+  }
+}
+
+// The data ranks tell each other whether they failed, and which parameters they used. The gradient
+// of one that none used is a sum of zeros, and is dropped.
+void Shards::end_step() {
+  std::vector<Parameter*> parameters;
+  std::vector<double> own{double(bool(failure_))};
+  for (const std::vector<BucketShard>& buckets : buckets_) {
+    for (const BucketShard& local : buckets) {
+      for (const Placement& member : local.bucket->members) {
+        if (!member.parameter->gradient) continue;
+        parameters.push_back(member.parameter);
+        own.push_back(double(local.used.contains(member.parameter)));
+      }
+    }
+  }
+  std::vector<double> sums = mesh_.data.gather(own);
+  for (size_t i = own.size(); i < sums.size(); ++i) sums[i % own.size()] += sums[i];
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (sums[i + 1] == 0) parameters[i]->gradient = {};
+  }
+  if (sums[0] == 0) return;
+  clear_gradients();
+  mesh_.data.together([this] {
+    if (failure_) std::rethrow_exception(std::exchange(failure_, {}));
+  });
 }
 
 // Advances to this visit. The current visit counts too: the head is entered once for each chunk of
@@ -80,11 +124,15 @@ void Shards::run_micro_step(int64_t micro_batches, bool with_backward,
 void Shards::enter(size_t stage, Pass pass) {
   for (size_t i = visited_ > 0 ? visited_ - 1 : 0; i < visits_.size(); ++i) {
     if (visits_[i].stage != stage || visits_[i].pass != pass) continue;
+    is_advancing_ = true;
     while (visited_ <= i) advance();
+    is_advancing_ = false;
     return;
   }
-  refuse("{} is sharded, and runs only in its turn, inside Shards::forward or Shards::backward.",
-         layout_.stages[stage].module->path());
+  refuse(
+      "{} is sharded, and runs only in its turn, inside Shards::forward or Shards::backward. If "
+      "the model calls it out of order, leave it out of the stages.",
+      layout_.stages[stage].module->path());
 }
 
 // Leaves the current visit, and starts the next. At most two stages are gathered at once.
@@ -133,6 +181,8 @@ void Shards::release(size_t stage) {
 void Shards::deliver(Parameter& parameter, Tensor gradient) {
   const auto [local, member] = places_.at(&parameter);
   if (member->partial) gradient = mesh_.tensor.sum(gradient, gradient.format());
+  local->delivered.insert(&parameter);
+  local->used.insert(&parameter);
   // One data rank sends nothing. `accumulate` rounds to `reduce` and `grads` as the path below
   // does.
   const Seed seed = seed_.with(first_micro_batch_ + mesh_.data.rank());
@@ -147,7 +197,23 @@ void Shards::deliver(Parameter& parameter, Tensor gradient) {
         Tensor::empty({mesh_.data.size() * bucket.chunk}, carrier(bucket.reduce), device_);
   }
   local->outgoing.sliced(0, member->offset, member->offset + gradient.count()).assign(gradient);
-  local->delivered.insert(&parameter);
+}
+
+// Among several ranks, one whose micro-batch did not use a parameter sends zeros. Adding them can
+// round a scaled sum anew, so a single rank adds them too.
+void Shards::add_zeros_for_unused() {
+  for (std::vector<BucketShard>& buckets : buckets_) {
+    for (BucketShard& local : buckets) {
+      const Bucket& bucket = *local.bucket;
+      for (const Placement& member : bucket.members) {
+        Parameter& p = *member.parameter;
+        if (local.delivered.erase(&p) > 0 || !bucket.trainable || !rounds_apart(bucket.grads))
+          continue;
+        p.accumulate(Tensor::zeros({member.cut.count()}, wide_for(bucket.format), device_),
+                     seed_.with(first_micro_batch_));
+      }
+    }
+  }
 }
 
 // Starts sending a stage's gradients to their owners. They travel while the next stage computes,
@@ -222,6 +288,7 @@ Tensor Shards::totals() {
   // gives all the lists one length, as a collective needs.
   std::vector<const Bucket*> buckets;
   std::vector<detail::Run> runs;
+  Tensors gradients;
   const Tensor padding = Tensor::zeros({ranks * unit_size}, fp32, device_);
   int64_t own_units = 0, all_units = 0;
   for (const Layout::Stage& stage : layout_.stages) {
@@ -229,9 +296,10 @@ Tensor Shards::totals() {
       if (!bucket.trainable) continue;
       int64_t spare = bucket.chunk;
       for (const Placement& member : bucket.members) {
-        Tensor& gradient = member.parameter->gradient;
+        Tensor& gradient = gradients.emplace_back(member.parameter->gradient);
         if (!gradient)
-          gradient = Tensor::zeros({member.cut.count()}, carrier(bucket.grads), device_);
+          gradient =
+              Tensor::zeros({range(*member.parameter).count()}, carrier(bucket.grads), device_);
         if (gradient.count() > 0) runs.push_back({gradient.array(), gradient.count()});
         spare -= round_up(gradient.count(), unit_size);
       }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engine/error.h"
+#include "io/files.h"
 
 namespace guardbit {
 namespace {
@@ -101,6 +102,29 @@ std::vector<std::string> Group::gather_text(const std::string& text) const {
     texts[rank].assign(reinterpret_cast<const char*>(&all[rank * words]), size_t(sizes[rank]));
   }
   return texts;
+}
+
+void Group::together(const std::function<void()>& work) const {
+  if (!transport_) return work();
+  std::exception_ptr own;
+  std::string report;  // A letter for the kind, and then the message.
+  try {
+    work();
+  } catch (const std::exception& error) {
+    own = std::current_exception();
+    const char kind = dynamic_cast<const InputError*>(&error) != nullptr   ? 'i'
+                      : dynamic_cast<const WriteError*>(&error) != nullptr ? 'w'
+                                                                           : 'o';
+    // Bad input is the same everywhere, but any other failure has a place.
+    report = kind + (kind == 'o' ? fmt::format("on rank {}: ", rank()) : "") + error.what();
+  }
+  const std::vector<std::string> reports = gather_text(report);
+  if (own) std::rethrow_exception(own);
+  for (const std::string& other : reports) {
+    if (other.starts_with('i')) throw InputError(other.substr(1));
+    if (other.starts_with('w')) throw WriteError(other.substr(1));
+    if (!other.empty()) throw std::runtime_error(other.substr(1));
+  }
 }
 
 Group Group::subgroup(int first, int stride, int count) const {

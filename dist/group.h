@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -49,6 +50,10 @@ class Group {
   std::vector<std::string> gather_text(const std::string& text) const;
   /// Returns when every rank has called it.
   void barrier() const { gather({0}); }
+
+  /// Runs `work`, which calls no collective. If it throws on any rank, this throws on all: there
+  /// the exception itself, and elsewhere one of its kind, with its message.
+  void together(const std::function<void()>& work) const;
 
   /// The ranks first, first + stride, ..., this one among them. Every rank names its own group.
   Group subgroup(int first, int stride, int count) const;

@@ -8,6 +8,7 @@
 #include <csignal>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <thread>
 
@@ -173,11 +174,17 @@ bool is_rank() {
   return job_folder() || number_in("GUARDBIT_RANKS") || read_place().size > 1;
 }
 
+int rank_in_job() { return read_place().rank; }
+
 Worker join(MeshShape shape, std::string_view device, double timeout) {
   const Place place = read_place();
   if (const auto folder = job_folder()) {
     detail::signal_when_orphaned(SIGKILL);
     std::ofstream(*folder / fmt::format("pid-{}", place.rank)) << getpid() << '\n';
+  }
+  if (place.size == 1 && shape.ranks() > 1) {
+    refuse("--fsdp {} --tp {} takes {} ranks, and this is one process. Start it with mpirun -n {}.",
+           shape.fsdp, shape.tp, shape.ranks(), shape.ranks());
   }
   if (place.size != shape.ranks()) {
     refuse("{} ranks were started, but --fsdp {} --tp {} makes {}. Make the two agree.", place.size,
@@ -185,8 +192,14 @@ Worker join(MeshShape shape, std::string_view device, double timeout) {
   }
   if (!is_rank()) return {Mesh(), &open_device(device)};
   share_cores(place);
-  if (device != "cpu") return join_gpus(place, shape.tp, device, timeout);
-  return {Mesh(open_mpi(place, timeout), shape.tp), &cpu(), place.local_size};
+  // NCCL's buffers are large, so a process that runs many jobs alike opens them once.
+  static auto& joined = *new std::map<std::tuple<int, std::string, double>, Worker>;
+  const std::tuple key(shape.tp, std::string(device), timeout);
+  if (transports().empty()) joined.clear();
+  if (const auto found = joined.find(key); found != joined.end()) return found->second;
+  return joined[key] = device != "cpu" ? join_gpus(place, shape.tp, device, timeout)
+                                       : Worker{Mesh(open_mpi(place, timeout), shape.tp), &cpu(),
+                                                place.local_size};
 }
 
 void leave() {
@@ -198,8 +211,9 @@ void abandon(int status, const std::string& message) {
   const Place place = read_place();
   const auto folder = job_folder();
   // Bad input is the same on every rank, but a fault of the machine has a place.
+  const bool needs_place = status == 1 && place.rank > 0 && !message.starts_with("on rank ");
   const std::string text =
-      status == 1 && place.rank > 0 ? fmt::format("on rank {}: {}", place.rank, message) : message;
+      needs_place ? fmt::format("on rank {}: {}", place.rank, message) : message;
   if (folder) {
     report(*folder, place.rank, status, text);
   } else {

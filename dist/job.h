@@ -15,6 +15,8 @@ inline constexpr int max_ranks = 1 << 16;
 
 /// Whether `launch`, mpirun or srun started this process as one of several.
 bool is_rank();
+/// Which of them it is, or 0.
+int rank_in_job();
 
 /// Runs this program with `arguments` as `ranks` processes on this host, and waits until all are
 /// gone. CPU ranks are started by mpirun, and CUDA ranks directly. The first failure of any rank is
@@ -30,7 +32,7 @@ struct Worker {
   int local_ranks = 1;
 };
 
-/// Opens the device and, in a rank, meets the others; call it once. With `cuda` or `cuda:N`, a
+/// Opens the device and, in a rank, meets the others. With `cuda` or `cuda:N`, a
 /// host's ranks take consecutive GPUs. A rank that keeps another waiting for `timeout` seconds
 /// ends the job. A lone process loads neither MPI nor NCCL.
 Worker join(MeshShape shape, std::string_view device, double timeout);

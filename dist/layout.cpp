@@ -156,6 +156,15 @@ Layout::Layout(Module& model, const ShardingPlan& plan, MeshShape mesh) {
     fill(stages.emplace_back(Stage{stage}), *stage.module);
   }
   fill(stages.front(), model);
+
+  staying.resize(stages.size());
+  std::iota(staying.begin(), staying.end(), 0);
+  for (size_t i = 0; i < (plan.turns ? plan.turns->size() : plan.stages.size()); ++i) {
+    const size_t stage = (plan.turns ? (*plan.turns)[i] : i) + 1;
+    if (stage == 0 || std::erase(staying, stage) == 0)
+      refuse("turn {} names no stage, or one that has had its turn.", i);
+    turns.push_back(stage);
+  }
 }
 
 }  // namespace guardbit

@@ -22,6 +22,9 @@ struct ShardingPlan {
   /// The modules whose tensors FSDP gathers together, in the order of forward. Tensors outside them
   /// stay gathered for the whole of a micro-batch.
   std::vector<Stage> stages;
+  /// Where forward takes another order: the stages' places in that list, as it enters them. A stage
+  /// that is left out stays gathered too.
+  std::optional<std::vector<size_t>> turns;
 
   enum class Style {
     outputs,   ///< A linear layer whose output features are split.
@@ -88,6 +91,8 @@ struct Layout {
   };
   /// First the tensors outside the plan's stages, without a module; then those stages.
   std::vector<Stage> stages;
+  /// Places in that list: the stages that are gathered in turn, and those that stay gathered.
+  std::vector<size_t> turns, staying;
 
   struct SplitLayer {
     Linear* layer = nullptr;

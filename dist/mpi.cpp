@@ -59,8 +59,11 @@ struct Messages {
 
 class Mpi final : public Transport {
  public:
-  Mpi(MPI_Comm comm, std::vector<int> members, double timeout)
-      : comm_(comm), members_(std::move(members)), timeout_(timeout) {
+  Mpi(MPI_Comm comm, std::vector<int> members, double timeout, bool has_started_mpi = false)
+      : comm_(comm),
+        members_(std::move(members)),
+        timeout_(timeout),
+        has_started_mpi_(has_started_mpi) {
     check(MPI_Comm_rank(comm_, &rank_), "number the ranks");
   }
 
@@ -83,7 +86,9 @@ class Mpi final : public Transport {
     return std::make_unique<Mpi>(comm, std::move(members), timeout_);
   }
 
-  void finish() override { check(MPI_Finalize(), "finish"); }
+  void finish() override {
+    if (has_started_mpi_) check(MPI_Finalize(), "finish");
+  }
   // Under MPI_THREAD_FUNNELED only the main thread may call MPI_Abort. If NCCL's watchdog comes
   // here, its process exits instead, which ends the job too.
   void abort(int status) noexcept override {
@@ -116,19 +121,25 @@ class Mpi final : public Transport {
   MPI_Comm comm_;
   std::vector<int> members_;
   double timeout_;
+  bool has_started_mpi_;
   int rank_ = 0;
 };
 
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) Transport* guardbit_open_mpi(double timeout) {
-  int provided = 0, size = 0;
-  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "start");
-  check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "start");
-  check(MPI_Comm_size(MPI_COMM_WORLD, &size), "count the ranks");
+  int is_started = 0, provided = 0, size = 0;
+  // An earlier job of this process may have started MPI, or another library such as mpi4py.
+  MPI_Initialized(&is_started);
+  if (is_started == 0)
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "start");
+  MPI_Comm comm = MPI_COMM_NULL;
+  check(MPI_Comm_dup(MPI_COMM_WORLD, &comm), "start");
+  check(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "start");
+  check(MPI_Comm_size(comm, &size), "count the ranks");
   std::vector<int> members(size);
   std::iota(members.begin(), members.end(), 0);
-  return new Mpi(MPI_COMM_WORLD, std::move(members), timeout);
+  return new Mpi(comm, std::move(members), timeout, is_started == 0);
 }
 
 }  // namespace guardbit::detail

@@ -78,13 +78,15 @@ Shards::Shards(Module& model, const ShardingPlan& plan, const Recipe& recipe, De
     };
     layer->split = {by_inputs, mesh_.tensor.rank(), mesh_.tensor.size(), sum};
   }
-  for (size_t stage = 1; mesh_.data.size() > 1 && stage < buckets_.size(); ++stage) {
+  if (mesh_.data.size() == 1) return;
+  for (const size_t stage : layout_.turns) {
     layout_.stages[stage].module->on_enter = [this, stage](Pass pass) { enter(stage, pass); };
   }
 }
 
 Shards::~Shards() {
-  for (size_t stage = 1; mesh_.data.size() > 1 && stage < buckets_.size(); ++stage) {
+  if (mesh_.data.size() == 1) return;
+  for (const size_t stage : layout_.turns) {
     layout_.stages[stage].module->on_enter = nullptr;
   }
 }

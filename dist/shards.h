@@ -36,7 +36,8 @@ class Shards {
 
   /// Replaces the parameters' gradients with the sum, in order of j, of those of `loss(j).total`.
   /// `loss` runs under a tape, and opens its own `Context`. `seed` is for stochastic `reduce` and
-  /// `grads`, and should differ between steps.
+  /// `grads`, and should differ between steps. A parameter that no micro-batch used has no
+  /// gradient. If `loss` or `work` throws on one data rank, all of them throw.
   void backward(int64_t count, const std::function<Loss(int64_t)>& loss, Seed seed = {});
   /// After that: fp64 [the squared norm of the whole gradient, the sum of all tokens' losses], on
   /// the device, and equal on every rank.
@@ -66,6 +67,8 @@ class Shards {
   void load_frozen(const BucketShard& local, const Placement& member) const;
 
   void run_micro_step(int64_t micro_batches, bool with_backward, const std::function<void()>& work);
+  void attempt(const std::function<void()>& work);
+  void end_step();
   void enter(size_t stage, Pass pass);
   void advance();
   bool reads(const Visit& visit) const;
@@ -74,6 +77,7 @@ class Shards {
   void release(size_t stage);
 
   void deliver(Parameter& parameter, Tensor gradient);
+  void add_zeros_for_unused();
   void send_gradients(size_t stage);
   void add_gradients();
   void add_rounded_apart(BucketShard& local, const Tensor& terms) const;
@@ -93,6 +97,9 @@ class Shards {
   size_t visited_ = 0;
   int64_t active_ = 0, first_micro_batch_ = 0;
   std::vector<BucketShard*> in_flight_;
+  bool is_advancing_ = false;
+  // What the model has thrown on this rank in this step.
+  std::exception_ptr failure_;
 };
 
 }  // namespace guardbit
