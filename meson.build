@@ -103,6 +103,7 @@ import('pkgconfig').generate(
 install_headers(
   'guardbit.h',
   'dist/group.h',
+  'dist/job.h',
   'dist/layout.h',
   'dist/shards.h',
   'dist/split.h',
@@ -112,21 +113,36 @@ install_headers(
   'engine/device.h',
   'engine/error.h',
   'engine/formats/format.h',
+  'engine/formats/quantise.h',
   'engine/math.h',
   'engine/module.h',
   'engine/parallel.h',
-  'engine/formats/quantise.h',
   'engine/random.h',
   'engine/recipe.h',
   'engine/tape.h',
   'engine/tensor.h',
+  'io/files.h',
+  'io/json.h',
+  'lab/diagnose/diagnose.h',
+  'lab/telemetry/telemetry.h',
   'ops/layers.h',
   'ops/linear.h',
   'ops/ops.h',
+  'ops/transformer.h',
+  'train/field.h',
   'train/optimizers/loss_scaler.h',
   'train/optimizers/optimizer.h',
   'train/optimizers/rule.h',
   'train/optimizers/schedule.h',
+  'train/plan.h',
+  'train/run/checkpoint.h',
+  'train/run/outputs.h',
+  'train/run/run_folder.h',
+  'train/run/shard_files.h',
+  'train/settings.h',
+  'train/step.h',
+  'train/train.h',
+  'train/workload.h',
   subdir: 'guardbit',
   preserve_path: true,
 )
@@ -135,8 +151,9 @@ if meson.is_subproject()
 endif
 
 subdir('cli')
-program = executable(
-  'guardbit',
+# The Python package runs the commands too, on a model of the user's.
+commands = static_library(
+  'guardbit-commands',
   cli_sources,
   cpp_args: version_define,
   dependencies: [
@@ -145,6 +162,14 @@ program = executable(
     dependency('tomlplusplus', include_type: 'system'),
   ],
   # Nothing here is hot, and its two template libraries compile three times faster this way.
+  override_options: ['optimization=0'],
+)
+program = executable(
+  'guardbit',
+  'cli/main.cpp',
+  cpp_args: version_define,
+  link_with: commands,
+  dependencies: guardbit,
   override_options: ['optimization=0'],
   install: true,
 )

@@ -68,7 +68,8 @@ int compare_command(Options& o) {
   const Settings asked = settings_of(request);
   const std::optional<Worker> worker = join_or_launch(o, asked);
   if (!worker) return 0;
-  const DefaultFolder folder(request.train.out, *worker);
+  const DefaultFolder folder(o.out, *worker);
+  request.train.out = o.out;
   if (worker->mesh.leads()) show_rows(o, asked, Purpose::training);
 
   std::string name;
@@ -100,14 +101,13 @@ int compare_command(Options& o) {
             : fmt::format("{}  diverged at {}", name, run.failure));
   };
   const Comparison comparison = compare(request, callbacks, *worker);
-  if (!worker->mesh.leads()) return 0;
+  if (!gives_result(*worker)) return 0;
   clear_status();
-  if (!comparison.runs.empty())
-    o.json ? fmt::print("{}", comparison.json()) : print_table(comparison);
+  if (!comparison.runs.empty()) o.json ? print_result(comparison.json()) : print_table(comparison);
   if (comparison.is_stopped) {
     std::fflush(stdout);
-    fail("{} All work so far is saved. To go on: guardbit compare --resume --out {}",
-         lower_case(comparison.finding[0]), shell_word(comparison.folder));
+    fail("{} All work so far is saved. To go on: {}", lower_case(comparison.finding[0]),
+         how_to_resume(o, "compare"));
   }
   return 0;
 }

@@ -12,14 +12,21 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-const bool is_terminal = isatty(STDERR_FILENO) != 0;
 bool quiet = false, status_is_showing = false;
 Clock::time_point last_status;
 
 // Unlike fmt::print, this does not throw: a log that cannot be written must not end the work.
-void log(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+void log(const std::string& text) {
+  if (host() != nullptr) return host()->log(text);
+  std::fwrite(text.data(), 1, text.size(), stderr);
+}
 
 }  // namespace
+
+Host*& host() {
+  thread_local Host* current = nullptr;
+  return current;
+}
 
 void keep_quiet() { quiet = true; }
 
@@ -38,6 +45,11 @@ void print_json(const Json& json) {
   fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
+void print_result(std::string_view text) {
+  if (host() == nullptr) return fmt::print("{}", text);
+  host()->result = text;
+}
+
 void flush_results() {
   if (std::fflush(stdout) == 0) return;
   throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
@@ -45,6 +57,7 @@ void flush_results() {
 
 void show_status(std::string_view line) {
   using namespace std::chrono_literals;
+  const bool is_terminal = host() == nullptr && isatty(STDERR_FILENO) != 0;
   if (quiet || Clock::now() - last_status < (is_terminal ? 100ms : 5000ms)) return;
   last_status = Clock::now();
   if (!is_terminal) return say(line);

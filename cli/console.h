@@ -2,12 +2,24 @@
 
 // Progress goes to standard error, so that standard output holds only results.
 
+#include <functional>
 #include <string>
 #include <string_view>
 
 #include "io/json.h"
 
 namespace guardbit::cli {
+
+/// A program that runs `train`, `compare` or `diagnose` in its own process, as Python does with a
+/// model of the user's.
+struct Host {
+  std::function<void(std::string)> log;
+  std::function<bool()> should_stop;
+  /// What `--json` would have printed.
+  std::string result;
+};
+/// This thread's, or null.
+Host*& host();
 
 /// For every rank but the first: nothing is shown from now on.
 void keep_quiet();
@@ -17,6 +29,8 @@ void say(std::string_view line);
 
 /// A result, on standard output. Bytes that are not UTF-8 are written as U+FFFD.
 void print_json(const Json& json);
+/// The same for text that is ready. A `Host` gets it instead.
+void print_result(std::string_view text);
 
 /// Throws a system_error if standard output cannot be written.
 void flush_results();

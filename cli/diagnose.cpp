@@ -37,7 +37,7 @@ int diagnose_command(Options& o) {
     write_file(o.out / "diagnosis.json", diagnosis.json());
     write_diagnose_report(o.out / "report.html", diagnosis.json());
   }
-  fmt::print("{}", o.json ? diagnosis.json() : diagnosis.text());
+  print_result(o.json ? diagnosis.json() : diagnosis.text());
   if (folder) say(fmt::format("The report is {}", (o.out / "report.html").string()));
   if (diagnosis.is_stopped) {
     flush_results();

@@ -4,11 +4,12 @@
 
 #include "cli/console.h"
 #include "cli/options.h"
+#include "engine/text.h"
 
 namespace guardbit::cli {
 
 std::optional<Worker> join_or_launch(const Options& options, const Settings& s) {
-  if (s.mesh().ranks() > 1 && !is_rank()) {
+  if (s.mesh().ranks() > 1 && !is_rank() && host() == nullptr) {
     // So that a download happens once, and keeps no rank waiting.
     if (is_hub_id(s.model) && !fs::exists(s.model) && s.model_commit.empty() && s.adapter.empty()) {
       find_model(s.model);
@@ -21,9 +22,20 @@ std::optional<Worker> join_or_launch(const Options& options, const Settings& s) 
   return worker;
 }
 
+bool gives_result(const Worker& worker) { return worker.mesh.leads() || host() != nullptr; }
+
+std::string how_to_resume(const Options& options, std::string_view command) {
+  if (host() != nullptr)
+    return fmt::format("the same call, with resume=True and out=\"{}\"", options.out.string());
+  return fmt::format("guardbit {} --resume --out {}", command, shell_word(options.out));
+}
+
 DefaultFolder::DefaultFolder(fs::path& out, const Worker& worker) {
   if (!out.empty()) return;
-  if (worker.mesh.leads()) litter_.emplace(std::vector{made_ = new_run_folder()});
+  worker.mesh.world.together([&] {
+    if (worker.mesh.leads()) made_ = new_run_folder();
+  });
+  if (worker.mesh.leads() && host() == nullptr) litter_.emplace(std::vector{made_});
   out = worker.mesh.world.gather_text(made_)[0];
 }
 
@@ -33,7 +45,11 @@ DefaultFolder::~DefaultFolder() { rmdir(made_.c_str()); }
 // a second one.
 void Stopping::listen() {
   using enum StopRequests::Repeat;
-  if (!requests_) requests_.emplace(is_rank() ? is_counted : ends_the_process);
+  if (!requests_ && host() == nullptr) requests_.emplace(is_rank() ? is_counted : ends_the_process);
+}
+
+bool Stopping::is_asked() const {
+  return host() != nullptr ? host()->should_stop() : requests_ && requests_->count() > 0;
 }
 
 }  // namespace guardbit::cli

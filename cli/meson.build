@@ -1,4 +1,5 @@
 cli_sources = files(
+  'commands.cpp',
   'compare.cpp',
   'console.cpp',
   'diagnose.cpp',
@@ -9,7 +10,6 @@ cli_sources = files(
   'inspect.cpp',
   'jobs.cpp',
   'lesson.cpp',
-  'main.cpp',
   'merge.cpp',
   'models.cpp',
   'profile.cpp',

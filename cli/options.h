@@ -48,11 +48,21 @@ struct Command {
 /// Nothing, if all that was asked for was help. A mistake is an InputError.
 std::optional<Options> parse_flags(const Command& command, int argc, const char* const* argv);
 
+std::span<const Command> commands();
 bool is_command(std::string_view name);
+const Command& find_command(std::string_view name);
+
+/// Returns the exit status.
+int run(const Command& command, Options& options);
 
 /// This process's place on the mesh that the settings ask for. If that takes ranks and this is not
 /// one, it runs the whole command as those ranks, and returns nothing.
 std::optional<Worker> join_or_launch(const Options& options, const Settings& settings);
+
+/// Whether this rank ends the command with its result: the first does, and any that has a `Host`.
+bool gives_result(const Worker& worker);
+/// What to do so that a stopped run or comparison goes on.
+std::string how_to_resume(const Options& options, std::string_view command);
 
 /// Refuses a command that lacks the flag. `what` says what to give.
 void require(const Options& options, std::string_view flag, std::string_view what);
@@ -83,11 +93,12 @@ class DefaultFolder {
   std::optional<RemovedAtSignal> litter_;
 };
 
-/// From `listen` on, a signal that asks the job to end only makes `is_asked` true.
+/// From `listen` on, a signal that asks the job to end only makes `is_asked` true. A `Host` deals
+/// with signals itself, and is asked instead.
 class Stopping {
  public:
   void listen();
-  bool is_asked() const { return requests_ && requests_->count() > 0; }
+  bool is_asked() const;
 
  private:
   std::optional<StopRequests> requests_;

@@ -22,13 +22,15 @@ class Reporter {
  public:
   void start(const Settings& s, const Device& device, const Plan& plan, const Progress& progress) {
     steps_ = *s.steps;
+    unit_ = s.data.empty() ? "items" : "tokens";
     say(fmt::format("Training {} under {} on {}", s.model, s.precision, device.description()));
     if (s.mesh().ranks() > 1) {
       say(fmt::format("  each of {} ranks, as --fsdp {} --tp {}", s.mesh().ranks(), s.fsdp, s.tp));
     }
     for (const ParameterGroup& group : plan.groups) say("  " + describe(group));
-    say(fmt::format("  steps {} to {} of {} rows, peak learning rate {:g}, about {} of memory",
-                    progress.step + 1, steps_, s.batch, *s.lr, byte_size(plan.memory.total())));
+    say(fmt::format("  steps {} to {} of {} rows, peak learning rate {:g}, about {} of memory{}",
+                    progress.step + 1, steps_, s.batch, *s.lr, byte_size(plan.memory.total()),
+                    s.data.empty() ? " and the activations" : ""));
     for (const std::string& warning : plan.warnings) say("Note: " + warning);
   }
 
@@ -37,9 +39,9 @@ class Reporter {
     seconds_ = 0.9 * seconds_ + r.seconds;
     tokens_ = 0.9 * tokens_ + double(r.input_tokens);
     weight_ = 0.9 * weight_ + 1;
-    std::string line =
-        fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s  {} left", r.step, steps_, r.loss,
-                    tokens_ / seconds_, duration(seconds_ / weight_ * double(steps_ - r.step)));
+    std::string line = fmt::format("step {}/{}  loss {:.4f}  {:.0f} {}/s  {} left", r.step, steps_,
+                                   r.loss, tokens_ / seconds_, unit_,
+                                   duration(seconds_ / weight_ * double(steps_ - r.step)));
     if (r.update.skipped) line += fmt::format("  skipped at scale {:g}", r.update.loss_scale);
     if (r.eval_loss) line += fmt::format("  held-out loss {:.4f}", *r.eval_loss);
     r.eval_loss || r.step == steps_ ? say(line) : show_status(line);
@@ -47,6 +49,7 @@ class Reporter {
 
  private:
   int64_t steps_ = 0;
+  std::string_view unit_;
   double seconds_ = 0, tokens_ = 0, weight_ = 0;
 };
 
@@ -115,12 +118,12 @@ int train_command(Options& o) {
                                           .on_note = say,
                                           .should_stop = [&] { return stopping.is_asked(); }},
                                          *worker);
-  if (!worker->mesh.leads()) return 0;
+  if (!gives_result(*worker)) return 0;
   if (summary.exported.empty()) {
-    fail("stopped after step {}, with a checkpoint. To go on: guardbit train --resume --out {}",
-         summary.progress.step, shell_word(o.out));
+    fail("stopped after step {}, with a checkpoint. To go on: {}", summary.progress.step,
+         how_to_resume(o, "train"));
   }
-  o.json ? fmt::print("{}", summary.json()) : print_summary(summary);
+  o.json ? print_result(summary.json()) : print_summary(summary);
   return 0;
 }
 

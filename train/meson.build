@@ -17,6 +17,7 @@ sources += files(
   'language/workload.cpp',
   'optimizers/adamw.cpp',
   'optimizers/optimizer.cpp',
+  'own_model.cpp',
   'plan.cpp',
   'prepare.cpp',
   'run/checkpoint.cpp',

@@ -75,16 +75,20 @@ double largest_passing(const Activations& a) {
 
 void add_fsdp(Plan& plan, const Layout& layout, Activations passing, int64_t ranks,
               double micro_steps, bool training) {
-  const StageBytes root = bytes_of(layout.stages[0], ranks, training);
+  StageBytes root;
+  for (const size_t stage : layout.staying) {
+    const StageBytes own = bytes_of(layout.stages[stage], ranks, training);
+    root = {root.values + own.values, root.gradients + own.gradients};
+  }
   double moved = root.values + root.gradients;
   StageBytes block, first, last;
-  for (size_t i = 1; i < layout.stages.size(); ++i) {
+  for (const size_t i : layout.turns) {
     const StageBytes stage = bytes_of(layout.stages[i], ranks, training);
     const bool is_block = layout.stages[i].read_in_backward;
     // The last stage of forward is the first of backward, and stays.
-    const bool twice = training && is_block && i + 1 < layout.stages.size();
+    const bool twice = training && is_block && i != layout.turns.back();
     moved += stage.values * (twice ? 2 : 1) + stage.gradients;
-    StageBytes& kind = is_block ? block : (i == 1 ? first : last);
+    StageBytes& kind = is_block ? block : (i == layout.turns[0] ? first : last);
     kind = {std::max(kind.values, stage.values), std::max(kind.gradients, stage.gradients)};
   }
   plan.fsdp_traffic = micro_steps * moved * double(ranks - 1) / double(ranks);
@@ -144,14 +148,22 @@ void warn_of_idle_ranks(Plan& plan, const Settings& s) {
 }
 
 void require_something_frozen(const std::vector<Parameter*>& parameters, const Recipe& recipe) {
-  const auto is_frozen = [](const Parameter* p) { return !p->trainable; };
+  const auto is_frozen = [](const Parameter* p) {
+    return !p->trainable && p->reach != Reach::none;
+  };
   if (std::any_of(parameters.begin(), parameters.end(), is_frozen)) return;
   for (const Parameter* p : parameters) {
     if (!is_scaled(p->formats.frozen)) continue;
     refuse(
         "recipe \"{}\": \"{}\" would be stored as {}, which cannot be trained. Add --lora-rank 8 "
-        "to train an adapter over it, or train everything with --precision bf16-mixed.",
+        "to train an adapter over it (in a model of your own, freeze it), or train everything with "
+        "--precision bf16-mixed.",
         recipe.text(), p->name, p->formats.frozen.name);
+  }
+  if (const Format asked = recipe.at("", Reach::always).frozen;
+      is_scaled(asked) && std::ranges::count(parameters, Reach::always, &Parameter::reach) == 0) {
+    refuse("recipe \"{}\": frozen={} would reach nothing, since the model has no Linear layer.",
+           recipe.text(), asked.name);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "train/language/open.h"
+#include "train/own_model.h"
 #include "train/run/provenance.h"
 #include "train/warnings.h"
 
@@ -96,6 +97,12 @@ void require_same(const InputHashes& now, const InputHashes& pinned, const Setti
   };
   for (const auto& [key, hash] : now) {
     if (!differs(now, pinned, key)) continue;
+    if (now.contains("module") && key != "from") {
+      refuse("{} are not those that the run began with. Give the same again, or start a new run.",
+             key == "module"  ? "the model's parameters, shapes or frozen weights"
+             : key == "start" ? "the model's starting weights"
+                              : "the examples");
+    }
     const std::string flag = key == "eval_data" ? "eval-data" : key.substr(0, key.find('_'));
     const char* other_way = key == "data" ? "branch with --from" : "start a new run";
     if (name(s, key) == name(before, key)) {
@@ -180,8 +187,9 @@ Prepared prepare(const TrainRequest& request, const Worker& worker) {
     require_same(info.inputs, pinned, s, before != nullptr ? before->settings : s,
                  origin.checkpoint);
   };
-  const Opening opening{info, before, request.given, check_inputs};
-  run.workload = request.open ? request.open(opening) : open_language_model(opening);
+  const Opening opening{info, before, request.given, check_inputs, run.checkpoint.has_value()};
+  run.workload =
+      request.open ? open_own_model(request.open, opening) : open_language_model(opening);
   check_inputs();
 
   run.recipe = Recipe(s.precision);

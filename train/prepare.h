@@ -23,7 +23,10 @@ Prepared prepare(const TrainRequest& request, const Worker& worker);
 Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards,
                          double lr_factor = 1);
 
-inline bool has_blown_up(double loss, double first_loss) { return loss > 2 * first_loss + 1; }
+/// A user's own loss may be negative.
+inline bool has_blown_up(double loss, double first_loss) {
+  return loss > first_loss + std::abs(first_loss) + 1;
+}
 
 struct DiskUse {
   /// What the run adds at its peak, and once it has ended.

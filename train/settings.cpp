@@ -71,6 +71,7 @@ const std::vector<Field<Settings>> fields{
   {"model-commit", &Settings::model_commit},
   {"tokenizer-commit", &Settings::tokenizer_commit},
   {"adapter-commit", &Settings::adapter_commit},
+  {.name = "held-out-examples", .member = &Settings::held_out_examples, .changes = freely, .limits = Limits{0, many}},
 };
 // clang-format on
 
@@ -145,7 +146,7 @@ void check(const Settings& s) {
   if (std::find(shapes.begin(), shapes.end(), s.schedule) == shapes.end()) {
     refuse("--schedule: \"{}\" is unknown. {}", s.schedule, choices(s.schedule, shapes));
   }
-  if (s.eval_split > 0 && !s.eval_data.empty())
+  if (s.eval_split > 0 && (!s.eval_data.empty() || s.held_out_examples > 0))
     refuse("give --eval-data or --eval-split, not both.");
   if (s.eval_every > 0 && !s.holds_out()) {
     refuse("--eval-every needs --eval-data or --eval-split: no rows are held out unasked.");

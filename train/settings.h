@@ -69,6 +69,8 @@ struct Settings {
   int64_t layout_version = 2;
   /// For each that is a hub id: the commit that it named when the run began.
   std::string model_commit, tokenizer_commit, adapter_commit;
+  /// For a workload of one's own: how many of its examples, the last, are held out.
+  int64_t held_out_examples = 0;
 
   /// For a purpose whose roundings may be stochastic.
   Seed seed_for(std::string_view purpose) const {
@@ -85,7 +87,7 @@ struct Settings {
             seed_for("optimizer")};
   }
 
-  bool holds_out() const { return !eval_data.empty() || eval_split > 0; }
+  bool holds_out() const { return !eval_data.empty() || eval_split > 0 || held_out_examples > 0; }
   MeshShape mesh() const { return {int(fsdp), int(tp)}; }
 };
 

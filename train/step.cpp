@@ -21,7 +21,7 @@ void find_gradients(const Recipe& recipe, Shards& shards, std::span<const MicroB
         std::vector<Observer> observers;
         if (probe.observer) observers.push_back(probe.observer(counting[i]));
         const Context context(recipe, seed.with(counting[i]), std::move(observers));
-        return batches[counting[i]].loss(weight);
+        return batches[counting[i]].scalar_loss(weight);
       },
       seed);
 }

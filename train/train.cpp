@@ -1,5 +1,7 @@
 #include "train/train.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "engine/error.h"
@@ -26,16 +28,27 @@ std::string fingerprint(const Shards& shards, const Optimizer& optimizer) {
   return hash.hex();
 }
 
-// Checks that all ranks read the same files, since hosts can have different ones under one name.
-// The barrier keeps the first rank from writing before all have accepted their input.
-void require_same_run(const RunInfo& info, const Group& world) {
-  for (const auto& [name, hash] : info.inputs) {
-    const std::vector<double> own(hash.begin(), hash.end()), all = world.gather(own);
-    if (std::equal(own.begin(), own.end(), all.begin())) continue;
-    refuse("rank {} and rank 0 read different files for the {}. Give every host the same ones.",
-           world.rank(), name);
+// Checks that all ranks have the same input, since hosts can have different files under one name.
+// No rank, and so not the first, goes on to write before all have accepted it.
+void require_same_run(const detail::Prepared& run, const Group& world) {
+  std::map<std::string, std::string> facts = run.info.inputs;
+  if (const auto& turns = run.workload.sharding.turns)
+    facts["order of stages"] = fmt::to_string(fmt::join(*turns, " "));
+  std::string differing;
+  for (const auto& [name, own] : facts) {
+    if (world.gather_text(own)[0] != own) differing = name;
   }
-  world.barrier();
+  world.together([&] {
+    if (differing.empty()) return;
+    if (run.info.has_own_model()) {
+      refuse(
+          "rank {} and rank 0 differ in the {}. Give every rank the same model, weights and data, "
+          "from the same seeds.",
+          world.rank(), differing == "start" ? "starting weights" : differing);
+    }
+    refuse("rank {} and rank 0 read different files for the {}. Give every host the same ones.",
+           world.rank(), differing);
+  });
 }
 
 class Loop {
@@ -108,6 +121,7 @@ class Loop {
     for (const std::string& failure : world_.gather_text(write_failure_)) {
       if (write_failure_.empty()) write_failure_ = failure;
     }
+    if (work_.on_trained) work_.on_trained(shards_);
     const bool finished = at_.step == *s_.steps;
     // The export is a third of a checkpoint's size, so it may fit where that did not.
     const auto export_weights = [&] {
@@ -251,29 +265,33 @@ class Loop {
 
 Summary train(const TrainRequest& request, const TrainCallbacks& callbacks) {
   const Settings s = settings_of(request);
+  if (s.observe > 0 && !callbacks.probe) refuse("`observe` needs train_observed.");
   return train(request, callbacks, join(s.mesh(), s.device, s.timeout));
 }
 
 Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, const Worker& worker) {
   const Mesh& mesh = worker.mesh;
+  if (request.out.empty()) refuse("train needs a folder to write to: give `out`.");
   // A run that is carried on is locked before it is read; a new one, only once it is known to
   // start.
   std::optional<RunFolder> folder;
-  if (mesh.leads() && request.resume && run_folder.describes(request.out)) {
-    folder.emplace(request.out);
-  }
-  mesh.world.barrier();
-  const detail::Prepared run = detail::prepare(request, worker);
-  const Settings& s = run.info.settings;
-  const OutputRules rules{run.workload.inputs, request.overwrite || request.resume};
-  if (mesh.leads()) {
+  mesh.world.together([&] {
+    if (mesh.leads() && request.resume && run_folder.describes(request.out))
+      folder.emplace(request.out);
+  });
+  detail::Prepared run;
+  OutputRules rules;
+  mesh.world.together([&] {
+    run = detail::prepare(request, worker);
+    rules = {run.workload.inputs, request.overwrite || request.resume};
+    if (!mesh.leads()) return;
     const double replaced = check_output(request.out, run_folder, rules);
     const int64_t existing = request.resume ? std::ssize(checkpoints_of(request.out)) : 0;
     require_room(request.out,
                  detail::disk_use(run, existing).peak - (request.overwrite ? replaced : 0),
                  "A lower --keep, or --save-every 0, needs less.");
-  }
-  mesh.world.barrier();
+  });
+  const Settings& s = run.info.settings;
   if (callbacks.on_start) callbacks.on_start(s, run.plan, run.progress);
   for (const std::string& note : run.workload.notes) {
     if (callbacks.on_note) callbacks.on_note(note);
@@ -281,15 +299,17 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
   for (Module* block : run.workload.blocks) block->recompute = s.recompute;
   Shards shards(*run.workload.model, run.workload.sharding, run.recipe, *worker.device, mesh);
   Optimizer optimizer = detail::make_optimizer(run, run.recipe, shards);
-  require_same_run(run.info, mesh.world);
+  require_same_run(run, mesh.world);
 
-  if (mesh.leads() && !folder) {
-    folder.emplace(request.out);
-    check_output(request.out, run_folder, rules);  // Another command may have come first.
-    folder->clear();
-  }
-  if (folder) folder->begin(run.info, run.progress.step);
-  if (folder && s.eval_split > 0) run.workload.save_held_out(request.out / held_out_file);
+  mesh.world.together([&] {
+    if (mesh.leads() && !folder) {
+      folder.emplace(request.out);
+      check_output(request.out, run_folder, rules);  // Another command may have come first.
+      folder->clear();
+    }
+    if (folder) folder->begin(run.info, run.progress.step);
+    if (folder && s.eval_split > 0) run.workload.save_held_out(request.out / held_out_file);
+  });
   return Loop(run, shards, optimizer, request.out, folder, callbacks).run();
 }
 

@@ -23,7 +23,8 @@ struct TrainRequest {
   bool overwrite = false;
   /// Hashes that the inputs must have, as all runs of a comparison share them.
   InputHashes pinned;
-  /// Makes what is trained. By default, the language model and data that the settings name.
+  /// Makes what is trained. By default, the language model and data that the settings name. It may
+  /// be called many times, and must make a new model each time.
   std::function<Workload(const Opening&)> open;
 };
 

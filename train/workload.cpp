@@ -4,6 +4,15 @@
 
 namespace guardbit {
 
+Loss MicroBatch::scalar_loss(double weight) const {
+  Loss found = loss(weight);
+  if (found.total.count() != 1) {
+    refuse("the loss has the shape {}, and training needs one number. Take its mean or its sum.",
+           to_string(found.total.shape()));
+  }
+  return found;
+}
+
 std::vector<MicroBatch> Workload::micro_batches(std::span<const int64_t> chosen,
                                                 size_t rows) const {
   std::vector<MicroBatch> batches;

@@ -1,7 +1,8 @@
 #pragma once
 
 // All that the training loop, checkpoints, telemetry, `diagnose` and `compare` know of a model and
-// its data. train/language/ makes one from a transformer and text.
+// its data. train/language/ makes one from a transformer and text, and own_model.h completes one
+// that a user has made.
 
 #include "dist/shards.h"
 #include "train/settings.h"
@@ -18,6 +19,9 @@ struct MicroBatch {
   int64_t counted = 0, inputs = 0;
   /// Runs the model. The result's total is `weight` times the sum of the terms.
   std::function<Loss(double weight)> loss;
+
+  /// The same, but it refuses a total that is not one number.
+  Loss scalar_loss(double weight) const;
 };
 
 /// The bytes that a pass needs beside the parameters.
@@ -44,12 +48,14 @@ struct Workload {
   int64_t longest = 1;
   double mean_length = 1;
   std::function<MicroBatch(std::span<const int64_t> examples)> micro_batch;
-  /// Every rank calls it, and the first writes the trained model inside `run`. Returns where.
-  std::function<fs::path(const Shards&, const RunInfo&, const fs::path& run, bool is_finished)>
-      export_weights;
 
   // The rest is optional.
 
+  /// Every rank calls it, and the first writes the trained model inside `run`. Returns where.
+  std::function<fs::path(const Shards&, const RunInfo&, const fs::path& run, bool is_finished)>
+      export_weights;
+  /// Every rank calls it with the trained weights, once the run has finished or been stopped.
+  std::function<void(const Shards&)> on_trained;
   /// The mean over the held-out examples. Every rank calls it.
   std::function<double(const Recipe&, Shards&)> held_out_loss;
   std::function<void(const fs::path&)> save_held_out;
@@ -88,6 +94,8 @@ struct Opening {
   /// Refuses hashes that differ from those that the run is tied to. The run calls it afterwards;
   /// calling it sooner saves slow work.
   std::function<void()> check_inputs;
+  /// Whether the trained weights will come from a checkpoint.
+  bool has_checkpoint = false;
 };
 
 /// The endless order of a run's examples: epoch after epoch, each shuffled by the seed. A place in

@@ -68,7 +68,8 @@ CompareProgress resumed(const CompareRequest& request) {
     refuse("--{} would make the runs to come unlike those that have ended. Drop the flag.",
            field.name);
   }
-  if (s.eval_data.empty() == stored.train.pinned.contains("eval_data")) {
+  if ((s.eval_data.empty() && s.held_out_examples == 0) ==
+      stored.train.pinned.contains("eval_data")) {
     refuse("--eval-data would make the runs to come unlike those that have ended. Drop the flag.");
   }
   for (const std::string& flag : given) {
@@ -219,20 +220,25 @@ Comparison compare(const CompareRequest& request, const CompareCallbacks& callba
   const Group& world = worker.mesh.world;
   if (out.empty()) refuse("compare needs a folder to write to: give --out.");
   std::optional<LockedFolder> folder;
-  if (worker.mesh.leads()) folder.emplace(out, comparison_folder);
-  world.barrier();
-  CompareProgress progress = checked(request);
-  const auto [inputs, bytes] = prepare_runs(progress, worker);
-  world.barrier();
-  if (folder) {
+  world.together([&] {
+    if (worker.mesh.leads()) folder.emplace(out, comparison_folder);
+  });
+  CompareProgress progress;
+  std::pair<std::vector<fs::path>, double> needs;
+  world.together([&] {
+    progress = checked(request);
+    needs = prepare_runs(progress, worker);
+  });
+  world.together([&] {
+    if (!folder) return;
+    const auto& [inputs, bytes] = needs;
     const bool resumes = request.train.resume;
     const double replaced =
         check_output(out, comparison_folder, {inputs, request.train.overwrite || resumes});
     require_room(out, bytes - (resumes ? 0 : replaced), "Fewer --seeds, or --keep 1, need less.");
     if (!resumes) folder->clear();
     progress.write();
-  }
-  world.barrier();
+  });
 
   const size_t count = *progress.request.seeds * progress.request.recipes.size();
   while (progress.runs.size() < count) {

@@ -136,7 +136,9 @@ class Diagnoser {
     d_.loss_scale = outcome.loss_scale;
     d_.gradient_error = outcome.error;
     d_.typical_error = outcome.typical_error;
-    d_.reduction_error = outcome.first_nonfinite ? NAN : seen_->reduction_error;
+    d_.flipped = outcome.flipped;
+    d_.judges_output = runs_.judges_output();
+    d_.reduction_error = outcome.first_nonfinite || d_.judges_output ? NAN : seen_->reduction_error;
     d_.map = seen_->map;
     d_.tensors = seen_->tensors;
   }
@@ -154,12 +156,12 @@ class Diagnoser {
       examine();
     }
     d_.batch_errors = errors_of(trials_.run_all(d_.recipe));
-    d_.update = updates_.emplace(runs_, run_.info.settings).run(run_.recipe);
+    if (!d_.judges_output) d_.update = updates_.emplace(runs_, run_.info.settings).run(run_.recipe);
   }
 
   bool is_healthy() {
     d_.healthy = seen_->outcome.excess(d_.tolerance) <= 1 &&
-                 d_.update.error <= d_.update.tolerance &&
+                 (!updates_ || d_.update.error <= d_.update.tolerance) &&
                  (history_ == nullptr || history_->survives(d_.recipe));
     if (d_.healthy) d_.fix = d_.recipe;
     return d_.healthy;
@@ -169,7 +171,7 @@ class Diagnoser {
     for (const Remedy& remedy : ruinous)
       d_.sites.push_back(ruinous_site_for(remedy, subject_.model, d_));
     std::string recipe = with_remedies(d_.recipe, ruinous);
-    const UpdateCheck update = updates_->run(Recipe(recipe));
+    const UpdateCheck update = updates_ ? updates_->run(Recipe(recipe)) : UpdateCheck{};
     const bool updates_fail = !(update.error <= update.tolerance);
     const Remedies for_updates =
         updates_fail ? cure_updates(*updates_, recipe, subject_.bytes) : Remedies();
@@ -192,10 +194,11 @@ class Diagnoser {
     const Outcome& cured = trials_.run(*d_.fix);
     d_.cure = {.gradient_error = cured.error,
                .typical_error = cured.typical_error,
-               .update_error = updates_->run(Recipe(*d_.fix)).error,
+               .update_error = updates_ ? updates_->run(Recipe(*d_.fix)).error : NAN,
                .loss_scale = cured.loss_scale,
                .bytes_before = int64_t(subject_.bytes(d_.recipe)),
                .bytes_after = int64_t(subject_.bytes(*d_.fix)),
+               .counts_activations = bool(run_.workload.activations),
                .parameter_share = parameter_share(subject_.model, all),
                .minimal = fix->minimal,
                .batch_errors =
@@ -211,11 +214,18 @@ class Diagnoser {
     d_.luck = judge.luck();
   }
 
+  // The built-in models have parts that everyone knows. A user's own has none, unless it names
+  // them.
+  Site described(const Suspect& suspect) const {
+    const bool has_known_parts = !run_.info.has_own_model() || !subject_.sites.empty();
+    return site_for(has_known_parts ? suspect : at_origin(suspect, seen_->map), d_);
+  }
+
   void list_sites(const Fix& fix, const Remedies& for_updates) {
     std::vector<Site> of_gradient, of_updates;
     for (const Suspect& suspect : fix.covered)
-      of_gradient.emplace_back(site_for(suspect, d_)).overrides.clear();
-    for (const Suspect& suspect : fix.suspects) of_gradient.push_back(site_for(suspect, d_));
+      of_gradient.emplace_back(described(suspect)).overrides.clear();
+    for (const Suspect& suspect : fix.suspects) of_gradient.push_back(described(suspect));
     for (const Remedy& remedy : for_updates) {
       of_updates.push_back(update_site_for(remedy, subject_.model, d_, *run_.info.settings.lr));
     }

@@ -87,6 +87,8 @@ struct Cure {
   double gradient_error = 0, typical_error = 0, update_error = 0, loss_scale = 1;
   /// What `plan` gives for a rank, under the given recipe and under the fix.
   int64_t bytes_before = 0, bytes_after = 0;
+  /// False where those leave out the activations, which the workload cannot foretell.
+  bool counts_activations = true;
   /// The share of the model's parameters that lie in the modules that it names.
   double parameter_share = 0;
   /// False if the search used up its passes, so that a smaller fix may exist.
@@ -154,12 +156,17 @@ struct Diagnosis {
   double loss = 0, reference_loss = 0;
   /// After a dynamic scale has been lowered as training would.
   double loss_scale = 1;
+  /// Whether the model's result was no loss, and so was judged itself. Each `gradient_error` is
+  /// then that result's, and the JSON calls it `output_error`.
+  bool judges_output = false;
   /// Infinite with a `first_nonfinite`.
   double gradient_error = 0, tolerance = 0;
   /// `gradient_error` on each batch, starting with the one that is examined.
   std::vector<double> batch_errors;
   /// The share by which that error moves when roundings are only reshuffled, if it was measured.
   std::optional<double> luck;
+  /// The share of `topk` and `argmax` choices that rounding would have changed, if there are any.
+  std::optional<double> flipped;
   /// The error of the median tensor, whose error a huge tensor cannot hide.
   double typical_error = 0, typical_tolerance = 0;
   /// For a stochastic recipe: the part of the error that no averaging removes, and the rest.
@@ -193,6 +200,8 @@ struct Diagnosis {
   double seconds = 0;
   /// The description of the device that ran them.
   std::string device;
+
+  std::string_view judged() const { return judges_output ? "output" : "gradient"; }
 
   /// The text that `--json` prints.
   std::string json() const;

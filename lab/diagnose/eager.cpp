@@ -36,12 +36,11 @@ std::string finding_of(const EagerCheck& c, const Format& format, std::string_vi
     const std::string cause = c.largest > c.limit
                                   ? fmt::format("{} holds at most {}", c.format, magnitude(c.limit))
                                   : fmt::format("in {} the step overflows", c.format);
-    return fmt::format("{}, and {}. {} gradient error is {}.", reach, cause, under, remedied);
+    return fmt::format("{}, and {}. {} error is {}.", reach, cause, under, remedied);
   }
   const double gap = std::ldexp(2 * unit_roundoff(format), std::ilogb(std::max(c.largest, 1e-30)));
-  return fmt::format("{}, where {} values lie {} apart. {} gradient error is then {}, and {}.",
-                     reach, c.format, magnitude(gap, 2), under, percent(c.gradient_error),
-                     remedied);
+  return fmt::format("{}, where {} values lie {} apart. {} error is then {}, and {}.", reach,
+                     c.format, magnitude(gap, 2), under, percent(c.gradient_error), remedied);
 }
 
 }  // namespace
@@ -101,7 +100,7 @@ void check_eager(Trials& trials, const Trace& trace, Diagnosis& d) {
     check.verdict = std::isinf(check.gradient_error) ? "overflows"
                     : is_harmed                      ? "inaccurate"
                                                      : "fine";
-    check.finding = finding_of(check, narrow, under);
+    check.finding = finding_of(check, narrow, fmt::format("{} {}", under, d.judged()));
     d.pytorch.push_back(std::move(check));
   }
   d.not_modelled = {"the roundings between the small ops of a norm, RoPE or an activation",

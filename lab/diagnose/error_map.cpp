@@ -26,7 +26,7 @@ Tensor unrounded(const Parameter& p, Device& device) {
 double mean_square(const std::vector<Difference>& rows) {
   double sum = 0;
   for (const Difference& row : rows) sum += row.truth > 0 ? row.error / row.truth : 0;
-  return sum / double(rows.size());
+  return rows.empty() ? 0 : sum / double(rows.size());
 }
 
 }  // namespace

@@ -79,6 +79,9 @@ std::string underflow_finding(const Diagnosis& d) {
 std::string role_finding(const Suspect& suspect, const Diagnosis& d) {
   const std::string role = suspect.role();
   if (role == "scale") return underflow_finding(d);
+  if (std::isinf(suspect.error))
+    return "The value overflows again wherever it is read, unless this is wider in the whole "
+           "model.";
   const std::string adds = percent(suspect.error);
   if (role == "reduce")
     return fmt::format("Rounding each micro-batch's gradient adds an error of {}.", adds);
@@ -113,11 +116,11 @@ std::string what_goes_wrong(const Diagnosis& d) {
   }
   const bool hidden = d.gradient_error <= d.tolerance;
   const bool is_spread = site.module.empty() && site.role != "grads" && site.role != "reduce";
-  return fmt::format(
-      "{} gradient is off by {}, {}because of {}{}", hidden ? "A median tensor's" : "The",
-      percent(hidden ? d.typical_error : d.gradient_error),
-      is_spread ? "spread over the model, " : "",
-      site.module.empty() ? "the role " + site.role : site.module, is_spread ? "" : more);
+  return fmt::format("{} {} is off by {}, {}because of {}{}", hidden ? "A median tensor's" : "The",
+                     d.judged(), percent(hidden ? d.typical_error : d.gradient_error),
+                     is_spread ? "spread over the model, " : "",
+                     site.module.empty() ? "the role " + site.role : site.module,
+                     is_spread ? "" : more);
 }
 
 // What a reader would otherwise take for a contradiction of "All is well".
@@ -139,8 +142,14 @@ std::string large_numbers(const Diagnosis& d, double worst) {
   if (op != d.map.end() && op->added > std::max(large, 2 * worst)) {
     text += fmt::format(
         " The {} pass of {} is off by {}, but of a result that is only a small part of the "
-        "gradient.",
-        op->pass, actor(op->module, op->op, nullptr), percent(op->added));
+        "{}.",
+        op->pass, actor(op->module, op->op, nullptr), percent(op->added), d.judged());
+  }
+  if (d.flipped > large) {
+    text += fmt::format(
+        " Rounding would change {} of the discrete choices, which were kept as the reference made "
+        "them.",
+        percent(*d.flipped));
   }
   if (d.update.erased > large) {
     text += fmt::format(
@@ -164,10 +173,9 @@ std::string without_history(const Diagnosis& d) {
   if (d.healthy) {
     const double worst = *std::max_element(d.batch_errors.begin(), d.batch_errors.end());
     std::string text = fmt::format(
-        "All is well: the gradient is within {} of {}'s{}, and the updates reach the weights.{}",
-        percent(worst), d.reference,
+        "All is well: the {} is within {} of {}'s{}{}.{}", d.judged(), percent(worst), d.reference,
         d.batch_errors.size() > 1 ? fmt::format(" on {} batches", d.batch_errors.size()) : "",
-        large_numbers(d, worst));
+        d.judges_output ? "" : ", and the updates reach the weights", large_numbers(d, worst));
     for (const EagerCheck& check : d.pytorch) {
       if (check.verdict == "fine") continue;
       text += fmt::format(" But in eager PyTorch the {} would {}.", check.role,
@@ -178,7 +186,7 @@ std::string without_history(const Diagnosis& d) {
   if (!d.fix || d.sites.empty()) {
     const std::string state =
         std::isfinite(d.gradient_error)
-            ? fmt::format("The gradient is off by {}", percent(d.gradient_error))
+            ? fmt::format("The {} is off by {}", d.judged(), percent(d.gradient_error))
             : "The step overflows";
     if (d.is_stopped) return state + ". The search was stopped before it had a fix.";
     return fmt::format("{}, and no wider recipe that was tried {}.", state,
@@ -212,7 +220,7 @@ Site site_for(const Suspect& suspect, const Diagnosis& d) {
   } else if (suspect.site == nullptr) {
     site.finding = role_finding(suspect, d);
   } else {
-    site.finding = "The gradient is not finite unless this is wider.";
+    site.finding = fmt::format("The {} is not finite unless this is wider.", d.judged());
   }
   return site;
 }

@@ -22,6 +22,7 @@ TrainRequest start_of(const fs::path& run, TrainRequest r) {
   // Of the two, which exclude each other as flags, a run has stored both.
   if (r.settings.epochs) r.settings.steps.reset();
   r.from = info.from;
+  if (info.inputs.contains("start")) r.pinned["start"] = info.inputs.at("start");
   for (const Field<Settings>& field : setting_fields()) {
     if (field.changes != Changes::never) r.given.emplace_back(field.name);
   }

@@ -6,13 +6,15 @@
 namespace guardbit {
 
 std::string Diagnosis::json() const {
+  const std::string error_key = std::string(judged()) + "_error";
   Json all{{"finding", finding},
            {"healthy", healthy},
            {"first_nonfinite", first_nonfinite ? Json(*first_nonfinite) : Json()},
-           {"gradient_error", gradient_error},
+           {error_key, gradient_error},
            {"tolerance", tolerance},
            {"batch_errors", batch_errors},
            {"luck", luck.value_or(NAN)},
+           {"flipped", flipped.value_or(NAN)},
            {"figure", figure},
            {"stopped", is_stopped},
            {"sites", Json::array()},
@@ -53,7 +55,7 @@ std::string Diagnosis::json() const {
   }
   if (cure) {
     all["cure"] = {
-        {"gradient_error", cure->gradient_error},   {"typical_error", cure->typical_error},
+        {error_key, cure->gradient_error},          {"typical_error", cure->typical_error},
         {"update_error", cure->update_error},       {"loss_scale", cure->loss_scale},
         {"bytes_before", cure->bytes_before},       {"bytes_after", cure->bytes_after},
         {"parameter_share", cure->parameter_share}, {"minimal", cure->minimal},
@@ -62,7 +64,7 @@ std::string Diagnosis::json() const {
   for (const RoleCost& r : roles) {
     all["roles"].push_back({{"role", r.role},
                             {"overrides", r.overrides},
-                            {"gradient_error", r.gradient_error},
+                            {error_key, r.gradient_error},
                             {"bytes", r.bytes}});
   }
   if (const auto& r = retraining) {
@@ -79,7 +81,7 @@ std::string Diagnosis::json() const {
                               {"largest", c.largest},
                               {"module", c.module},
                               {"limit", c.limit},
-                              {"gradient_error", c.gradient_error},
+                              {error_key, c.gradient_error},
                               {"remedied_error", c.remedied_error},
                               {"verdict", c.verdict},
                               {"finding", c.finding}});

@@ -164,6 +164,7 @@ class Search {
 
   // A loss scale costs nothing, so it is tried before any module.
   void try_scales() {
+    if (trials_.subject.largest_gradient == 0) return;
     const Recipe recipe(recipe_);
     double limit = INFINITY;
     for (const Node* module : model_.all()) {

@@ -19,6 +19,8 @@ struct Outcome {
   double loss = NAN, loss_scale = 1;
   /// Of the whole gradient, and of the median tensor's.
   double error = INFINITY, typical_error = INFINITY;
+  /// The share of discrete choices that would have differed from the reference's, if there are any.
+  std::optional<double> flipped;
 
   /// At most 1 if the gradient is healthy. One huge tensor can hide the loss of all the others from
   /// the norm, though Adam weighs them alike, so the median has a limit too.
@@ -76,7 +78,7 @@ struct Subject {
   /// The module that first rounds to `compute`. Nearly every later value depends on it.
   std::string first_to_round;
   size_t batches = 1;
-  /// In the reference run, and without a loss scale.
+  /// In the reference run, and without a loss scale. 0 if there is no backward pass.
   double largest_gradient = 0;
 
   /// Loads the model under a recipe, for as long as the function that it returns lives.

@@ -33,17 +33,23 @@ Suspects magnifying(const Examination& seen, const std::vector<const Node*>& sit
   constexpr double factor = 10;
   Suspects all;
   for (const Node* site : sites) {
+    std::vector<OpError> ops = seen.map;
+    std::erase_if(ops, [&](const OpError& op) {
+      return op.pass != "forward" || !is_within(op.module, site->path);
+    });
+    // An op that runs many times has the place of its first call, so any of the others may feed it.
     double before = 0;
-    for (const OpError& op : seen.map) {
-      if (op.pass != "forward" || !is_within(op.module, site->path)) continue;
-      if (before > 0 && op.inherited > std::max(factor * before, seen.outcome.error / factor)) {
+    for (const OpError& op : ops) before = std::fmax(before, op.added);
+    for (const OpError& op : ops) {
+      if (&op != ops.data() &&
+          op.inherited > std::max(factor * before, seen.outcome.error / factor)) {
         Suspect& found = all.emplace_back(widened(*site, recipe));
         found.error = op.inherited;
         found.worst = op;
         found.error_before = before;
         break;
       }
-      before = std::fmax(before, std::fmax(op.added, op.inherited));
+      before = std::fmax(before, op.inherited);
     }
   }
   std::erase_if(all, [](const Suspect& s) { return s.entries.empty(); });
@@ -76,6 +82,24 @@ Suspects by_harm(const Examination& seen, const Subject& subject, const std::str
   std::stable_sort(all.begin(), all.end(),
                    [](const Suspect& a, const Suspect& b) { return a.error > b.error; });
   return all;
+}
+
+Suspect at_origin(Suspect s, const std::vector<OpError>& map) {
+  const auto holds_the_fault = [&](const Node& part) {
+    if (s.overflow) return is_within(s.overflow->module, part.path);
+    if (s.error_before) return is_within(s.worst->module, part.path);
+    return harm_in(map, part.path) > 0.9 * harm_in(map, s.site->path);
+  };
+  for (const Node* part = s.module; part != nullptr;) {
+    s.site = part;
+    const auto found = std::ranges::find_if(part->children, holds_the_fault);
+    part = found != part->children.end() ? &*found : nullptr;
+  }
+  if (s.worst && !is_within(s.worst->module, s.site->path)) {
+    s.worst = worst_in(map, s.site->path);
+    s.error_before.reset();
+  }
+  return s;
 }
 
 double harm_in(const std::vector<OpError>& map, std::string_view path) {

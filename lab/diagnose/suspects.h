@@ -33,6 +33,10 @@ Suspects magnifying(const Examination& seen, const std::vector<const Node*>& sit
 /// Every site and role that can be widened, with those that add the most error first.
 Suspects by_harm(const Examination& seen, const Subject& subject, const std::string& recipe);
 
+/// With its site narrowed to the deepest module in which the fault arises. Its entries stay as they
+/// are, since a cure may have to cover more.
+Suspect at_origin(Suspect suspect, const std::vector<OpError>& map);
+
 /// An estimate of the error that the ops inside a module add to the whole gradient.
 double harm_in(const std::vector<OpError>& map, std::string_view path);
 /// The op that adds the most of that.

@@ -28,8 +28,8 @@ std::string measures(const Diagnosis& d) {
   };
   const Cure cure = d.cure.value_or(Cure{});
   row("", "recipe", "fix", "limit");
-  row("gradient error", error_text(d.gradient_error), percent(cure.gradient_error),
-      percent(d.tolerance));
+  row(fmt::format("{} error", d.judged()), error_text(d.gradient_error),
+      percent(cure.gradient_error), percent(d.tolerance));
   if (d.batch_errors.size() > 1) {
     const auto [least, most] = std::ranges::minmax(d.batch_errors);
     const auto [fix_least, fix_most] =
@@ -43,6 +43,8 @@ std::string measures(const Diagnosis& d) {
     row("  bias", error_text(*d.bias), "", "");
     row("  noise", error_text(*d.noise), "", "");
   }
+  if (d.flipped) row("choices flipped", percent(*d.flipped), "", "");
+  if (d.judges_output) return text;
   if (std::isfinite(d.gradient_error)) {
     row("  from the reduction", error_text(d.reduction_error), "", "");
     row("  in a median tensor", error_text(d.typical_error), percent(cure.typical_error),
@@ -71,8 +73,8 @@ std::string site_list(const Diagnosis& d) {
 }
 
 std::string role_list(const Diagnosis& d) {
-  std::string text =
-      fmt::format("{:32}{:>16}{:>10}\n", "With one role wider", "gradient error", "memory");
+  std::string text = fmt::format("{:32}{:>16}{:>10}\n", "With one role wider",
+                                 fmt::format("{} error", d.judged()), "memory");
   for (const RoleCost& role : d.roles) {
     text += fmt::format("  {:30}{:>16}{:>10}\n", role.overrides, error_text(role.gradient_error),
                         byte_size(double(role.bytes)));
@@ -164,6 +166,7 @@ std::string prescription(const Diagnosis& d) {
                                        more > 0 ? "costs" : "saves", byte_size(std::abs(more)),
                                        percent(std::abs(more) / double(cure.bytes_before)),
                                        byte_size(double(cure.bytes_before)));
+  if (!cure.counts_activations) cost += ", activations apart";
   if (cure.parameter_share > 0 && cure.parameter_share < 1) {
     cost += fmt::format(", and touches modules with {} of the parameters",
                         percent(cure.parameter_share));
@@ -190,8 +193,9 @@ std::string prescription(const Diagnosis& d) {
 
 std::string Diagnosis::text() const {
   std::string heading =
-      fmt::format("  model   {}\n  recipe  {}\n  batch   step {}: {}, {}\n", model, recipe, step,
-                  counted(rows, "row"), counted(tokens, "token"));
+      fmt::format("  model   {}\n  recipe  {}\n  batch   step {}: {}\n", model, recipe, step,
+                  rows == tokens ? counted(rows, "example")
+                                 : counted(rows, "row") + ", " + counted(tokens, "token"));
   if (std::isfinite(reference_loss)) {
     const std::string own = std::isfinite(loss) ? fmt::format("{:.4f}, against ", loss) : "";
     heading += fmt::format("  loss    {}{:.4f} under {}\n", own, reference_loss, reference);
@@ -201,7 +205,7 @@ std::string Diagnosis::text() const {
   const bool shows_ops = figure != "updates" && figure != "retraining";
   // The fix comes last, where the terminal leaves it.
   for (const std::string& part :
-       {heading, std::isnan(update.error) ? "" : measures(*this),
+       {heading, std::isnan(update.error) && !judges_output ? "" : measures(*this),
         first_nonfinite ? describe(*first_nonfinite) : "", sites.empty() ? "" : site_list(*this),
         roles.empty() ? "" : role_list(*this), shows_ops ? skyline(*this) : "",
         shows_ops && !first_nonfinite ? worst_ops(*this) : "",

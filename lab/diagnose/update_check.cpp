@@ -32,10 +32,10 @@ UpdateTrials::UpdateTrials(const WorkloadSubject& runs, const Settings& s)
   const double factor =
       (s.clip > 0 && norm > s.clip ? s.clip / norm : 1) / runs.first().reference.loss_scale;
   double all = 0;
-  for (const auto& [p, gradient] : runs.reference_gradients()) all += double(p->count());
+  for (const Tensor& gradient : runs.reference_gradients()) all += double(gradient.count());
   for (const Parameter* p : model_.parameters()) {
-    const auto found = runs.reference_gradients().find(p);
-    if (found == runs.reference_gradients().end()) continue;
+    if (!p->trainable) continue;
+    const Tensor& gradient = runs.reference_gradients().at(samples_.size());
     // In proportion, so that each tensor counts as it does in the whole model.
     const double share = std::min(1.0, double(sampled_units * unit_size) / all);
     const int64_t count = std::max<int64_t>(1, std::llround(share * double(p->count())));
@@ -46,7 +46,7 @@ UpdateTrials::UpdateTrials(const WorkloadSubject& runs, const Settings& s)
       for (double& value : values) value *= times;
       return Tensor::from(values, {std::ssize(values)}, fp64);
     };
-    samples_.push_back({p, take(p->source, 1), take(slices_of(found->second), factor)});
+    samples_.push_back({p, take(p->source, 1), take(slices_of(gradient), factor)});
   }
   truth_ = simulate(Recipe("fp64")).whole;
 }

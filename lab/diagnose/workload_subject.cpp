@@ -16,6 +16,35 @@ constexpr double most_activations = 1e9;
 
 // Nothing after the first bad value is worth computing.
 struct WentBad {};
+struct IsNoLoss {};
+
+// While it lives, this thread's discrete choices are added to `choices`, or else taken from there.
+class Choosing {
+ public:
+  Choosing(std::vector<std::vector<int32_t>>& choices, bool records) {
+    if (records) choices.clear();
+    ambient().on_choice = [this, &choices, records](std::vector<int32_t>& own, int64_t k) {
+      if (records) choices.push_back(own);
+      if (next_ >= choices.size() || choices[next_].size() != own.size()) return;
+      const std::vector<int32_t>& given = choices[next_++];
+      for (int64_t at = 0; at < std::ssize(own); at += k, ++rows_) {
+        flips_ += !std::is_permutation(&own[at], &own[at] + k, &given[at]);
+      }
+      own = given;
+    };
+  }
+  ~Choosing() { ambient().on_choice = nullptr; }
+  Choosing(const Choosing&) = delete;
+  Choosing& operator=(const Choosing&) = delete;
+
+  std::optional<double> flipped() const {
+    return rows_ > 0 ? std::optional(flips_ / rows_) : std::nullopt;
+  }
+
+ private:
+  size_t next_ = 0;
+  double rows_ = 0, flips_ = 0;
+};
 
 }  // namespace
 
@@ -111,6 +140,7 @@ void WorkloadSubject::run_reference(size_t batches) {
 
   truth_.clear();
   Loaded loaded(run_.workload, recipe, device_, lean.recompute);
+  is_reference_ = true;
   for (size_t i = batches; i-- > 0;) {
     Batch& batch = batches_[i];
     batch.reference = settle(loaded, i, [&](double scale) {
@@ -120,20 +150,20 @@ void WorkloadSubject::run_reference(size_t batches) {
         if (i == 0) trace_.see_values(event, scale);
       };
     });
-    for (const Parameter* p : model().parameters()) {
-      if (p->gradient) batch.sketches[p] = Sketch(p->gradient, 1 / batch.reference.loss_scale);
-    }
+    batch.sketches.clear();
+    if (batch.reference.first_nonfinite) continue;
+    for (const Tensor& x : results())
+      batch.sketches.emplace_back(x, 1 / batch.reference.loss_scale);
   }
+  is_reference_ = false;
   // The loss's own gradient, of 1 over the count of tokens, lies inside an op.
-  subject.largest_gradient = std::max(trace_.largest_gradient, 1 / double(first().tokens));
+  if (!judges_output_)
+    subject.largest_gradient = std::max(trace_.largest_gradient, 1 / double(first().tokens));
   if (first().reference.first_nonfinite) return;
 
+  truth_ = results();
   double squares = 0;
-  for (const Parameter* p : model().parameters()) {
-    if (!p->gradient) continue;
-    truth_[p] = p->gradient;
-    squares += difference(p->gradient, p->gradient).truth;
-  }
+  for (const Tensor& x : truth_) squares += difference(x, x).truth;
   gradient_norm_ = std::sqrt(squares) / first().reference.loss_scale;
 }
 
@@ -146,9 +176,9 @@ Outcome WorkloadSubject::pass(Loaded& loaded, const Trial& trial, const Observer
   ++subject.passes;
   if (request_.on_progress)
     request_.on_progress(fmt::format("pass {}: {}", subject.passes, subject.purpose));
-  const Batch& batch = batches_[trial.batch];
+  Batch& batch = batches_[trial.batch];
   BadValueWatch watch(loaded.shards.mesh().tensor);
-  Outcome outcome{.loss_scale = *trial.loss_scale};
+  Outcome outcome{.loss_scale = judges_output_ ? 1 : *trial.loss_scale};
   const auto observer = [&](int64_t j) {
     return [&, j](const Event& event) {
       if (request_.should_stop && request_.should_stop()) throw Stopped{};
@@ -157,22 +187,17 @@ Outcome WorkloadSubject::pass(Loaded& loaded, const Trial& trial, const Observer
       if (watcher) watcher(event);
     };
   };
-  double loss_sum = 0;
-  std::vector<MicroBatch> parts = batch.parts;
-  for (MicroBatch& part : parts) {
-    part.loss = [&loss_sum, run = std::move(part.loss)](double weight) {
-      Loss loss = run(weight);
-      for (const double term : loss.per_token.to_vector<double>()) loss_sum += term;
-      return loss;
-    };
-  }
   try {
-    find_gradients(loaded.recipe, loaded.shards, parts,
-                   batch.seed.with_rounding(trial.rounding_seed), outcome.loss_scale, {observer});
-    outcome.loss = loss_sum / double(batch.tokens);
+    const Choosing choosing(batch.choices, is_reference_);
+    outcome.loss = run_parts(loaded, trial, {observer});
+    outcome.flipped = choosing.flipped();
     watch.see_gradients(model());
   } catch (const WentBad&) {
     loaded.shards.clear_gradients();
+  } catch (const IsNoLoss&) {
+    judges_output_ = true;
+    loaded.shards.clear_gradients();
+    return pass(loaded, trial, watcher);
   }
   outcome.first_nonfinite = watch.found();
   if (outcome.first_nonfinite) {
@@ -180,6 +205,45 @@ Outcome WorkloadSubject::pass(Loaded& loaded, const Trial& trial, const Observer
     outcome.first_nonfinite->loss_scale = outcome.loss_scale;
   }
   return outcome;
+}
+
+// Returns the mean loss, if there is one.
+double WorkloadSubject::run_parts(Loaded& loaded, const Trial& trial, const StepProbe& probe) {
+  const Batch& batch = batches_[trial.batch];
+  const Seed seed = batch.seed.with_rounding(trial.rounding_seed);
+  outputs_.clear();
+  for (int64_t j = 0; judges_output_ && j < std::ssize(batch.parts); ++j) {
+    const Context context(loaded.recipe, seed.with(j), {probe.observer(j)});
+    const Tape tape;  // Without one, the model would take this for an evaluation.
+    outputs_.push_back(batch.parts[j].loss(1).total.clone());
+  }
+  if (judges_output_) return NAN;
+
+  double loss_sum = 0;
+  std::vector<MicroBatch> parts = batch.parts;
+  for (MicroBatch& part : parts) {
+    part.loss = [&, run = std::move(part.loss)](double weight) {
+      Loss loss = run(weight);
+      if (loss.total.count() != 1) {
+        if (is_reference_) throw IsNoLoss{};
+        return loss;
+      }
+      for (const double term : loss.per_token.to_vector<double>()) loss_sum += term;
+      return loss;
+    };
+  }
+  find_gradients(loaded.recipe, loaded.shards, parts, seed, *trial.loss_scale, probe);
+  return loss_sum / double(batch.tokens);
+}
+
+Tensors WorkloadSubject::results() const {
+  if (judges_output_) return outputs_;
+  Tensors gradients;
+  for (const Parameter* p : model().parameters()) {
+    if (p->trainable)
+      gradients.push_back(p->gradient ? p->gradient : Tensor::zeros({p->count()}, fp32));
+  }
+  return gradients;
 }
 
 // Runs passes until the loss scale is one that training would keep.
@@ -203,18 +267,17 @@ Outcome WorkloadSubject::settle(Loaded& loaded, size_t batch,
   }
 }
 
-// Adds the errors of the gradients that the parameters have now.
+// Adds the errors of the last pass.
 Outcome WorkloadSubject::measured(Outcome outcome, size_t batch) const {
   if (outcome.first_nonfinite || truth_.empty()) return outcome;
   Difference all;
   std::vector<double> each;
-  for (const Parameter* p : model().parameters()) {
-    if (!p->gradient) continue;
+  const Tensors found = results();
+  for (size_t i = 0; i < found.size(); ++i) {
     const Difference own =
         batch == 0
-            ? difference(p->gradient, truth_.at(p),
-                         first().reference.loss_scale / outcome.loss_scale)
-            : Sketch(p->gradient, 1 / outcome.loss_scale).from(batches_[batch].sketches.at(p));
+            ? difference(found[i], truth_.at(i), first().reference.loss_scale / outcome.loss_scale)
+            : Sketch(found[i], 1 / outcome.loss_scale).from(batches_[batch].sketches.at(i));
     all += own;
     if (own.truth > 0) each.push_back(own.relative());
   }
@@ -246,11 +309,8 @@ std::pair<double, double> WorkloadSubject::bias_and_noise(const std::string& rec
        ++draw) {
     if (pass(*loaded, {0, loss_scale, uint64_t(draw)}).first_nonfinite) continue;
     Sketch error, truth;
-    for (const Parameter* p : model().parameters()) {
-      if (!p->gradient) continue;
-      error.append(Sketch(p->gradient, 1 / loss_scale));
-      truth.append(first().sketches.at(p));
-    }
+    for (const Tensor& x : results()) error.append(Sketch(x, 1 / loss_scale));
+    for (const Sketch& sketch : first().sketches) truth.append(sketch);
     error.add(truth, -1);
     sum.add(error);
     squares += error.squared_norm();

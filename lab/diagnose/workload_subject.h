@@ -46,15 +46,20 @@ class WorkloadSubject {
     int64_t step = 0, rows = 0, tokens = 0;
     Seed seed;
     Outcome reference;
-    /// Of the reference's gradients, without the loss scale.
-    std::map<const Parameter*, Sketch> sketches;
+    /// Of the reference's `results`, without the loss scale.
+    std::vector<Sketch> sketches;
+    /// The reference's discrete choices, in order. Every other run makes the same, since one that
+    /// went another way would differ by far more than its rounding.
+    std::vector<std::vector<int32_t>> choices;
   };
   const Batch& first() const { return batches_[0]; }
   Module& model() const { return *run_.workload.model; }
   const Trace& trace() const { return trace_; }
   double gradient_norm() const { return gradient_norm_; }
-  /// With one axis, and the reference's loss scale in it. Frozen parameters have none.
-  const std::map<const Parameter*, Tensor>& reference_gradients() const { return truth_; }
+  /// One for each trainable parameter, with one axis, and the reference's loss scale in it.
+  const Tensors& reference_gradients() const { return truth_; }
+  /// Whether the model's result is no loss. It is then run forward only, and that result is judged.
+  bool judges_output() const { return judges_output_; }
 
   Subject subject;
 
@@ -64,6 +69,9 @@ class WorkloadSubject {
   Outcome pass(Loaded& loaded, const Trial& trial, const Observer& watcher = {});
   Outcome settle(Loaded& loaded, size_t batch,
                  const std::function<Observer(double)>& watcher_at = {});
+  double run_parts(Loaded& loaded, const Trial& trial, const StepProbe& probe);
+  /// What the last pass is judged by: the gradients, or else the outputs.
+  Tensors results() const;
   Outcome measured(Outcome outcome, size_t batch) const;
   Examination examine(const std::string& recipe, double loss_scale);
 
@@ -72,7 +80,8 @@ class WorkloadSubject {
   const DiagnoseRequest& request_;
   std::vector<Batch> batches_;
   Trace trace_;
-  std::map<const Parameter*, Tensor> truth_;
+  Tensors truth_, outputs_;
+  bool judges_output_ = false, is_reference_ = false;
   double gradient_norm_ = 0;
 };
 

@@ -13,8 +13,8 @@ const settingsTable = (settings) => folded("All settings", html("pre", {}, Objec
   .map(([name, value]) => `${name.replaceAll("_", "-")} = ${JSON.stringify(value)}`).join("\n")));
 
 const runFacts = (s) => [["model", s.model],
-  ["data", [s.data].flat().join(", ")], ["trained", s.lora_rank > 0 ? `LoRA, rank ${s.lora_rank}`
-    : s.adapter ? "an adapter" : "every weight"],
+  ["data", s.data !== "" && [s.data].flat().join(", ")], ["trained", s.lora_rank > 0 ? `LoRA, rank ${s.lora_rank}`
+    : s.adapter ? "an adapter" : s.data !== "" && "every weight"],
   ["batch", count(s.batch, "row")], ["learning rate", number(s.lr)],
   ["device", s.fsdp * s.tp > 1 ? `${s.device}, fsdp ${s.fsdp} × tp ${s.tp}` : s.device]];
 
@@ -116,13 +116,17 @@ function comparePage({ settings, comparison: { recipes, runs, held_out: heldOut 
     settingsTable({ ...settings, precision: recipes.map((row) => row.recipe), seeds })];
 }
 
+// A model whose result is no loss is judged by its output.
+const judged = (d) => "output_error" in d ? "output" : "gradient";
+const errorOf = (part) => part?.[`${judged(part)}_error`];
+
 function errorBudget(d) {
-  const rows = [["gradient", d.gradient_error, d.tolerance, d.cure?.gradient_error],
+  const rows = [[judged(d), errorOf(d), d.tolerance, errorOf(d.cure)],
     d.batch_errors.length > 1 && [`worst of ${d.batch_errors.length} batches`,
       d.batch_errors.includes(null) ? null : most(d.batch_errors), d.tolerance, d.cure ? most(d.cure.batch_errors) : undefined],
     d.bias !== null && ["its bias", d.bias], d.noise !== null && ["its noise", d.noise],
     d.reduction_error > 0 && ["reduction", d.reduction_error],
-    d.gradient_error !== null && ["update", d.update.error, d.update.tolerance, d.cure?.update_error]].filter(Boolean);
+    Number.isFinite(d.gradient_error) && ["update", d.update.error, d.update.tolerance, d.cure?.update_error]].filter(Boolean);
   const values = rows.flatMap((row) => row.slice(1)).filter((value) => value > 0);
   if (values.length === 0) return null;
   const dot = (cx, cy, paint, text) => [svg("circle", { cx, cy, r: 5, fill: paint }),
@@ -135,7 +139,7 @@ function errorBudget(d) {
       dot(x(cured), y, GOOD, Math.abs(x(cured) - x(error ?? Infinity)) > 44 ? percent(cured) : "")],
     dot(x(error ?? Infinity), y, error === null ? BAD : INK, error === null ? "∞" : percent(error))] })),
   (wanted) => {
-    const scale = logScale(10, least(values) / 2, most([...values, d.gradient_error ?? 1]) * 2, wanted);
+    const scale = logScale(10, least(values) / 2, most([...values, errorOf(d) ?? 1]) * 2, wanted);
     return { ...scale, ticks: scale.ticks.map(([value]) => [value, percent(value)]) };
   });
 }
@@ -171,13 +175,13 @@ function diagnosePage({ diagnosis: d }) {
       panels(shareStrips("Weight updates", "The band is the tolerance.", [["erased at first", d.update.erased],
         ["error of the movement", d.update.error, d.update.tolerance],
         ["under the fix", cure.update_error, d.update.tolerance]]))),
-    roles: d.roles.length > 0 && section("What each role costs", "The gradient's error with one role wider.",
-      panels(shareStrips("Error by role", "The band is the tolerance.", [["as it is", d.gradient_error, d.tolerance],
-        ...d.roles.map((role) => [role.overrides, role.gradient_error, d.tolerance])]))),
+    roles: d.roles.length > 0 && section("What each role costs", `The ${judged(d)}'s error with one role wider.`,
+      panels(shareStrips("Error by role", "The band is the tolerance.", [["as it is", errorOf(d), d.tolerance],
+        ...d.roles.map((role) => [role.overrides, errorOf(role), d.tolerance])]))),
     errors: section(`Distance from ${d.reference}`,
       "An error is the norm of a difference over the norm of the reference.", panels(errorBudget(d))),
     map: errorMaps(d.map, d.tolerance),
-    ranges: rangeSection(d.tensors, d.gradient_error === null ? "Up to the first bad value." : "", d.loss_scale,
+    ranges: rangeSection(d.tensors, errorOf(d) === null ? "Up to the first bad value." : "", d.loss_scale,
       d.sites[0]?.module),
   };
   const confirmed = cure && (cure.confirmed_on === 0 ? "It is unconfirmed on any other batch."
@@ -185,10 +189,10 @@ function diagnosePage({ diagnosis: d }) {
   return [
     facts([["recipe", d.recipe], ["model", d.model],
       ["reference", d.reference], ["batch", `${count(d.tokens, "token")} of step ${d.step}`],
-      ["loss", d.loss !== null && loss(d.loss)], ["reference loss", loss(d.reference_loss)],
+      ["loss", d.loss !== null && loss(d.loss)], ["reference loss", d.reference_loss !== null && loss(d.reference_loss)],
       ["loss scale", d.loss_scale !== 1 && number(d.loss_scale, 9)]]),
     figures[d.figure],
-    cure && section("The fix", `Its gradient error is at most ${percent(most(cure.batch_errors))}. ${confirmed} ` +
+    cure && section("The fix", `Its ${judged(d)} error is at most ${percent(most(cure.batch_errors))}. ${confirmed} ` +
       `A rank needs ${bytes(cure.bytes_after)} with it, and ` +
       `${bytes(cure.bytes_before)} without.${cure.minimal ? "" : " A smaller fix may exist."}`,
     html("pre", { class: "fix" }, flowing(`--precision '${d.fix.replaceAll("'", "'\\''")}'`))),

@@ -12,6 +12,17 @@ namespace {
 
 bool is_bad(const Tensor& x) { return x && x.format() != int32 && std::isinf(peak(x)); }
 
+// A mask's -infinity is on purpose. An op that only passes it on has not gone wrong.
+bool passes_on_a_mask(const Event& event) {
+  const auto is_a_mask = [](const Tensor& x) {
+    if (!is_bad(x) || x.owner() != nullptr) return false;
+    return std::ranges::all_of(x.to_vector<double>(),
+                               [](double value) { return value < INFINITY; });
+  };
+  return event.pass == Pass::forward && !event.op.is_loss && is_a_mask(event.results[0]) &&
+         std::ranges::any_of(event.call.inputs, is_a_mask);
+}
+
 // `what` was too large for the format of `role`. A `size` that the format can hold is left out,
 // since it cannot be that of the value that overflowed.
 NonFinite too_large(NonFinite place, std::string_view what, std::string_view role,
@@ -163,7 +174,7 @@ bool BadValueWatch::see(const Event& event, int64_t micro_batch) {
   if (over_) return true;
   const size_t bad =
       std::find_if(event.results.begin(), event.results.end(), is_bad) - event.results.begin();
-  const bool here = bad < event.results.size();
+  const bool here = bad < event.results.size() && !passes_on_a_mask(event);
   const std::vector<double> group = tensor_ranks_.gather({double(here)});
   over_ = std::find(group.begin(), group.end(), 1) != group.end();
   if (!over_) return false;
@@ -182,7 +193,7 @@ std::optional<NonFinite> near_limit(const Event& event) {
                          const auto& measure) {
     if (found || !has_short_range(format)) return;
     const double size = measure(), limit = largest_finite(format);
-    if (size <= limit / 2) return;
+    if (size <= limit / 2 || std::isinf(size)) return;  // An infinity here is a mask's.
     found = {std::string(event.scope),
              std::string(event.op.name),
              "forward",

@@ -129,6 +129,15 @@ struct FloatCounts {
   }
 };
 
+Difference unmasked_difference(const double* a, const double* b, int64_t count, double factor) {
+  Difference sum;
+  for (int64_t i = 0; i < count; ++i) {
+    if (a[i] == -INFINITY && b[i] == -INFINITY) continue;
+    sum += {(factor * a[i] - b[i]) * (factor * a[i] - b[i]), b[i] * b[i]};
+  }
+  return sum;
+}
+
 std::vector<Difference> differences(const Tensor& x, const Tensor& truth, double factor,
                                     int64_t run) {
   const Values found(x), exact(truth);
@@ -146,7 +155,8 @@ std::vector<Difference> differences(const Tensor& x, const Tensor& truth, double
           error += (factor * a[i] - b[i]) * (factor * a[i] - b[i]);
           size += b[i] * b[i];
         }
-        runs[r] += {error, size};
+        runs[r] +=
+            std::isinf(size) ? unmasked_difference(a, b, n, factor) : Difference{error, size};
         at += n;
       });
     }
@@ -260,13 +270,14 @@ double Difference::relative() const {
 }
 
 Difference difference(const Tensor& x, const Tensor& truth, double factor) {
+  if (x.count() != truth.count()) return {INFINITY, 1};
   Difference all;
   for (const Difference& run : differences(x, truth, factor, piece)) all += run;
   return all;
 }
 
 std::vector<Difference> row_differences(const Tensor& x, const Tensor& truth) {
-  return differences(x, truth, 1, truth.size(-1));
+  return differences(x, truth, 1, truth.rank() > 0 && truth.count() > 0 ? truth.size(-1) : 1);
 }
 
 Sketch::Sketch(const Tensor& x, double factor) {
@@ -284,7 +295,8 @@ Sketch::Sketch(const Tensor& x, double factor) {
                    const double* v = values.read(round * buckets, count, buffer);
                    const double* signs = signs_for(round);
 #pragma omp simd
-                   for (int64_t i = 0; i < count; ++i) sums[i] += signs[i] * v[i];
+                   for (int64_t i = 0; i < count; ++i)
+                     sums[i] += v[i] == -INFINITY ? 0 : signs[i] * v[i];
                  }
                });
   for (const Sketch& part : pieces) add(part, factor);

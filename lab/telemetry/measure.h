@@ -30,7 +30,8 @@ struct Difference {
   double relative() const;
 };
 
-/// Of `factor` * x from `truth`.
+/// Of `factor` * x from `truth`. Elements that a mask has made -infinity in both do not count, here
+/// or in a sketch.
 Difference difference(const Tensor& x, const Tensor& truth, double factor = 1);
 /// The same for each run of the last axis.
 std::vector<Difference> row_differences(const Tensor& x, const Tensor& truth);

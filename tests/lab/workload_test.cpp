@@ -68,11 +68,7 @@ Workload points(const std::vector<std::string>& sites) {
     return MicroBatch{x.size(0), x.size(0),
                       [=](double weight) { return cross_entropy((*net)(x), labels, weight); }};
   };
-  return {.model = net,
-          .sites = sites,
-          .examples = 512,
-          .micro_batch = micro_batch,
-          .export_weights = [](auto&, auto&, const fs::path& run, bool) { return run; }};
+  return {.model = net, .sites = sites, .examples = 512, .micro_batch = micro_batch};
 }
 
 TrainRequest request_for(const std::string& recipe, const std::vector<std::string>& sites = {}) {
@@ -99,14 +95,14 @@ TEST_CASE("any workload trains, and resumes to the same bits") {
   CHECK(train_observed(request).fingerprint == whole.fingerprint);
 }
 
-TEST_CASE("a fault is blamed on its subtree, and cured as deep inside it as it lies") {
+TEST_CASE("a fault is named and cured as deep inside its site as it lies") {
   const std::string mixture = GENERATE("first", "second");
   const std::string layer = fmt::format("{}.experts.{}.inner.up", mixture, GENERATE(0, 2));
   const std::string fault = GENERATE("matmul=e2m1/tensor", "accumulate=e2m10/bias3");
   const std::string recipe = fmt::format("fp32,{}:{}", layer, fault);
   const Diagnosis found = diagnose({request_for(recipe)});
   REQUIRE(found.sites.size() == 1);
-  CHECK(found.sites[0].module == mixture);
+  CHECK(found.sites[0].module == layer);
   CHECK(found.fix == fmt::format("{},{}:{}=fp32", recipe, layer, fault.substr(0, fault.find('='))));
   CHECK(diagnose({request_for(*found.fix)}).healthy);
 }

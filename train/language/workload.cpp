@@ -142,6 +142,12 @@ Workload open_language_model(const Opening& opening) {
   RunInfo& info = opening.info;
   const RunInfo* origin = opening.origin;
   Settings& s = info.settings;
+  if (origin != nullptr && origin->has_own_model()) {
+    refuse(
+        "that run trained {}, a model of your own. Give it and its data again, from Python or C++.",
+        s.model);
+  }
+  if (s.held_out_examples > 0) refuse("`held_out_examples` is for a workload of your own.");
   if (s.data.empty()) refuse("--data is needed: a text file, or rows in JSON, JSONL, CSV or TSV.");
   // The data comes first, so that a mistyped path does not wait for a download.
   info.inputs["data"] = hash_files(s.data);

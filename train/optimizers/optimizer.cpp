@@ -61,7 +61,7 @@ Optimizer::Optimizer(Module& model, OptimizerOptions options, LossScaler scaler)
     for (const auto& kept : rule().state) tensors.push_back(zeros(p->formats.*kept.format));
   }
   if (states.empty()) refuse("Optimizer: the model has no trainable parameter.");
-  missed_.resize(states.size());
+  missed.resize(states.size());
 }
 
 Update Optimizer::step(const Tensor& losses) {
@@ -141,7 +141,7 @@ Update Optimizer::apply(const Tensor& totals) {
   for (size_t i = 0; i < states.size(); ++i) {
     const auto& [p, tensors] = states[i];
     if (!p->gradient || p->master.count() == 0 || !can_fuse(p->formats)) continue;
-    by_update[updates - missed_[i] + 1].push_back(
+    by_update[updates - missed[i] + 1].push_back(
         {p->master, p->gradient, tensors, p->shape.size() > 1, p->value_shard});
   }
   for (const auto& [t, pieces] : by_update) {
@@ -159,9 +159,9 @@ Update Optimizer::apply(const Tensor& totals) {
   for (size_t i = 0; i < states.size() && !update.skipped; ++i) {
     const Parameter& p = *states[i].parameter;
     if (!p.gradient) {
-      ++missed_[i];
+      ++missed[i];
     } else if (!can_fuse(p.formats)) {
-      step_widened(states[i], {options_, lr, updates - missed_[i] + 1},
+      step_widened(states[i], {options_, lr, updates - missed[i] + 1},
                    seen.gradient_factor(options_.clip, scaler.scale));
     }
   }

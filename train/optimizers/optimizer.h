@@ -43,12 +43,15 @@ class Optimizer {
   /// Those on this rank.
   bool weights_are_finite() const;
 
+  Schedule& schedule() { return options_.schedule; }
   const OptimizerRule& rule() const { return *options_.rule; }
 
   std::vector<State> states;
   LossScaler scaler;
   /// Steps that were not skipped: the schedule's clock.
   int64_t updates = 0;
+  /// For each of `states`: the updates in which it had no gradient.
+  std::vector<int64_t> missed;
 
  private:
   Update apply(const Tensor& totals);
@@ -57,8 +60,6 @@ class Optimizer {
   void step_widened(const State& state, const OptimizerRule::Step& step, double factor) const;
 
   OptimizerOptions options_;
-  /// For each of `states`: the updates in which it had no gradient.
-  std::vector<int64_t> missed_;
 };
 
 /// What the optimizer keeps for each element of a parameter, beside its master.

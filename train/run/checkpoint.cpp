@@ -51,6 +51,10 @@ std::optional<double> read_loss(const detail::JsonObject& file, const char* key)
 // JSON has null for a NaN.
 Json state_to_json(const Progress& progress, const Optimizer& optimizer) {
   const Progress::Best best = progress.best.value_or(Progress::Best{.eval_loss = NAN});
+  Json missed = Json::object();
+  for (size_t i = 0; i < optimizer.states.size(); ++i) {
+    if (optimizer.missed[i] > 0) missed[optimizer.states[i].parameter->name] = optimizer.missed[i];
+  }
   return {{"format_version", format_version},
           {"step", progress.step},
           {"position", progress.position},
@@ -66,6 +70,7 @@ Json state_to_json(const Progress& progress, const Optimizer& optimizer) {
           {"earlier_steps", progress.earlier_steps},
           {"earlier_updates", progress.earlier_updates},
           {"updates", optimizer.updates},
+          {"missed_updates", missed},
           {"dynamic_scale", optimizer.scaler.dynamic},
           {"loss_scale", optimizer.scaler.scale},
           {"clean_steps", optimizer.scaler.clean_steps}};
@@ -143,18 +148,6 @@ RunInfo read_run_info(const fs::path& file) {
   return info;
 }
 
-void write_together(const Group& world, const std::function<void()>& write) {
-  std::string failure;
-  try {
-    write();
-  } catch (const WriteError& error) {
-    failure = error.what();
-  }
-  for (const std::string& message : world.gather_text(failure)) {
-    if (!message.empty()) throw WriteError(message);
-  }
-}
-
 Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::move(folder)) {
   read_versioned(folder_ / "state.json", [&](const Json& json, const detail::JsonObject& state) {
     progress_ = {read_count(state, "step"),    read_count(state, "position"),
@@ -162,6 +155,10 @@ Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::mov
                  read_loss(state, "loss"),     read_loss(state, "first_eval_loss"),
                  read_loss(state, "eval_loss")};
     updates_ = read_count(state, "updates");
+    const Json missed = json.value("missed_updates", Json::object());
+    const detail::JsonObject counts(missed, state_file().string());
+    for (const auto& entry : missed.items())
+      missed_[entry.key()] = counts.integer(entry.key().c_str(), 0, updates_);
     progress_.first_eval_step = state.integer("first_eval_step", 0, progress_.step, 0);
     progress_.earlier_steps = state.integer("earlier_steps", 0, progress_.step, 0);
     progress_.earlier_updates = state.integer("earlier_updates", 0, updates_, 0);
@@ -189,16 +186,15 @@ void Checkpoint::save(const fs::path& folder, const RunInfo& info, const Progres
   }
   const Mesh& mesh = shards.mesh();
   std::optional<OutputFolder> draft;
-  write_together(mesh.world, [&] {
+  mesh.world.together([&] {
     if (mesh.leads()) draft.emplace(folder, checkpoint_folder);
   });
   std::string checksum;
-  write_together(mesh.world, [&] {
-    checksum = detail::write_shard(OutputFolder::draft_of(folder), shards, tensors);
-  });
+  mesh.world.together(
+      [&] { checksum = detail::write_shard(OutputFolder::draft_of(folder), shards, tensors); });
   Json state = state_to_json(progress, optimizer);
   state["shards"] = detail::index_of_shards(shards, tensors, mesh.world.gather_text(checksum));
-  write_together(mesh.world, [&] {
+  mesh.world.together([&] {
     if (!draft) return;
     const fs::path run_file = draft->path() / "run.json", state_file = draft->path() / "state.json";
     write_json(run_file, run_info_to_json(info, folder));
@@ -235,6 +231,10 @@ void Checkpoint::restore(const Shards& shards, Optimizer& optimizer) const {
   }
   tensors_->close();
   optimizer.updates = updates_;
+  for (size_t i = 0; i < optimizer.states.size(); ++i) {
+    const auto found = missed_.find(optimizer.states[i].parameter->name);
+    if (found != missed_.end()) optimizer.missed[i] = found->second;
+  }
   if (optimizer.scaler.dynamic && scaler_.dynamic) {
     optimizer.scaler.scale = scaler_.scale;
     optimizer.scaler.clean_steps = scaler_.clean_steps;

@@ -24,7 +24,8 @@ inline bool differs(const InputHashes& a, const InputHashes& b, const std::strin
 struct RunInfo {
   Settings settings;
   /// A hash of what lies behind each of "model", "tokenizer", "adapter", "adapter_weights", "data",
-  /// "eval_data" and "from".
+  /// "eval_data" and "from". A model of the user's own has "module", for its shapes and frozen
+  /// weights, and "start", for the other weights before the first step.
   InputHashes inputs;
   /// The seed that draws a model with no weights. A branch with a new seed keeps it.
   int64_t base_seed = 0;
@@ -38,6 +39,8 @@ struct RunInfo {
   fs::path from;
   /// The description of the device that trains it. It is written, and never read.
   std::string device;
+
+  bool has_own_model() const { return inputs.contains("module"); }
 };
 
 /// How far a run has come.
@@ -77,9 +80,6 @@ RunInfo read_run_info(const fs::path& file);
 /// A recipe as format version 1 stored it, with the meaning that it had then.
 std::string recipe_of_version_1(const std::string& recipe);
 
-/// Calls `write` on every rank. If it fails on one with a WriteError, all throw that.
-void write_together(const Group& world, const std::function<void()>& write);
-
 /// A folder with everything that a run needs to go on: run.json, state.json and each rank's
 /// shards. Any mesh can go on from it.
 class Checkpoint {
@@ -112,6 +112,7 @@ class Checkpoint {
   RunInfo info_;
   Progress progress_;
   int64_t updates_ = 0;
+  std::map<std::string, int64_t> missed_;
   LossScaler scaler_;
   std::optional<detail::ShardFiles> tensors_;
 };

@@ -37,7 +37,7 @@ const FolderKind comparison_folder{"comparison",
                                    {"report.html"},
                                    {{"recipe-+([0-9])/seed-?(-)+([0-9])", &run_folder}}};
 const FolderKind diagnosis_folder{
-    "diagnosis", {{"diagnosis.json", "gradient_error"}}, {"report.html"}};
+    "diagnosis", {{"diagnosis.json", "first_nonfinite"}}, {"report.html"}};
 
 namespace {
 
