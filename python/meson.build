@@ -24,5 +24,12 @@ nanobind = declare_dependency(
   dependencies: python.dependency(include_type: 'system'),
 )
 
-extension_sources = files('dlpack.cpp', 'module.cpp', 'ops.cpp')
+extension_sources = files(
+  'built_in.cpp',
+  'dlpack.cpp',
+  'module.cpp',
+  'ops.cpp',
+  'own_model.cpp',
+  'steps.cpp',
+)
 subdir('guardbit')

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,19 +9,31 @@
 
 namespace guardbit::python {
 
-/// What any op may be given. Each reads its own part; guardbit/_tensor.py checks how many there
-/// are.
+/// Ops that have no name of their own: a user's `Function`, or a built-in model.
+struct Code {
+  std::function<Tensor(const Tensors&)> run;
+};
+
+/// What any op may be given. Each reads its own part; the package checks how many there are.
 struct Arguments {
   Tensors x;
   double number = 0;
   std::vector<int64_t> integers;
   std::string format;
+  const Code* code = nullptr;
 };
 
-/// Runs an op, by the name that guardbit/_tensor.py has for it, under the thread's context.
-Tensor run_op(std::string_view name, const Arguments& arguments);
+/// Runs an op, by the name that the package has for it, under the thread's context.
+Tensor run_op(std::string_view name, Arguments arguments);
 
-/// Refuses a format that a tensor's elements cannot have one by one, such as a scaled one.
+/// A run gives its parameters their formats as it loads them. Any other weight gets its format
+/// here, from the recipe at `path`, if there is one.
+Tensor as_loaded(const Tensor& weight, bool is_trained, std::string_view path, int64_t reach);
+
+/// Refuses a format that no tensor can have, such as an accumulator.
 Format dtype_named(std::string_view name);
+
+/// A matrix of codes and scales as fp32, and any other tensor as it is.
+inline Tensor as_floating(const Tensor& x) { return is_floating(x.format()) ? x : x.to(fp32); }
 
 }  // namespace guardbit::python

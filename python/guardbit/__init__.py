@@ -1,38 +1,90 @@
-"""Tensors, autograd and transformer training in the precision that you choose."""
+"""Tensors, autograd and training in the precision that you choose."""
 
-from . import _engine
+from . import _engine, nn
 from ._ambient import autocast, manual_seed, no_grad, scope
-from ._commands import Result, compare, diagnose, train
+from ._commands import (
+    Result,
+    compare,
+    diagnose,
+    eval,
+    formats,
+    generate,
+    lesson,
+    merge,
+    plan,
+    rows,
+    selftest,
+    tokenize,
+    train,
+)
 from ._engine import Diverged, InputError
-from ._functions import cat, cross_entropy, gelu, linear, matmul, observe, round, silu
-from ._tensor import Event, Tensor, tensor
+from ._functions import (
+    Event,
+    add_residual,
+    attention,
+    cat,
+    cross_entropy,
+    dropout,
+    gelu,
+    linear,
+    matmul,
+    observe,
+    rope,
+    round,
+    silu,
+    swiglu,
+    where,
+)
+from ._tensor import Tensor, tensor
+from .nn._built_in import load
+from .nn._function import Function
+from .nn._optimizer import Optimizer
 
 __version__: str = _engine.version
 
 __all__ = [
     "Diverged",
     "Event",
+    "Function",
     "InputError",
+    "Optimizer",
     "Result",
     "Tensor",
+    "add_residual",
+    "attention",
     "autocast",
     "cat",
     "compare",
     "cross_entropy",
     "diagnose",
+    "dropout",
+    "eval",
+    "formats",
     "gelu",
+    "generate",
+    "lesson",
     "linear",
+    "load",
     "manual_seed",
     "matmul",
+    "merge",
+    "nn",
     "no_grad",
     "observe",
+    "plan",
+    "rope",
     "round",
+    "rows",
     "scope",
+    "selftest",
     "silu",
+    "swiglu",
     "tensor",
+    "tokenize",
     "train",
+    "where",
 ]
 
 # Tracebacks and pickles then name these by their public place.
-for _class in (Diverged, Event, InputError, Result, Tensor):
+for _class in (Diverged, Event, Function, InputError, Optimizer, Result, Tensor):
     _class.__module__ = __name__

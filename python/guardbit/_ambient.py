@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 from . import _engine
@@ -18,12 +19,27 @@ from ._arrays import text_of
 from ._engine import InputError
 
 
+class Reach(IntEnum):
+    """Which scaled formats, such as int8, reach a tensor or a product. As in engine/recipe.h."""
+
+    NONE = 0
+    NAMED = 1
+    ALWAYS = 2
+
+
 @dataclass(frozen=True)
 class Ambient:
     recipe: _engine.Recipe | None = None
     path: str = ""
-    # The scopes that have been entered under the recipe.
+    reach: Reach = Reach.ALWAYS
+    # The scopes that have been entered under the recipe, and the ops that have run.
     paths: set[str] | None = None
+    ops: set[str] | None = None
+    # The path of each module of the model that is running, by its id.
+    names: dict[int, str] | None = None
+    # Inside `train`, `compare` or `diagnose`: the engine's copy of the model. The job then has the
+    # recipe, the tape and the observers.
+    job: _engine.Tree | None = None
     observers: tuple[Callable[[Any], object], ...] = ()
     recording: bool = True
     # Those of the whole process, if None.
@@ -75,30 +91,45 @@ def manual_seed(seed: int) -> None:
     _seed, _seeds, _forks = operator.index(seed), seeds_from(seed), 0
 
 
+def refuse_in_job(what: str, instead: str) -> None:
+    if current.get().job is not None:
+        raise InputError(f"{what} cannot be used inside train, compare or diagnose. {instead}")
+
+
 @contextmanager
-def under(precision: str) -> Iterator[set[str]]:
-    """Ops in the block follow this recipe. It yields the paths of the scopes that they enter."""
+def under(precision: str) -> Iterator[None]:
+    """Ops in the block follow this recipe."""
+    refuse_in_job(
+        "a second recipe", "Give `precision` an entry for that module, as in head:compute=fp32."
+    )
     recipe, paths = _engine.Recipe(text_of(precision, "the recipe")), {current.get().path}
-    with using(recipe=recipe, paths=paths):
-        yield paths
+    with using(recipe=recipe, paths=paths, ops=set()):
+        yield
     # Ops check their own formats. A full check would also refuse what only a LoRA layer cannot do.
     if ":" in precision:
         recipe.check(sorted(paths))
 
 
-def _refuse_transformer_roles(precision: str, paths: set[str]) -> None:
-    """No op here knows that it makes attention's scores, or adds to the residual stream."""
-    entries = precision.split(",")
-    for index, role in enumerate(("scores", "residual")):
-        if role not in precision.lower():
+# The roles that only some ops obey, with those ops.
+_OPS_OF_ROLES = {
+    "scores": {"attention", "causal_attention"},
+    "residual": {"add_residual", "embedding"},
+}
+
+
+def _refuse_idle_roles(precision: str) -> None:
+    entries, now = precision.split(","), current.get()
+    for index, (role, ops) in enumerate(_OPS_OF_ROLES.items()):
+        if role not in precision.lower() or ops & (now.ops or set()):
             continue
         others = [e for e in entries if not re.search(rf"(^|:)\s*{role}\s*=", e, re.IGNORECASE)]
         asked, without = _engine.Recipe(precision), _engine.Recipe(",".join(others))
-        for path in paths:
+        for path in now.paths or ():
             if asked.transformer_formats(path)[index] != without.transformer_formats(path)[index]:
                 raise InputError(
-                    f"autocast cannot obey `{role}`, which only the commands' transformers have. "
-                    "Put those ops in a scope, and give that its own `compute`."
+                    f"autocast cannot obey `{role}`: the block ran no {min(ops)}. Use that op, or "
+                    "put "
+                    "your own in a scope, and give that its own `compute`."
                 )
 
 
@@ -125,13 +156,12 @@ def _refusing_torch_layers() -> AbstractContextManager[object]:
 def autocast(precision: str = "bf16-mixed") -> Iterator[None]:
     """Ops in the block follow this recipe, and so will their gradients.
 
-    What it cannot obey is an InputError: `scores`, `residual`, a PyTorch layer, and a glob that has
-    matched no `scope` when the block ends.
+    What it cannot obey is an InputError: a PyTorch layer and, when the block ends, a glob that has
+    matched no scope, or a `scores` or `residual` that no op has had a use for.
     """
-    with under(precision) as paths, _refusing_torch_layers():
-        _refuse_transformer_roles(precision, paths)
+    with under(precision), _refusing_torch_layers():
         yield
-        _refuse_transformer_roles(precision, paths)
+        _refuse_idle_roles(precision)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from . import _engine
 from ._engine import InputError, Values, from_narrow_dlpack, holds, is_double
 
 _FORMATS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -62,8 +63,19 @@ def _rounded_to_odd(exact: Any) -> Any:
     return np.where(moves, np.nextafter(wide, np.where(exact > wide, np.inf, -np.inf)), wide)
 
 
-def load(data: Any, target: str = "fp64") -> Values:
-    """A copy, to be rounded to `target`. Integers become fp64, and floats below 16 bits fp32."""
+def borrow(data: Any) -> Values:
+    try:
+        if not isinstance(data, np.ma.MaskedArray):
+            return _engine.borrow(data.detach().resolve_neg() if _is_torch(data) else data)
+    except TypeError:
+        pass
+    raise InputError(
+        f"this {type(data).__name__} cannot be borrowed. Give an array of floats on the CPU."
+    )
+
+
+def load(data: Any, target: str = "fp64", may_borrow: bool = False) -> Values:
+    """To be rounded to `target`. Integers become fp64, and floats below 16 bits fp32."""
     array = as_numpy(data)
     if not np.can_cast(array.dtype, np.longdouble):
         raise InputError(f"an array of {array.dtype} cannot be used. Give real numbers, as floats.")
@@ -73,13 +85,15 @@ def load(data: Any, target: str = "fp64") -> Values:
     has_integers = whole or isinstance(data, list | tuple)
     if (long or has_integers and (abs(array) >= 2.0**53).any()) and not is_double(target):
         array = _rounded_to_odd(np.asarray(data if isinstance(data, list | tuple) else array, "g"))
-    wide = np.asarray(array, np.float64 if format == "fp64" else np.float32, order="C")
-    return Values(wide).to(format)
+    wide = np.require(array, np.float64 if format == "fp64" else np.float32, "AE")
+    is_readable = all(stride >= 0 and stride % wide.itemsize == 0 for stride in wide.strides)
+    values = _engine.borrow(wide if is_readable else wide.copy())
+    return values.to(format) if may_borrow else values.copy(format)
 
 
 def to_numpy(values: Values) -> Any:
     """A copy, as float32 if that holds the format, and otherwise as float64."""
-    return np.asarray(values.to("fp32" if holds("fp32", values.format) else "fp64").export())
+    return np.asarray(values.export(keeps_half=False))
 
 
 def like(model: Any, values: Values) -> Any:

@@ -1,19 +1,22 @@
 """The commands, as functions.
 
 Each runs the package's own copy of the program. A sharded run needs processes of its own anyway,
-and this way a notebook gets the command line's flags, messages and bits, and its memory back.
+and this way a notebook gets the command line's flags, messages and bits, and its memory back. Only
+a module is trained in this process, where its code is.
 """
 
 import html
 import itertools
 import json
 import os
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from . import _program, _rows
 from ._engine import InputError
+from .nn import Module, _job
 
 _DATA = ("data", "eval_data")
 
@@ -21,12 +24,11 @@ _DATA = ("data", "eval_data")
 class Result(dict[str, Any]):
     """What the command prints with --json. A notebook shows it as its report."""
 
-    out: Path
-    """The folder that the command wrote."""
+    out: Path | None = None
+    """The folder or file that the command wrote, if any."""
 
     def _repr_html_(self) -> str | None:
-        report = self.out / "report.html"
-        if not report.is_file():
+        if self.out is None or not (report := self.out / "report.html").is_file():
             return None
         # In a frame, the page and the notebook cannot restyle each other. The page draws its
         # figures by script, and with no origin that script cannot reach the notebook.
@@ -75,7 +77,7 @@ def _run_on_rows(words: list[str], flags: dict[str, Any], folder: Path) -> Any:
         for is_last_try in (False, True):
             in_use = {Path(file).absolute() for name in _DATA for file in flags.get(name) or []}
             try:
-                return _program.run(words + _program.words_for({**flags, "out": folder}))
+                return _program.run(words + _program.words_for(flags))
             except InputError as error:
                 in_use = set()
                 # The second is a resumed run's complaint that it was given other files then.
@@ -89,14 +91,30 @@ def _run_on_rows(words: list[str], flags: dict[str, Any], folder: Path) -> Any:
             file.unlink()
 
 
+def _require_name(model: object) -> None:
+    if not isinstance(model, str | os.PathLike | None):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise InputError(
+            f"model is a {kind}. Give a name or a path; train, compare and diagnose also take a "
+            "guardbit.nn.Module."
+        )
+
+
 def _command(words: list[str], flags: dict[str, Any]) -> Result:
-    out = flags.pop("out", None)
+    """One that writes a folder with a report."""
+    out = flags.get("out")
     if not out and flags.get("resume"):
         raise InputError("resume needs the out of the run to carry on.")
+    if isinstance(flags.get("model"), Module):
+        printed, written = _job.run(words, flags)
+        result = Result(printed)
+        result.out = written
+        return result
+    _require_name(flags.get("model"))
     is_new = not out or not os.path.lexists(out)
     folder = Path(out) if out else _new_folder()
     try:
-        result = Result(_run_on_rows(words, flags, folder))
+        result = Result(_run_on_rows(words, {**flags, "out": folder}, folder))
     finally:
         if is_new:
             with suppress(OSError):
@@ -105,10 +123,21 @@ def _command(words: list[str], flags: dict[str, Any]) -> Result:
     return result
 
 
+def _query(words: list[str], flags: dict[str, Any]) -> Result:
+    """One that has no folder of its own to keep rows in."""
+    _require_name(flags.get("model"))
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Result(_run_on_rows(words, flags, Path(scratch)))
+    result.out = Path(flags["out"]).resolve() if flags.get("out") else None
+    return result
+
+
 def train(**flags: object) -> Result:
     """Runs `guardbit train`, with keywords for flags: `lora_rank=8` is `--lora-rank 8`.
 
     `data` and `eval_data` take a path, a list of paths, or any iterable of rows.
+    If `model` is an `nn.Module`, they are sequences of anything, and `loss(model, item)` gives an
+    item's loss. The trained weights are then left in the module.
     Ctrl-C, and any other signal that ends Python, saves a checkpoint first.
     """
     return _command(["train"], flags)
@@ -123,3 +152,48 @@ def compare(*, precision: list[str] | tuple[str, ...] = (), **flags: object) -> 
 def diagnose(**flags: object) -> Result:
     """Runs `guardbit diagnose`, with keywords for flags."""
     return _command(["diagnose"], flags)
+
+
+def plan(**flags: object) -> Result:
+    """Runs `guardbit plan`, with keywords for flags."""
+    return _query(["plan"], flags)
+
+
+def eval(**flags: object) -> Result:
+    """Runs `guardbit eval`, with keywords for flags."""
+    return _query(["eval"], flags)
+
+
+def generate(**flags: object) -> Result:
+    """Runs `guardbit generate`, with keywords for flags."""
+    return _query(["generate"], flags)
+
+
+def merge(**flags: object) -> Result:
+    """Runs `guardbit merge`, with keywords for flags."""
+    return _query(["merge"], flags)
+
+
+def tokenize(**flags: object) -> Result:
+    """Runs `guardbit tokenize`, with keywords for flags."""
+    return _query(["tokenize"], flags)
+
+
+def rows(**flags: object) -> Result:
+    """Runs `guardbit rows`, with keywords for flags."""
+    return _query(["rows"], flags)
+
+
+def selftest(**flags: object) -> Result:
+    """Runs `guardbit selftest`, with keywords for flags."""
+    return _query(["selftest"], flags)
+
+
+def formats(*names: str, **flags: object) -> Result:
+    """Runs `guardbit formats` on these formats, with keywords for flags: `round=[0.1, 500]`."""
+    return _query(["formats", *names], flags)
+
+
+def lesson(name: str | None = None, **flags: object) -> Result:
+    """Runs `guardbit lesson`, whose text is in the result. With no name it lists the lessons."""
+    return _query(["lesson", *([name] if name else [])], flags)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -43,36 +43,51 @@ def words_for(flags: Mapping[str, object]) -> list[str]:
     return words
 
 
+def show(text: str) -> None:
+    # A log that cannot be written must not end the run.
+    with suppress(OSError, ValueError):
+        print(text, end="", file=sys.stderr, flush=True)
+
+
 def _relay(progress: IO[str]) -> str:
     """Shows progress until the program ends, and returns its complaint, if any."""
     for line in progress:
         if line.startswith("guardbit: "):
             return (line.removeprefix("guardbit: ") + progress.read()).strip()
-        # A log that cannot be written must not end the run.
-        with suppress(OSError, ValueError):
-            print(line, end="", file=sys.stderr, flush=True)
+        show(line)
     return ""
 
 
 @contextmanager
-def _passing_signals_to(process: "subprocess.Popen[str]") -> Iterator[None]:
-    """A signal that would end Python goes to the program first, so that it can save its work."""
+def deferring_signals(
+    pass_on: Callable[[int], object] = int, with_interrupt: bool = False
+) -> Iterator[list[int]]:
+    """A signal that would end Python waits for the end of the block, so that a run can be saved.
+
+    It yields the signals that have come. A second Ctrl-C does not wait.
+    """
     caught: list[int] = []
 
-    def pass_on(number: int, _frame: object) -> None:
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and caught:
+            caught.clear()
+            raise KeyboardInterrupt
         caught.append(number)
-        process.send_signal(number)
+        pass_on(number)
 
+    usual: dict[int, Any] = dict.fromkeys(_ENDING_SIGNALS, signal.SIG_DFL)
+    if with_interrupt:
+        usual[signal.SIGINT] = signal.default_int_handler
     is_main = threading.current_thread() is threading.main_thread()
     # One that the user's program handles or ignores is theirs to act on.
-    taken = [n for n in _ENDING_SIGNALS if is_main and signal.getsignal(n) is signal.SIG_DFL]
+    taken = [n for n in usual if is_main and signal.getsignal(n) is usual[n]]
     for number in taken:
-        signal.signal(number, pass_on)
+        signal.signal(number, note)
     try:
-        yield
+        yield caught
     finally:
         for number in taken:
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, usual[number])
         if caught:
             signal.raise_signal(caught[0])
 
@@ -108,7 +123,7 @@ def run(words: list[str]) -> Any:
             process_group=0,
             env={**os.environ, "GUARDBIT_STOP_WITH_PARENT": "1"},
         ) as process,
-        _passing_signals_to(process),
+        deferring_signals(process.send_signal),
     ):
         complaint, status = _wait_for(process), process.returncode
         if status != 0:

@@ -1,27 +1,22 @@
-"""The tensor, and the graph that joins its ops.
-
-The engine's tape is one list, replayed once. A notebook has many graphs alive at a time, and drops
-most without a backward pass. So each op has a tape of its own, which its result keeps alive.
-"""
+"""The tensor and its methods."""
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import math
 import numbers
 import operator
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from . import _arrays, _engine, _numpy
-from ._ambient import BARE, current, next_seed, seeds_from, using
+from . import _arrays, _engine, _graph, _indexing, _numpy
+from ._ambient import current, refuse_in_job, using
 from ._engine import InputError, Values
+from ._graph import apply
+from ._indexing import Discrete, whole
 
 _OPERATORS = {
     "add": operator.add,
@@ -29,8 +24,8 @@ _OPERATORS = {
     "multiply": operator.mul,
     "divide": operator.truediv,
     "matmul": operator.matmul,
+    "power": operator.pow,
 }
-_order = itertools.count()
 # Threads may add to one tensor's `grad` at the same time.
 _grad_lock = threading.Lock()
 os.register_at_fork(
@@ -38,110 +33,14 @@ os.register_at_fork(
 )
 
 
-@dataclass(frozen=True)
-class Event:
-    """One op that has just run."""
-
-    op: str
-    phase: Literal["forward", "backward"]
-    scope: str
-    """The path of the innermost `scope`, or ""."""
-    inputs: tuple[Tensor | None, ...]
-    """Forward: the inputs, after their casts. Backward: the gradient of the result."""
-    outputs: tuple[Tensor | None, ...]
-    """Forward: the result. Backward: each input's gradient, or None where none is wanted."""
-
-
-class _Node:
-    """A recorded op. A source is where an input's gradient goes."""
-
-    def __init__(self, step: _engine.Step, sources: list[_Node | Tensor | None]) -> None:
-        self.step: _engine.Step | None = step
-        self.sources = sources
-        self.order = next(_order)
-        self.path, self.observers = current.get().path, current.get().observers
-
-    def tell_observers(self, phase: Literal["forward", "backward"]) -> None:
-        if self.step is None or not self.observers:
-            return
-        for op, *lists in self.step.take_events():
-            inputs, outputs = (
-                tuple(None if x is None else Tensor._of(x) for x in xs) for xs in lists
-            )
-            # With seeds of its own, an observer changes no later result.
-            with using(BARE, seeds=seeds_from(self.order)):
-                for observer in self.observers:
-                    observer(Event(op, phase, self.path, inputs, outputs))
-
-
-def apply(
-    op: str, *inputs: Tensor, number: float = 0, integers: Sequence[int] = (), format: str = ""
-) -> Tensor:
-    """Runs one of the ops in ../ops.cpp."""
-    now = current.get()
-    sources = [(x._node or x) if now.recording and x.requires_grad else None for x in inputs]
-    wanted = [source is not None for source in sources]
-    step = _engine.Step(
-        op,
-        [x._values for x in inputs],
-        wanted,
-        number,
-        integers,
-        format,
-        now.recipe,
-        now.path,
-        next_seed(),
-        bool(now.observers),
-    )
-    node = _Node(step, sources)
-    node.tell_observers("forward")
-    return Tensor._of(step.result, node if any(wanted) else None)
-
-
-def _backward(root: _Node | Tensor, dy: Values) -> None:
-    # By identity. As on the engine's tape, the terms of a gradient are summed wide, latest first.
-    terms: dict[int, list[Values]] = {}
-    waiting: list[tuple[int, _Node]] = []
-    leaves: list[Tensor] = []
-
-    def send(source: _Node | Tensor, term: Values) -> None:
-        if id(source) not in terms:
-            if isinstance(source, _Node):
-                heapq.heappush(waiting, (-source.order, source))
-            else:
-                leaves.append(source)
-        terms.setdefault(id(source), []).append(term)
-
-    send(root, dy)
-    while waiting:
-        node = heapq.heappop(waiting)[1]
-        if node.step is None:
-            raise InputError("backward: it has been through these ops before. Run them again.")
-        gradients = node.step.backward(_engine.total(terms.pop(id(node))))
-        node.tell_observers("backward")
-        for source, gradient in zip(node.sources, gradients, strict=True):
-            if source is not None and gradient is not None:
-                send(source, gradient)
-        node.step, node.sources = None, []
-    for leaf in leaves:
-        total = _engine.total(terms[id(leaf)])
-        with _grad_lock:
-            if leaf.grad is not None:
-                total = _engine.total([total, leaf.grad._values])
-            leaf.grad = Tensor._of(total)
-
-
-def whole(index: Any) -> int:
-    """Python takes True for 1, which to NumPy and PyTorch is a mask."""
-    is_bool = isinstance(index, bool) or "bool" in str(getattr(index, "dtype", ""))
-    if is_bool or not hasattr(index, "__index__"):
-        raise TypeError(f"an index, axis or size is {index!r:.60}. Give an integer.")
-    return operator.index(index)
-
-
 def _sizes(shape: tuple[Any, ...]) -> list[int]:
     spread = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
     return [whole(size) for size in spread]
+
+
+class Top(NamedTuple):
+    values: Tensor
+    indices: Discrete
 
 
 class Tensor(_numpy.Operand):
@@ -154,16 +53,16 @@ class Tensor(_numpy.Operand):
     __slots__ = ("_values", "_node", "_is_watched", "grad", "__weakref__")
 
     _values: Values
-    _node: _Node | None
+    _node: _graph.Node | None
     _is_watched: bool
     grad: Tensor | None
 
     def __init__(self) -> None:
         raise TypeError("Make a tensor with guardbit.tensor(data).")
 
-    @classmethod
-    def _of(cls, values: Values, node: _Node | None = None) -> Self:
-        self = cls.__new__(cls)
+    @staticmethod
+    def _of(values: Values, node: _graph.Node | None = None) -> Tensor:
+        self = Tensor.__new__(Tensor)
         self._values, self._node, self._is_watched, self.grad = values, node, False, None
         return self
 
@@ -181,11 +80,28 @@ class Tensor(_numpy.Operand):
         return self._values.format
 
     @property
+    def nbytes(self) -> int:
+        """With the scales, if it has any."""
+        return self._values.bytes
+
+    @property
     def requires_grad(self) -> bool:
-        return self._is_watched or self._node is not None
+        if self._is_watched or self._node is not None:
+            return True
+        return current.get().job is not None and _engine.needs_gradient(self._values)
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        refuse_in_job("requires_grad", "Set it before the call.")
+        if self._node is not None or wanted and self._values.has_codes:
+            raise InputError(
+                "requires_grad is set only on a tensor of floats that no recorded op has made."
+            )
+        self._is_watched = bool(wanted)
 
     def backward(self, gradient: Any = None) -> None:
         """Adds to `grad` of each tensor that was made with `requires_grad` and led to this one."""
+        refuse_in_job("backward", "Return the loss instead.")
         if not self.requires_grad:
             raise InputError("backward: this depends on no tensor made with requires_grad=True.")
         if gradient is None and math.prod(self.shape) == 1:
@@ -193,14 +109,25 @@ class Tensor(_numpy.Operand):
         dy = None if gradient is None else tensor(gradient, self.dtype)
         if dy is None or dy.shape != self.shape:
             raise InputError(f"backward: give a gradient of the shape {list(self.shape)}.")
-        _backward(self._node or self, dy._values)
+        for leaf, total in _graph.backward(self._node or self, dy._values):
+            with _grad_lock:
+                if leaf.grad is not None:
+                    total = _engine.total([total, leaf.grad._values])
+                leaf.grad = Tensor._of(total)
 
     def detach(self) -> Tensor:
-        return Tensor._of(self._values)
+        return Tensor._of(self._values.detached())
 
     def to(self, dtype: str) -> Tensor:
         """Rounded once to the nearest value of a format. Its gradient has this tensor's format."""
-        return apply("cast", self, format=_arrays.text_of(dtype, "the dtype"))
+        if self._values.has_codes and dtype == self.dtype:
+            return self.detach()
+        result = apply("cast", self, format=_arrays.text_of(dtype, "the dtype"))
+        if result._values.has_codes and _numpy.is_tracked(self):
+            raise InputError(
+                f"a tensor of {dtype} has no gradient. Use guardbit.round, or .detach() first."
+            )
+        return result
 
     def numpy(self) -> Any:
         """A copy, as float32 if that holds the format, and otherwise as float64."""
@@ -226,12 +153,35 @@ class Tensor(_numpy.Operand):
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def __eq__(self, other: object) -> bool:
-        # Python's own answer would be False for equal numbers.
-        has_values = isinstance(other, numbers.Number | list | tuple) or hasattr(other, "__array__")
-        if has_values and other is not self:
-            raise TypeError("To compare values, use .numpy() or .item().")
-        return other is self
+    def _compare(self, op: str, other: Any, swapped: bool = False) -> Any:
+        is_number = isinstance(other, numbers.Real)
+        if not (is_number or isinstance(other, list | tuple) or hasattr(other, "__array__")):
+            return NotImplemented
+        with using(recording=False):
+            inputs = [self] if is_number else operands(self, other)
+            truths = apply(
+                op, *inputs, number=float(other) if is_number else 0, integers=[1] * swapped
+            )
+        return np.asarray(truths.numpy() != 0).view(Discrete)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare("equal", other)
+
+    def __ne__(self, other: object) -> Any:
+        equal = self._compare("equal", other)
+        return equal if equal is NotImplemented else ~equal
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compare("less", other)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compare("less_equal", other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compare("less", other, swapped=True)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare("less_equal", other, swapped=True)
 
     __hash__ = object.__hash__
 
@@ -300,10 +250,14 @@ class Tensor(_numpy.Operand):
     def __neg__(self) -> Tensor:
         return apply("negate", self)
 
-    def __pow__(self, exponent: float) -> Tensor:
-        if exponent != 2:
-            raise InputError(f"x ** {exponent}: only squares are built in. Use sqrt, exp and log.")
-        return apply("square", self)
+    def __pow__(self, exponent: Any) -> Tensor:
+        return self._combine("power", exponent)
+
+    def __rpow__(self, base: Any) -> Tensor:
+        return apply("power", *operands(base, self))
+
+    def __abs__(self) -> Tensor:
+        return self.abs()
 
     def __matmul__(self, other: Any) -> Tensor:
         return apply("matmul", *operands(self, other))
@@ -312,7 +266,13 @@ class Tensor(_numpy.Operand):
         return apply("matmul", *operands(other, self))
 
     # These give the tensor new memory, so what a recorded op has saved stays as it was.
-    def _update(self, op: str, other: Any) -> Tensor:
+    def _update(self, op: str, other: Any) -> Self:
+        if self._values.is_parameter:
+            refuse_in_job("an update of a parameter", "The optimizer makes those.")
+        if current.get().job is not None:
+            # Keeping the format that it was made in would take the sum out of the recipe's hands.
+            self._values = self._combine(op, other)._values
+            return self
         if self._is_watched and current.get().recording:
             raise InputError("a tensor made with requires_grad is updated only under no_grad().")
         with using(recipe=None):
@@ -325,17 +285,29 @@ class Tensor(_numpy.Operand):
             self._node = result._node
         return self
 
-    def __iadd__(self, other: Any) -> Tensor:
+    def __iadd__(self, other: Any) -> Self:
         return self._update("add", other)
 
-    def __isub__(self, other: Any) -> Tensor:
+    def __isub__(self, other: Any) -> Self:
         return self._update("subtract", other)
 
-    def __imul__(self, other: Any) -> Tensor:
+    def __imul__(self, other: Any) -> Self:
         return self._update("multiply", other)
 
-    def __itruediv__(self, other: Any) -> Tensor:
+    def __itruediv__(self, other: Any) -> Self:
         return self._update("divide", other)
+
+    def abs(self) -> Tensor:
+        return apply("abs", self)
+
+    def sign(self) -> Tensor:
+        return apply("sign", self)
+
+    def clamp(self, min: float | None = None, max: float | None = None) -> Tensor:
+        if any(isinstance(limit, Tensor) for limit in (min, max)):
+            raise InputError("clamp: its limits are numbers. For tensors, use guardbit.where.")
+        limits = [-math.inf if min is None else float(min), math.inf if max is None else float(max)]
+        return apply("clamp", self, Tensor._of(_arrays.load(limits)))
 
     def exp(self) -> Tensor:
         return apply("exp", self)
@@ -396,32 +368,78 @@ class Tensor(_numpy.Operand):
         return self.transpose(-2, -1)
 
     def __getitem__(self, key: Any) -> Tensor:
-        """Integers and slices with no step; or one array of row numbers, as in an embedding."""
-        if not isinstance(key, tuple | slice) and np.ndim(_arrays.as_numpy(key)) > 0:
-            rows = indices(key)
-            rows = np.where((rows < 0) & (rows >= -len(self)), rows.astype("i8") + len(self), rows)
-            taken = apply("take_rows", self, integers=rows.astype("i8").ravel().tolist())
-            return taken.reshape(*rows.shape, self.shape[1])
-        parts = key if isinstance(key, tuple) else (key,)
-        if len(parts) > self.ndim:
-            raise IndexError(f"{len(parts)} indices are too many for the shape {list(self.shape)}.")
+        """As in NumPy. Integers and slices with no step give a view."""
+        parts = _indexing.parts_of(key)
+        if len(parts) == 1 and isinstance(rows := parts[0], np.ndarray) and rows.dtype != bool:
+            rows = np.where((rows < 0) & (rows >= -len(self)), rows + len(self), rows)
+            return _taken(self, rows, self.shape[1:])
+        shape = np.broadcast_to(0, self.shape)[parts].shape
+        if (spans := _indexing.spans(self.shape, parts)) is None:
+            return _taken(self, _indexing.numbered(self.shape)[parts])
         result = self
-        for axis, part in reversed(list(enumerate(parts))):
-            span = range(self.shape[axis])[part if isinstance(part, slice) else whole(part)]
-            if isinstance(span, int):
-                result = apply("slice", result, integers=[axis, span, span + 1])._without(axis)
-            elif span.step == 1:
+        for axis, span in enumerate(spans):
+            if len(span) < self.shape[axis]:
                 result = apply("slice", result, integers=[axis, span.start, span.start + len(span)])
-            else:
-                raise InputError(f"a slice has the step {span.step}. Only 1 is supported.")
-        return result
+        return result if result is not self and result.shape == shape else result.reshape(shape)
+
+    def gather(self, dim: int, index: Any) -> Tensor:
+        return _taken(self, _indexing.along(self.shape, dim, index))
+
+    def topk(self, k: int, dim: int = -1) -> Top:
+        """The largest first. A NaN counts as largest, and of equal elements the first."""
+        index = _largest(self, k, dim)
+        return Top(self.gather(dim, index), index)
+
+    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return _largest(self.reshape(-1), 1, 0).reshape([1] * self.ndim * keepdim)
+        return _largest(self, 1, dim) if keepdim else _largest(self, 1, dim).squeeze(dim)
+
+    def scatter_add(self, dim: int, index: Any, src: Any) -> Tensor:
+        places, src = _indexing.along(self.shape, dim, index), operands(self, src)[1]
+        if src.ndim != places.ndim or (np.less(src.shape, places.shape)).any():
+            raise InputError(
+                f"scatter_add: {list(src.shape)} does not cover an index of {list(places.shape)}."
+            )
+        terms = src[tuple(map(slice, places.shape))]
+        return _added(self.reshape(-1, 1), places, terms.reshape(places.size, 1)).reshape(
+            self.shape
+        )
+
+    def index_add(self, dim: int, index: Any, source: Any) -> Tensor:
+        rows, source = _indexing.indices(index), operands(self, source)[1]
+        if _indexing.axis_of(self.shape, dim) != 0:
+            return (
+                self.transpose(0, dim)
+                .index_add(0, rows, source.transpose(0, dim))
+                .transpose(0, dim)
+            )
+        if rows.ndim != 1 or source.shape != (len(rows), *self.shape[1:]):
+            raise InputError(
+                f"index_add: {list(source.shape)} is not a slice of {list(self.shape)} for each "
+                "index."
+            )
+        width = math.prod(self.shape[1:])
+        return _added(
+            self.reshape(len(self), width), rows, source.reshape(len(rows), width)
+        ).reshape(self.shape)
 
 
-def indices(data: Any) -> Any:
-    array = _arrays.as_numpy(data)
-    if array.size > 0 and (array.dtype.kind not in "iu" or (array != array.astype("i4")).any()):
-        raise InputError(f"indices are {array.dtype}. Give whole numbers that fit 32 bits.")
-    return array
+def _taken(x: Tensor, places: Any, row: tuple[int, ...] = ()) -> Tensor:
+    """The elements at these places, or the rows of this shape."""
+    table = (math.prod(x.shape[: x.ndim - len(row)]), math.prod(row))
+    x = x if x.shape == table else x.reshape(table)
+    return apply("take_rows", x, integers=places.ravel().tolist()).reshape(*places.shape, *row)
+
+
+def _added(table: Tensor, places: Any, rows: Tensor) -> Tensor:
+    return apply("scatter_add", table, rows, integers=places.ravel().tolist())
+
+
+def _largest(x: Tensor, k: int, dim: int) -> Any:
+    with using(recording=False):
+        found = apply("topk", x.transpose(dim, -1), integers=[whole(k)])
+    return found.numpy().astype("i8").swapaxes(dim, -1).view(Discrete)
 
 
 def operands(*data: Any) -> list[Tensor]:
@@ -431,7 +449,8 @@ def operands(*data: Any) -> list[Tensor]:
     given = [x if isinstance(x, Tensor) or _has_no_format(x) else tensor(x) for x in data]
     formats = [x.dtype for x in given if isinstance(x, Tensor)]
     # Under a recipe the op casts its inputs itself.
-    is_wide = current.get().recipe is not None or not all(_engine.holds("fp32", f) for f in formats)
+    has_recipe = current.get().recipe is not None or current.get().job is not None
+    is_wide = has_recipe or not all(_engine.holds("fp32", f) for f in formats)
     return [x if isinstance(x, Tensor) else tensor(x, "fp64" if is_wide else "fp32") for x in given]
 
 
@@ -439,19 +458,27 @@ def _has_no_format(data: Any) -> bool:
     return type(data) in (float, list, tuple) or _arrays.as_numpy(data).dtype.kind in "biu"
 
 
-def tensor(data: Any, dtype: str | None = None, requires_grad: bool = False) -> Tensor:
+def tensor(
+    data: Any, dtype: str | None = None, requires_grad: bool = False, *, copy: bool = True
+) -> Tensor:
     """A copy of an array, a list or a number, rounded once to `dtype`.
 
-    By default a floating array keeps its format, and anything else becomes fp32.
+    By default a floating array keeps its format, and anything else becomes fp32. With `copy=False`
+    it reads the array's own memory, which must not change while a recorded op holds it.
     """
     if dtype is not None:
         dtype = _arrays.text_of(dtype, "the dtype")
-    elif not isinstance(data, Tensor) and _has_no_format(data):
+    elif not isinstance(data, Tensor) and copy and _has_no_format(data):
         dtype = "fp32"
-    values = data._values if isinstance(data, Tensor) else _arrays.load(data, dtype or "fp64")
-    result = Tensor._of(values)
+    if isinstance(data, Tensor):
+        result = data.detach()
+    else:
+        result = Tensor._of(_arrays.load(data, dtype or "fp64") if copy else _arrays.borrow(data))
+    if not copy and dtype not in (None, result.dtype):
+        raise InputError(f"making {dtype} of {result.dtype} takes a copy. Leave out copy=False.")
     if dtype is not None:
         with using(observers=()):
             result = result.to(dtype)
-    result._is_watched = requires_grad
+    if requires_grad:
+        result.requires_grad = True
     return result

@@ -3,7 +3,7 @@ extension = python.extension_module(
   extension_sources,
   cpp_args: version_define,
   include_directories: root,
-  link_with: core,
+  link_with: [commands, library, core],
   dependencies: [deps, nanobind],
   # Another copy of the engine in the process must not be confused with this one.
   link_args: '-Wl,--exclude-libs,ALL',
@@ -22,6 +22,8 @@ foreach name : [
   '_commands.py',
   '_engine.pyi',
   '_functions.py',
+  '_graph.py',
+  '_indexing.py',
   '_jinja.py',
   '_numpy.py',
   '_program.py',
@@ -37,6 +39,7 @@ foreach name : [
     install_tag: package_tag,
   )
 endforeach
+subdir('nn')
 # All but the program, which only the commands need.
 alias_target('importable', extension, copies)
 

@@ -163,8 +163,6 @@ def test_a_tensor_prints_copies_and_mixes_with_arrays():
     assert (np.ones(2, "f4") - x).tolist() == [0, 1 - 0.30078125]
     assert (np.float32(2) * x).dtype == "bf16"
     assert [row.item() for row in x] == [1, 0.30078125]
-    with pytest.raises(TypeError, match="numpy"):
-        assert x[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -175,10 +173,9 @@ def test_a_tensor_prints_copies_and_mixes_with_arrays():
         (lambda x: x.sum(2**32), "no axis"),
         (lambda x: x.softmax(-3), "no axis -3"),
         (lambda x: x.reshape(4), "differ in size"),
-        (lambda x: x[::2], "step 2"),
         (lambda x: x[[2]], "outside a table"),
         (lambda x: x[[2**32]], "32 bits"),
-        (lambda x: x[[True, False]], "whole numbers"),
+        (lambda x: x[[0.5]], "whole numbers"),
         (lambda x: x.to("mxfp4"), "guardbit.round"),
         (lambda x: x.backward(), r"shape \[2, 3\]"),
         (lambda x: x.detach().sum().backward(), "requires_grad"),

@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,50 +25,78 @@ SMALL = {"model": "tiny", "data": "text.txt", "seq_len": 16, "batch": 2, "thread
 RELEASED = """
 Diverged
 Event
+Function
 InputError
+Optimizer
 Result
 Tensor
 Tensor.T
+Tensor.abs(self)
 Tensor.amax(self, dim=None, keepdim=False)
+Tensor.argmax(self, dim=None, keepdim=False)
 Tensor.backward(self, gradient=None)
+Tensor.clamp(self, min=None, max=None)
 Tensor.detach(self)
 Tensor.dtype
 Tensor.exp(self)
+Tensor.gather(self, dim, index)
 Tensor.grad
+Tensor.index_add(self, dim, index, source)
 Tensor.item(self)
 Tensor.log(self)
 Tensor.log_softmax(self, dim)
 Tensor.mean(self, dim=None, keepdim=False)
+Tensor.nbytes
 Tensor.ndim
 Tensor.numpy(self)
 Tensor.relu(self)
 Tensor.requires_grad
 Tensor.reshape(self, *shape)
+Tensor.scatter_add(self, dim, index, src)
 Tensor.shape
 Tensor.sigmoid(self)
+Tensor.sign(self)
 Tensor.softmax(self, dim)
 Tensor.sqrt(self)
 Tensor.sum(self, dim=None, keepdim=False)
 Tensor.tanh(self)
 Tensor.to(self, dtype)
 Tensor.tolist(self)
+Tensor.topk(self, k, dim=-1)
 Tensor.transpose(self, dim0, dim1)
+add_residual(stream, branch)
+attention(query, key, value, attn_mask=None, *, is_causal=False)
 autocast(precision='bf16-mixed')
 cat(tensors, dim=0)
 compare(*, precision=(), **flags)
 cross_entropy(input, target)
 diagnose(**flags)
-gelu(input)
+dropout(input, p=0.5, training=True)
+eval(**flags)
+formats(*names, **flags)
+gelu(input, approximate='tanh')
+generate(**flags)
+lesson(name=None, **flags)
 linear(input, weight, bias=None)
+load(model, **flags)
 manual_seed(seed)
 matmul(a, b, precision=None, *, start=None, seed=None)
+merge(**flags)
+nn
 no_grad()
 observe(observer)
+plan(**flags)
+rope(input, base=10000.0)
 round(array, value, *, seed=None)
+rows(**flags)
 scope(name)
+selftest(**flags)
 silu(input)
-tensor(data, dtype=None, requires_grad=False)
+swiglu(gate, up)
+tensor(data, dtype=None, requires_grad=False, *, copy=True)
+tokenize(**flags)
 train(**flags)
+where(condition, input, other)
 """
 
 
@@ -104,6 +133,26 @@ def test_train_gives_the_command_lines_bits_on_any_mesh(guardbit):
     assert got.out == Path("runs/1").resolve()
     assert json.loads(json.dumps(got)) == json.loads((got.out / "summary.json").read_text())
     assert gb.train(from_=got.out, steps=3, fsdp=1).out.name == "2"
+
+
+def test_every_other_command_is_a_function_too(guardbit):
+    rows = [{"prompt": "One", "completion": "fish"}]
+    run = gb.train(**SMALL, steps=1, lora_rank=2)
+    assert gb.merge(adapter=run.out, out="merged").out == Path("merged").resolve()
+    text = {"model": "merged", "data": "text.txt"}
+    for name in ("eval", "plan", "tokenize"):
+        assert getattr(gb, name)(**text) == guardbit(
+            name, "--model", "merged", "--data", "text.txt"
+        )
+    assert gb.generate(model="merged", data=rows, max_tokens=2)["rows"] == 1
+    assert gb.rows(model="merged", data=rows, out="rows.jsonl")["rows"] == 1
+    assert gb.formats("e4m3", round=[0.3, -0.3]) == guardbit(
+        "formats", "e4m3", "--round", 0.3, -0.3
+    )
+    assert gb.lesson(gb.lesson()["lessons"][0]["name"])["text"]
+    assert gb.selftest(filter="clamp")["passed"] > 0
+    listed = re.findall(r"(?m)^  (\w+) ", guardbit.run("--help").stdout)
+    assert "train" in listed and set(listed) <= set(gb.__all__)
 
 
 def test_errors_have_the_command_lines_messages(guardbit):

@@ -109,7 +109,7 @@ def test_forked_workers_draw_their_own_roundings_and_the_same_ones_again():
 
 def test_pythons_protocols_answer_or_refuse():
     x = gb.tensor([[1.0, 2.0], [3.0, 4.0]])
-    mistakes = [lambda: sum(gb.tensor(3.0)), lambda: x == x.numpy(), lambda: x != x.tolist()]
+    mistakes = [lambda: sum(gb.tensor(3.0)), lambda: x < "text"]
     mistakes += [
         lambda i=i: x[i] for i in (True, 1.0, np.True_, (0, True), torch.tensor(True), x[0, 0])
     ]

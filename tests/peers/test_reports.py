@@ -10,7 +10,9 @@ import random
 import shutil
 import subprocess
 
+import guardbit as gb
 import pytest
+from own_models import Mlp, classify, points, seeded
 
 HOSTILE = "<img src=x onerror=alert(1)><!--<script>&amp;"
 LLAMA = {
@@ -189,6 +191,34 @@ def test_a_report_draws_itself_offline_at_any_width(guardbit, browser, flags, tm
     command, status, headline, figures = CASES[name]
     done = guardbit.run(*command.split(), *flags, "--out", tmp_path / "out")
     assert done.returncode == status, done.stderr
+    check_report(browser, tmp_path, name, headline, figures)
+
+
+@pytest.mark.parametrize(
+    ("name", "loss", "flags", "headline"),
+    [
+        ("train", lambda net, batch: classify(net, batch) - 50, {"observe": 2}, "Training loss"),
+        (
+            "compare",
+            lambda net, batch: classify(net, batch) - 50,
+            {"precision": ["fp32", "fp8"]},
+            "",
+        ),
+        (
+            "diagnose",
+            lambda net, batch: net(batch[0]),
+            {"precision": "fp32,matmul=e2m1"},
+            "The output is off",
+        ),
+    ],
+)
+def test_so_does_that_of_a_users_own_model(browser, tmp_path, name, loss, flags, headline):
+    model = seeded(type(HOSTILE, (Mlp,), {}))
+    getattr(gb, name)(model=model, loss=loss, data=points(9), out=tmp_path / "out", **flags)
+    check_report(browser, tmp_path, f"own-{name}", headline, [])
+
+
+def check_report(browser, tmp_path, name, headline, figures):
     # Alone, as it would be in an email.
     report = (tmp_path / "out" / "report.html").rename(tmp_path / "report.html")
 
