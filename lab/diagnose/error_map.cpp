@@ -38,6 +38,7 @@ void Trace::see_op(const Event& event) {
   traits.output = op.output;
   traits.is_product = op.kind == OpKind::product;
   if (op.inner) traits.inner_role = op.inner->role;
+  hides_logits |= op.is_loss && op.inner;
   for (const Parameter* p : event.call.owners) {
     if (p != nullptr && !traits.reads) traits.reads = p->module;
   }
@@ -49,7 +50,8 @@ void Trace::see_values(const Event& event, double loss_scale) {
   const bool forward = event.pass == Pass::forward;
   for (const size_t i : compared(event)) {
     sketches_[{event.id(), event.pass, i}] = Sketch(event.results[i], forward ? 1 : 1 / loss_scale);
-    if (!forward)
+    // A single number stays in fp32, so its gradient sets no limit to the loss scale.
+    if (!forward && event.results[i].count() > 1)
       largest_gradient = std::max(largest_gradient, peak(event.results[i]) / loss_scale);
   }
   if (!forward || !event.op.inner) return;

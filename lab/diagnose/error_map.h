@@ -33,6 +33,8 @@ class Trace {
   const Sketch* find(const Event& event, size_t result) const;
 
   std::optional<std::string> first_to_round;
+  /// Whether the logits, and so their gradient, lie inside the loss's op.
+  bool hides_logits = false;
   /// Of any tensor, without the loss scale.
   double largest_gradient = 0;
 

@@ -156,9 +156,8 @@ void WorkloadSubject::run_reference(size_t batches) {
       batch.sketches.emplace_back(x, 1 / batch.reference.loss_scale);
   }
   is_reference_ = false;
-  // The loss's own gradient, of 1 over the count of tokens, lies inside an op.
-  if (!judges_output_)
-    subject.largest_gradient = std::max(trace_.largest_gradient, 1 / double(first().tokens));
+  const double of_logits = trace_.hides_logits ? 1 / double(first().tokens) : 0;
+  if (!judges_output_) subject.largest_gradient = std::max(trace_.largest_gradient, of_logits);
   if (first().reference.first_nonfinite) return;
 
   truth_ = results();

@@ -394,10 +394,8 @@ def test_a_loss_keeps_its_digits_and_can_take_any_scale():
     flags = {"data": points(1), "steps": 1, "precision": "fp16-mixed"}
     plain = gb.train(model=seeded(Mlp), loss=classify, **flags)["loss"]
     run = gb.train(model=seeded(Mlp), loss=loss, **flags)
-    assert (
-        run["loss"] == pytest.approx((plain + 1000) * 1e-9, rel=4 * 2**-24)
-        and run["skipped_steps"] == 0
-    )
+    assert run["loss"] == pytest.approx((plain + 1000) * 1e-9, rel=4 * 2**-24, abs=0)
+    assert run["skipped_steps"] == 0
     tiny = {"loss": lambda net, batch: classify(net, batch) * 1e-9, "data": points(4)}
     found = gb.diagnose(model=seeded(Mlp), **tiny, precision="fp16-mixed")
     assert [site["name"] for site in found["sites"]] == ["scale"]
