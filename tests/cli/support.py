@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import signal
 import struct
 import subprocess
 import tempfile
@@ -14,6 +15,10 @@ from pathlib import Path
 
 PROGRAM = Path(os.environ.get("GUARDBIT", "build/guardbit")).resolve()
 README = Path(__file__).resolve().parents[2] / "README.md"
+
+# Under nohup, the program would inherit an ignored hang-up. It does not inherit a handler.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 LLAMA = {
     "model_type": "llama",

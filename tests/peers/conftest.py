@@ -14,6 +14,9 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Under nohup, children would inherit an ignored hang-up. They do not inherit a handler.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 # PEFT loads these oracles if it finds them, and fails on some releases of torchao.
 HIDDEN = ["torchao", "bitsandbytes"]

@@ -191,7 +191,10 @@ def test_a_signal_that_ends_python_saves_the_run(name):
     while python.poll() is None and not (metrics.exists() and metrics.stat().st_size):
         time.sleep(0.01)
     python.send_signal(signal.Signals[name])
-    assert python.wait() == -signal.Signals[name]
+    try:
+        assert python.wait(timeout=60) == -signal.Signals[name]
+    finally:
+        python.kill()
     # A killed Python cannot wait for the program.
     for _ in range(1000 if name == "SIGKILL" else 0):
         time.sleep(0 if Path("run/report.html").exists() else 0.01)
