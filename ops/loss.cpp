@@ -31,6 +31,14 @@ Tensors scale_gradients(const Call& c) {
   return gradients;
 }
 
+Loss apply_loss(Op op, std::vector<Input> inputs) {
+  op.output = Role::wide;
+  op.gradient = scale_gradients;
+  op.is_loss = true;
+  const Tensors out = apply(std::move(op), std::move(inputs));
+  return {out[0], out[1]};
+}
+
 // Rows that start on a 128-byte boundary, which a vocabulary such as 50257 would not give.
 Tensor padded_rows(int64_t rows, int64_t columns, const Format& format, Device& device) {
   return Tensor::empty({rows, round_up(columns, 64)}, format, device).sliced(1, 0, columns);
@@ -98,13 +106,7 @@ Loss as_loss(const Tensor& terms, double weight) {
     return Tensors{sum(losses) * weight, losses,
                    Tensor::scalar(weight, c.output, x.device()).broadcast(x.shape())};
   };
-  const Tensors out = apply({.name = "loss",
-                             .output = Role::wide,
-                             .forward = forward,
-                             .gradient = scale_gradients,
-                             .is_loss = true},
-                            {{terms, Role::stored, false}});
-  return {out[0], out[1]};
+  return apply_loss({.name = "loss", .forward = forward}, {{terms, Role::stored, false}});
 }
 
 Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, double weight) {
@@ -117,13 +119,7 @@ Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, doubl
         {matrix(x), index_data(on_device), losses.array(), dx ? matrix(dx) : Matrix{}, weight});
     return Tensors{sum(losses) * weight, losses, dx};
   };
-  const Tensors out = apply({.name = "cross_entropy",
-                             .output = Role::wide,
-                             .forward = forward,
-                             .gradient = scale_gradients,
-                             .is_loss = true},
-                            {{logits, Role::logits, false}});
-  return {out[0], out[1]};
+  return apply_loss({.name = "cross_entropy", .forward = forward}, {{logits, Role::logits, false}});
 }
 
 Loss head_loss(const Tensor& x, const LinearWeights& head, std::span<const int32_t> targets,
@@ -136,15 +132,11 @@ Loss head_loss(const Tensor& x, const LinearWeights& head, std::span<const int32
   const auto forward = [=](const Call& c) {
     return head_loss_forward(c, options, on_device, weight);
   };
-  const Tensors out = apply({.name = "head_loss",
-                             .output = Role::wide,
-                             .forward = forward,
-                             .gradient = scale_gradients,
-                             .kind = OpKind::product,
-                             .inner = InnerValues{"logits", &Formats::logits, largest_logit},
-                             .is_loss = true},
-                            std::move(inputs));
-  return {out[0], out[1]};
+  return apply_loss({.name = "head_loss",
+                     .forward = forward,
+                     .kind = OpKind::product,
+                     .inner = InnerValues{"logits", &Formats::logits, largest_logit}},
+                    std::move(inputs));
 }
 
 }  // namespace guardbit

@@ -14,6 +14,7 @@
 #include <chrono>
 
 #include "engine/parallel.h"
+#include "engine/random.h"
 #include "python/ops.h"
 
 namespace guardbit::python {
@@ -21,6 +22,11 @@ namespace guardbit::python {
 namespace nb = nanobind;
 
 using Optionals = std::vector<std::optional<Tensor>>;
+
+/// The user's seed, and how many ops have drawn from it.
+using Key = std::tuple<uint64_t, uint64_t>;
+
+inline Seed seed_of(const Key& key) { return Seed{}.with(std::get<0>(key)).with(std::get<1>(key)); }
 
 /// While it lives, other Python threads run, and Ctrl-C ends this one's op.
 class Released {

@@ -112,9 +112,10 @@ void define(nb::module_& m) {
   m.def("borrow", borrow);
   m.def(
       "draw",
-      [](const Shape& shape, double deviation, double bound, uint64_t seed, uint64_t count) {
-        const Seed key = Seed{}.with(seed).with(count);
-        return (deviation > 0 ? normal(shape, deviation, key) : uniform(shape, -bound, bound, key))
+      [](const Shape& shape, double deviation, double bound, const Key& key) {
+        const Seed seed = seed_of(key);
+        return (deviation > 0 ? normal(shape, deviation, seed)
+                              : uniform(shape, -bound, bound, seed))
             .to(fp32);
       },
       released);

@@ -13,11 +13,6 @@
 namespace guardbit::python {
 namespace {
 
-// The user's seed, and how many ops have drawn from it.
-using Key = std::tuple<uint64_t, uint64_t>;
-
-Seed seed_of(const Key& key) { return Seed{}.with(std::get<0>(key)).with(std::get<1>(key)); }
-
 Tensor new_handle(const Tensor& x) { return as_floating(x).broadcast(x.shape()); }
 
 Optionals optionals(const Tensors& tensors) {

@@ -50,9 +50,7 @@ void require_restartable(const fs::path& run, const RunInfo& info) {
 }
 
 Origin find_origin(const TrainRequest& r) {
-  if (r.resume && (r.overwrite || !r.from.empty())) {
-    refuse("--resume carries on in --out, so it cannot go with --from or --overwrite.");
-  }
+  check_resume_flags(r);
   if (r.resume) {
     if (checkpoint_folder.describes(r.out) || !fs::exists(r.out / "run.json")) {
       refuse("--resume: {} holds no run. Give the --out of the run to carry on.", r.out.string());
@@ -166,6 +164,12 @@ void choose_length(Prepared& p, bool is_branching) {
 }
 
 }  // namespace
+
+void check_resume_flags(const TrainRequest& r) {
+  if (r.resume && (r.overwrite || !r.from.empty())) {
+    refuse("--resume carries on in --out, so it cannot go with --from or --overwrite.");
+  }
+}
 
 Prepared prepare(const TrainRequest& request, const Worker& worker) {
   const Origin origin = find_origin(request);

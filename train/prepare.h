@@ -17,6 +17,9 @@ struct Prepared {
   int64_t end_position = INT64_MAX;
 };
 
+/// Refuses `resume` together with a setting that starts a new run.
+void check_resume_flags(const TrainRequest& request);
+
 Prepared prepare(const TrainRequest& request, const Worker& worker);
 
 /// For the model in `shards`, with the state of the run's checkpoint if it has one.

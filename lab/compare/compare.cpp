@@ -40,9 +40,7 @@ TrainRequest request_for(const CompareRequest& request, size_t run) {
 // The runs that have ended stand, so only what cannot change a result may change.
 CompareProgress resumed(const CompareRequest& request) {
   const TrainRequest& asked = request.train;
-  if (asked.overwrite || !asked.from.empty()) {
-    refuse("--resume carries on in --out, so it cannot go with --from or --overwrite.");
-  }
+  detail::check_resume_flags(asked);
   CompareProgress progress = CompareProgress::read(asked.out);
   CompareRequest& stored = progress.request;
   stored.train.open = asked.open;

@@ -45,6 +45,10 @@ class Ambient:
     # Those of the whole process, if None.
     seeds: Iterator[tuple[int, int]] | None = None
 
+    @property
+    def has_recipe(self) -> bool:
+        return self.recipe is not None or self.job is not None
+
 
 def seeds_from(seed: int) -> Iterator[tuple[int, int]]:
     """One for each op."""
@@ -128,8 +132,7 @@ def _refuse_idle_roles(precision: str) -> None:
             if asked.transformer_formats(path)[index] != without.transformer_formats(path)[index]:
                 raise InputError(
                     f"autocast cannot obey `{role}`: the block ran no {min(ops)}. Use that op, or "
-                    "put "
-                    "your own in a scope, and give that its own `compute`."
+                    "put your own in a scope, and give that its own `compute`."
                 )
 
 

@@ -142,7 +142,7 @@ def where(condition: Any, input: Any, other: Any) -> Tensor:
     truths = Tensor._of(_arrays.load(np.asarray(_arrays.as_numpy(condition) != 0, np.float32)))
     sides = operands(input, other)
     formats = [x.dtype for x in (input, other) if isinstance(x, Tensor)]
-    if len(formats) == 1 and current.get().recipe is None and current.get().job is None:
+    if len(formats) == 1 and not current.get().has_recipe:
         # A number must not make the result wider than the tensor beside it.
         given = zip((input, other), sides, strict=True)
         sides = [x.to(formats[0]) if isinstance(data, int | float) else x for data, x in given]

@@ -449,8 +449,7 @@ def operands(*data: Any) -> list[Tensor]:
     given = [x if isinstance(x, Tensor) or _has_no_format(x) else tensor(x) for x in data]
     formats = [x.dtype for x in given if isinstance(x, Tensor)]
     # Under a recipe the op casts its inputs itself.
-    has_recipe = current.get().recipe is not None or current.get().job is not None
-    is_wide = has_recipe or not all(_engine.holds("fp32", f) for f in formats)
+    is_wide = current.get().has_recipe or not all(_engine.holds("fp32", f) for f in formats)
     return [x if isinstance(x, Tensor) else tensor(x, "fp64" if is_wide else "fp32") for x in given]
 
 

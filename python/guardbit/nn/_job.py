@@ -32,8 +32,7 @@ def _checked(data: Any, name: str) -> Any:
     if not is_sequence or isinstance(data, str | bytes | Mapping):
         raise InputError(
             f"{name} is {'not given' if data is None else 'a ' + type(data).__name__}. For a "
-            "module it is a sequence, such as a list, "
-            "each of whose items `loss` is called on."
+            "module it is a sequence, such as a list, each of whose items `loss` is called on."
         )
     if len(data) == 0:
         raise InputError(f"{name} is empty. Give at least one item.")

@@ -23,13 +23,12 @@ def _sizes(*given: int) -> list[int]:
 
 
 def _drawn(shape: list[int], deviation: float = 0, bound: float = 0) -> Parameter:
-    return Parameter(Tensor._of(_engine.draw(shape, deviation, bound, *next_seed())))
+    return Parameter(Tensor._of(_engine.draw(shape, deviation, bound, next_seed())))
 
 
 def _loaded(weight: Tensor, reach: Reach = Reach.NONE) -> Tensor:
     """In the format that a run would hold it in."""
-    now = current.get()
-    if weight._values.is_parameter or (now.recipe is None and now.job is None):
+    if weight._values.is_parameter or not current.get().has_recipe:
         return weight
     return apply("as_loaded", weight, number=weight.requires_grad, integers=[reach])
 
