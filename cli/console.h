@@ -8,6 +8,10 @@
 
 #include "io/json.h"
 
+namespace guardbit::detail {
+struct ExternalModel;
+}
+
 namespace guardbit::cli {
 
 /// A program that runs `train`, `compare` or `diagnose` in its own process, as Python does with a
@@ -15,6 +19,8 @@ namespace guardbit::cli {
 struct Host {
   std::function<void(std::string)> log;
   std::function<bool()> should_stop;
+  /// For `diagnose`: a model that the host runs itself, or null.
+  const detail::ExternalModel* external = nullptr;
   /// What `--json` would have printed.
   std::string result;
 };

@@ -28,7 +28,8 @@ int diagnose_command(Options& o) {
                           .batches = o.batches,
                           .should_stop = [&] { return stopping.is_asked(); },
                           .on_progress = show_status,
-                          .on_start = open_folder};
+                          .on_start = open_folder,
+                          .external = host() != nullptr ? host()->external : nullptr};
   if (o.has("reference")) request.reference = o.reference;
   if (o.show != 0) show_rows(o, settings_of(request), Purpose::training);
   const Diagnosis diagnosis = diagnose(request);

@@ -47,6 +47,7 @@ std::string describe(const NonFinite& bad) {
          paragraph("  module  ", bad.module.empty() ? "the model itself" : bad.module) +
          paragraph("  op      ", fmt::format("{}, in the {} of step {}, on rank {}{}", bad.op, pass,
                                              bad.step, bad.rank, scale)) +
+         (bad.source.empty() ? "" : "  source  " + bad.source + '\n') +
          paragraph("  format  ", fmt::format("{}={}", bad.role, bad.format)) +
          paragraph("  cause   ", bad.finding);
 }

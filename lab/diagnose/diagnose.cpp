@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <chrono>
 
+#include "engine/parallel.h"
 #include "lab/diagnose/eager.h"
+#include "lab/diagnose/external_subject.h"
 #include "lab/diagnose/findings.h"
 #include "lab/diagnose/history.h"
 #include "lab/diagnose/search.h"
 #include "lab/diagnose/update_check.h"
+#include "lab/diagnose/workload_subject.h"
 #include "lab/wording.h"
 
 namespace guardbit {
@@ -94,28 +97,30 @@ std::vector<double> errors_of(const std::vector<Outcome>& outcomes) {
 // Fills in a diagnosis part by part, so that one that is stopped has all that was found.
 class Diagnoser {
  public:
-  Diagnoser(Diagnosis& d, WorkloadSubject& runs, const Prepared& run, History* history)
+  // Only a model that the engine runs has a trace, or a history.
+  Diagnoser(Diagnosis& d, Subject& subject, const Settings& settings, const Trace* trace = nullptr,
+            History* history = nullptr)
       : d_(d),
-        runs_(runs),
-        subject_(runs.subject),
-        trials_(subject_),
-        run_(run),
+        subject_(subject),
+        trials_(subject),
+        settings_(settings),
+        trace_(trace),
         history_(history) {}
 
   // `ruinous` are the roles that training again has shown to be at fault.
   void run(const Remedies& ruinous) {
     examine();
     try {
-      if (runs_.first().reference.first_nonfinite) return;
+      if (subject_.first.reference.first_nonfinite) return;
       measure();
       if (!ruinous.empty() || !is_healthy()) prescribe(ruinous);
       if (d_.is_stopped) return;
       if (history_ != nullptr) d_.retraining = history_->describe(d_.fix);
-      if (run_.recipe.is_stochastic() && std::isfinite(d_.gradient_error)) {
+      if (Recipe(d_.recipe).is_stochastic() && std::isfinite(d_.gradient_error)) {
         subject_.purpose = "the recipe under another rounding seed";
-        std::tie(d_.bias, d_.noise) = runs_.bias_and_noise(d_.recipe, d_.loss_scale);
+        std::tie(d_.bias, d_.noise) = trials_.bias_and_noise(d_.recipe, d_.loss_scale);
       }
-      check_eager(trials_, runs_.trace(), d_);
+      if (trace_ != nullptr) check_eager(trials_, *trace_, d_);
     } catch (const Stopped&) {
       d_.is_stopped = true;
     }
@@ -127,17 +132,17 @@ class Diagnoser {
     seen_.emplace(trials_.examine(d_.recipe));
     const Outcome& outcome = seen_->outcome;
     d_.batch_errors = {outcome.error};
-    d_.step = runs_.first().step;
-    d_.rows = runs_.first().rows;
-    d_.tokens = runs_.first().tokens;
+    d_.step = subject_.first.step;
+    d_.rows = subject_.first.rows;
+    d_.tokens = subject_.first.tokens;
     d_.first_nonfinite = outcome.first_nonfinite;
     d_.loss = outcome.loss;
-    d_.reference_loss = runs_.first().reference.loss;
+    d_.reference_loss = subject_.first.reference.loss;
     d_.loss_scale = outcome.loss_scale;
     d_.gradient_error = outcome.error;
     d_.typical_error = outcome.typical_error;
     d_.flipped = outcome.flipped;
-    d_.judges_output = runs_.judges_output();
+    d_.judges_output = subject_.judges_output;
     d_.reduction_error = outcome.first_nonfinite || d_.judges_output ? NAN : seen_->reduction_error;
     d_.map = seen_->map;
     d_.tensors = seen_->tensors;
@@ -151,12 +156,13 @@ class Diagnoser {
       return a.excess(d_.tolerance) < b.excess(d_.tolerance);
     });
     if (all[0].excess(d_.tolerance) <= 1 && worst->excess(d_.tolerance) > 1) {
-      runs_.swap_with_first(worst - all.begin());
       trials_.swap_with_first(worst - all.begin());
       examine();
     }
     d_.batch_errors = errors_of(trials_.run_all(d_.recipe));
-    if (!d_.judges_output) d_.update = updates_.emplace(runs_, run_.info.settings).run(run_.recipe);
+    // A PyTorch user has an optimizer of their own, of which only an `lr` would tell us.
+    if (!d_.judges_output && settings_.lr)
+      d_.update = updates_.emplace(subject_, settings_).run(Recipe(d_.recipe));
   }
 
   bool is_healthy() {
@@ -198,7 +204,7 @@ class Diagnoser {
                .loss_scale = cured.loss_scale,
                .bytes_before = int64_t(subject_.bytes(d_.recipe)),
                .bytes_after = int64_t(subject_.bytes(*d_.fix)),
-               .counts_activations = bool(run_.workload.activations),
+               .counts_activations = subject_.counts_activations,
                .parameter_share = parameter_share(subject_.model, all),
                .minimal = fix->minimal,
                .batch_errors =
@@ -214,11 +220,8 @@ class Diagnoser {
     d_.luck = judge.luck();
   }
 
-  // The built-in models have parts that everyone knows. A user's own has none, unless it names
-  // them.
   Site described(const Suspect& suspect) const {
-    const bool has_known_parts = !run_.info.has_own_model() || !subject_.sites.empty();
-    return site_for(has_known_parts ? suspect : at_origin(suspect, seen_->map), d_);
+    return site_for(subject_.has_known_parts ? suspect : at_origin(suspect, seen_->map), d_);
   }
 
   void list_sites(const Fix& fix, const Remedies& for_updates) {
@@ -227,7 +230,7 @@ class Diagnoser {
       of_gradient.emplace_back(described(suspect)).overrides.clear();
     for (const Suspect& suspect : fix.suspects) of_gradient.push_back(described(suspect));
     for (const Remedy& remedy : for_updates) {
-      of_updates.push_back(update_site_for(remedy, subject_.model, d_, *run_.info.settings.lr));
+      of_updates.push_back(update_site_for(remedy, subject_.model, d_, *settings_.lr));
     }
     // Whichever is further past its limit comes first.
     const bool updates_lead =
@@ -259,10 +262,10 @@ class Diagnoser {
   }
 
   Diagnosis& d_;
-  WorkloadSubject& runs_;
   Subject& subject_;
   Trials trials_;
-  const Prepared& run_;
+  const Settings& settings_;
+  const Trace* trace_;
   History* history_;
   std::optional<Examination> seen_;
   std::optional<UpdateTrials> updates_;
@@ -279,15 +282,34 @@ void check_request(const DiagnoseRequest& request) {
   const Recipe reference(request.reference);
 }
 
-}  // namespace
-
-Settings settings_of(const DiagnoseRequest& request) {
-  return settings_of(state_to_examine(request.run));
+Diagnosis blank(const DiagnoseRequest& request, const Settings& s, const Recipe& recipe) {
+  const double tolerance = request.tolerance.value_or(default_tolerance(recipe));
+  return {.model = s.model,
+          .recipe = recipe.text(),
+          .reference = Recipe(request.reference).text(),
+          .optimizer = s.optimizer().rule->title,
+          .tolerance = tolerance,
+          .typical_tolerance = Outcome::typical_tolerance(tolerance),
+          .update = {NAN, NAN, NAN}};
 }
 
-Diagnosis diagnose(const DiagnoseRequest& request) try {
-  const auto start = std::chrono::steady_clock::now();
-  check_request(request);
+Diagnosis diagnose_external(const DiagnoseRequest& request) {
+  const Settings& s = request.run.settings;
+  check(s);
+  if (s.threads) set_thread_count(int(*s.threads));
+  Diagnosis d = blank(request, s, Recipe(s.precision));
+  d.is_external = true;
+  d.device = cpu().description();
+  if (request.on_start) request.on_start({});
+  ExternalSubject runs(request, s.batch);
+  Diagnoser(d, runs.subject, s).run({});
+  request.external->conclude(d);
+  d.finding = verdict(d, runs.subject.first.reference.first_nonfinite);
+  d.passes = runs.subject.passes;
+  return d;
+}
+
+Diagnosis diagnose_workload(const DiagnoseRequest& request) {
   const Settings given = settings_of(request);
   const Worker worker{.device = &open_device(given.device)};
   std::optional<Prepared> run = prepare(for_one_step(state_to_examine(request.run)), worker);
@@ -301,29 +323,37 @@ Diagnosis diagnose(const DiagnoseRequest& request) try {
   const Remedies ruinous = history ? history->find_ruinous_roles() : Remedies();
   if (!ruinous.empty()) run.emplace(prepare(for_one_step(history->start()), worker));
 
-  Diagnosis d{.model = run->info.settings.model,
-              .recipe = run->recipe.text(),
-              .reference = Recipe(request.reference).text(),
-              .optimizer = run->info.settings.optimizer().rule->title,
-              .figure = ruinous.empty() ? "errors" : "retraining",
-              .tolerance = request.tolerance.value_or(default_tolerance(run->recipe)),
-              .update = {NAN, NAN, NAN},
-              .device = run->info.device};
-  d.typical_tolerance = Outcome::typical_tolerance(d.tolerance);
+  Diagnosis d = blank(request, run->info.settings, run->recipe);
+  d.device = run->info.device;
+  if (!ruinous.empty()) d.figure = "retraining";
   WorkloadSubject runs(*run, *worker.device, request, rows_to_run(*run, request),
                        on_mesh_of(given, *run));
-  Diagnoser(d, runs, *run, history.get()).run(ruinous);
+  Diagnoser(d, runs.subject, run->info.settings, &runs.trace(), history.get()).run(ruinous);
   if (!ruinous.empty() && history->first_nonfinite()) {
     d.first_nonfinite = history->first_nonfinite();
     if (d.first_nonfinite->pass != "update")
       d.sites.push_back(wreck_site_for(*d.first_nonfinite, runs.subject));
   }
-  d.finding = verdict(d, runs.first().reference.first_nonfinite);
+  d.finding = verdict(d, runs.subject.first.reference.first_nonfinite);
   if (!d.retraining && d.reference_loss > 2 * run->workload.chance_loss) {
     d.finding += fmt::format(" The loss is {} under {} too, far worse than guessing.",
                              magnitude(d.reference_loss), d.reference);
   }
   d.passes = runs.subject.passes;
+  return d;
+}
+
+}  // namespace
+
+Settings settings_of(const DiagnoseRequest& request) {
+  return settings_of(state_to_examine(request.run));
+}
+
+Diagnosis diagnose(const DiagnoseRequest& request) try {
+  const auto start = std::chrono::steady_clock::now();
+  check_request(request);
+  Diagnosis d =
+      request.external != nullptr ? diagnose_external(request) : diagnose_workload(request);
   d.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return d;
 } catch (const Stopped&) {

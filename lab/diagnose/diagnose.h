@@ -9,6 +9,10 @@
 
 namespace guardbit {
 
+namespace detail {
+struct ExternalModel;
+}
+
 struct DiagnoseRequest {
   /// The run to examine, at its next step: `settings`, or `from` with those that are `given`.
   /// Nothing is written, so `out` is not used.
@@ -24,6 +28,8 @@ struct DiagnoseRequest {
   std::function<void(const std::string&)> on_progress;
   /// Optional: told the files and folders that it reads, once all has been checked.
   std::function<void(const std::vector<fs::path>&)> on_start;
+  /// For the Python package: a model that PyTorch runs, in place of the one that `run` names.
+  const detail::ExternalModel* external = nullptr;
 };
 
 /// A cell of the layer-by-op map. An error is the norm of a difference over the norm of the truth.
@@ -54,6 +60,8 @@ struct OpError {
   /// For an op with inner values: their role, and their greatest magnitude in the reference run.
   std::string inner_role;
   double inner_peak = 0;
+  /// As in `NonFinite`.
+  std::string source;
 };
 
 /// A place that the fix has to change.
@@ -70,6 +78,8 @@ struct Site {
   std::string finding;
   /// Its entries in the fix, with commas between. Empty if those for a whole role cover it.
   std::string overrides;
+  /// In a PyTorch model: the FILE:LINE that called the op at fault.
+  std::string source;
 };
 
 /// The optimizer under the recipe against itself in fp64, given the same gradient.
@@ -182,6 +192,12 @@ struct Diagnosis {
   std::optional<std::string> fix;
   /// There when `fix` differs from `recipe`.
   std::optional<Cure> cure;
+  /// Whether PyTorch ran the model. Only then does the JSON have `code` and `notes`.
+  bool is_external = false;
+  /// `fix` as Python source, if plain PyTorch can run it.
+  std::optional<std::string> code;
+  /// Where the reference is not quite the model in fp64, a sentence each.
+  std::vector<std::string> notes;
   /// Where a role of the whole model is at fault: every role that is narrow, the costliest first.
   std::vector<RoleCost> roles;
   std::optional<Retraining> retraining;

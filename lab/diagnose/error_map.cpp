@@ -76,11 +76,69 @@ const Sketch* Trace::find(const Event& event, size_t result) const {
   return found == sketches_.end() ? nullptr : &found->second;
 }
 
-ErrorMap::Cell& ErrorMap::cell_of(const Event& event) {
-  const auto [place, fresh] = places_.try_emplace(
-      {std::string(event.scope), std::string(event.op.name), event.pass}, cells_.size());
-  if (fresh) cells_.push_back({std::string(event.scope), std::string(event.op.name), event.pass});
-  return cells_[place->second];
+void ErrorTable::add(std::string_view module, std::string_view op, Pass pass,
+                     const std::vector<Result>& results, const Tensor& input,
+                     std::string_view source) {
+  const auto [place, fresh] =
+      places_.try_emplace({std::string(module), std::string(op), pass}, cells_.size());
+  if (fresh) cells_.push_back({std::string(module), std::string(op), pass, std::string(source)});
+  Cell& cell = cells_[place->second];
+  const bool forward = pass == Pass::forward;
+  std::array<Difference, 2> added;
+  for (const auto& [found, exact, truth, is_of_parameter] : results) {
+    if (forward) {
+      const std::vector<Difference> rows = row_differences(found, exact);
+      for (const Difference& row : rows) added[0] += row;
+      cell.harm += mean_square(rows);
+    } else {
+      added[is_of_parameter] += difference(found, exact);
+    }
+    if (truth != nullptr)
+      cell.inherited[is_of_parameter] += Sketch(exact, forward ? 1 : 1 / loss_scale_).from(*truth);
+  }
+  // An error in an activation's gradient spreads to all earlier layers, so it counts in full. One
+  // in a parameter's gradient counts by its share of the whole gradient.
+  if (!forward && added[0].truth > 0) cell.harm += added[0].error / added[0].truth;
+  const double whole = gradient_norm_ * loss_scale_;
+  if (whole > 0) cell.harm += added[1].error / (whole * whole);
+  ++cell.calls;
+  cell.added[0] += added[0];
+  cell.added[1] += added[1];
+  if (input) merge(cell.input, measure(input, fp64));
+}
+
+std::vector<OpError> ErrorTable::errors(const std::optional<NonFinite>& first,
+                                        const std::vector<std::string>& blocks) const {
+  std::vector<OpError> all;
+  for (const Cell& cell : cells_) {
+    const bool has_truth = cell.inherited[0].truth + cell.inherited[1].truth > 0;
+    all.push_back(
+        {.module = cell.module,
+         .op = cell.op,
+         .pass = cell.pass == Pass::forward ? "forward" : "backward",
+         .added = std::max(cell.added[0].relative(), cell.added[1].relative()),
+         .inherited =
+             has_truth ? std::max(cell.inherited[0].relative(), cell.inherited[1].relative()) : NAN,
+         .weight = cell.harm / std::max(cell.calls, 1.0),
+         .largest_input = cell.input.largest,
+         .median_input = median_magnitude(cell.input),
+         .source = cell.source});
+  }
+  if (first) {
+    std::erase_if(all, [&](const OpError& e) {
+      return e.module == first->module && e.op == first->op && e.pass == first->pass;
+    });
+    all.push_back({first->module, first->op, first->pass, -1, "", INFINITY, NAN, true});
+  }
+  for (OpError& e : all) {
+    e.column = e.module;
+    for (size_t layer = 0; layer < blocks.size(); ++layer) {
+      if (!is_within(e.module, blocks[layer])) continue;
+      e.layer = int(layer);
+      e.column.erase(0, blocks[layer].size() + 1);
+    }
+  }
+  return all;
 }
 
 Call ErrorMap::exact_call(const Event& event) {
@@ -99,34 +157,15 @@ void ErrorMap::see(const Event& event) {
   const Tensors exact = rerun(event, exact_call(event));
   if (forward && event.op.is_loss) loss_outputs_[event.id()] = exact;
 
-  Cell& cell = cell_of(event);
-  std::array<Difference, 2> added;
+  std::vector<ErrorTable::Result> results;
   for (const size_t i : compared(event)) {
-    const Tensor& found = event.results[i];
     const Parameter* owner = forward ? nullptr : event.call.owners[i];
-    if (forward) {
-      const std::vector<Difference> rows = row_differences(found, exact[i]);
-      for (const Difference& row : rows) added[0] += row;
-      cell.harm += mean_square(rows);
-    } else {
-      added[owner != nullptr] += difference(found, exact[i]);
-    }
-    if (const Sketch* truth = trace_.find(event, i)) {
-      cell.inherited[owner != nullptr] +=
-          Sketch(exact[i], forward ? 1 : 1 / loss_scale_).from(*truth);
-    }
-    if (owner != nullptr) unreduced_[owner].add(Sketch(found, 1));
+    results.push_back({event.results[i], exact[i], trace_.find(event, i), owner != nullptr});
+    if (owner != nullptr) unreduced_[owner].add(Sketch(event.results[i], 1));
   }
-  // An error in an activation's gradient spreads to all earlier layers, so it counts in full. One
-  // in a parameter's gradient counts by its share of the whole gradient.
-  if (!forward && added[0].truth > 0) cell.harm += added[0].error / added[0].truth;
-  const double whole = gradient_norm_ * loss_scale_;
-  if (whole > 0) cell.harm += added[1].error / (whole * whole);
-  ++cell.calls;
-  cell.added[0] += added[0];
-  cell.added[1] += added[1];
-  if (forward && event.op.kind == OpKind::product && !event.op.is_loss)
-    merge(cell.input, measure(event.call.inputs[0], fp64));
+  const bool multiplies = forward && event.op.kind == OpKind::product && !event.op.is_loss;
+  table_.add(event.scope, event.op.name, event.pass, results,
+             multiplies ? event.call.inputs[0] : Tensor());
 }
 
 double ErrorMap::reduction_error(Module& model) {
@@ -139,33 +178,11 @@ double ErrorMap::reduction_error(Module& model) {
 
 std::vector<OpError> ErrorMap::errors(const std::optional<NonFinite>& first,
                                       const std::vector<Module*>& blocks) const {
-  std::vector<OpError> all;
-  for (const Cell& cell : cells_) {
-    const bool has_truth = cell.inherited[0].truth + cell.inherited[1].truth > 0;
-    all.push_back(
-        {.module = cell.module,
-         .op = cell.op,
-         .pass = cell.pass == Pass::forward ? "forward" : "backward",
-         .added = std::max(cell.added[0].relative(), cell.added[1].relative()),
-         .inherited =
-             has_truth ? std::max(cell.inherited[0].relative(), cell.inherited[1].relative()) : NAN,
-         .weight = cell.harm / std::max(cell.calls, 1.0),
-         .largest_input = cell.input.largest,
-         .median_input = median_magnitude(cell.input)});
-  }
-  if (first) {
-    std::erase_if(all, [&](const OpError& e) {
-      return e.module == first->module && e.op == first->op && e.pass == first->pass;
-    });
-    all.push_back({first->module, first->op, first->pass, -1, "", INFINITY, NAN, true});
-  }
+  std::vector<std::string> paths;
+  paths.reserve(blocks.size());
+  for (const Module* block : blocks) paths.push_back(block->path());
+  std::vector<OpError> all = table_.errors(first, paths);
   for (OpError& e : all) {
-    e.column = e.module;
-    for (size_t layer = 0; layer < blocks.size(); ++layer) {
-      if (!is_within(e.module, blocks[layer]->path())) continue;
-      e.layer = int(layer);
-      e.column.erase(0, blocks[layer]->path().size() + 1);
-    }
     const Trace::Traits op = trace_.ops_in(e.module)[e.op];
     e.is_residual_sum = op.output == Role::residual && !op.reads;
     e.inner_role = op.inner_role;

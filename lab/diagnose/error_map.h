@@ -43,12 +43,51 @@ class Trace {
   std::map<std::tuple<uint64_t, Pass, size_t>, Sketch> sketches_;
 };
 
-/// Runs each op that it sees again in fp64.
+/// The errors of each op, over all its calls in one module and pass.
+class ErrorTable {
+ public:
+  /// One result of a call.
+  struct Result {
+    /// As the op gave it, and as it does in fp64 on the same inputs.
+    Tensor found, exact;
+    /// The reference run's, or null.
+    const Sketch* truth = nullptr;
+    bool is_of_parameter = false;
+  };
+  /// `gradient_norm` is that of the reference's whole gradient.
+  ErrorTable(double gradient_norm, double loss_scale)
+      : gradient_norm_(gradient_norm), loss_scale_(loss_scale) {}
+
+  /// `input` is given for a product's forward pass.
+  void add(std::string_view module, std::string_view op, Pass pass,
+           const std::vector<Result>& results, const Tensor& input = {},
+           std::string_view source = "");
+  /// `column` is left as the module's path inside its block.
+  std::vector<OpError> errors(const std::optional<NonFinite>& first,
+                              const std::vector<std::string>& blocks) const;
+
+ private:
+  struct Cell {
+    std::string module, op;
+    Pass pass = Pass::forward;
+    std::string source;
+    // First of activations or their gradients, then of parameters' gradients.
+    std::array<Difference, 2> added, inherited;
+    // Sums of squared relative errors, each of a whole tensor or of a token, and their number.
+    double harm = 0, calls = 0;
+    TensorStats input;
+  };
+
+  double gradient_norm_, loss_scale_;
+  std::vector<Cell> cells_;
+  std::map<std::tuple<std::string, std::string, Pass>, size_t> places_;
+};
+
+/// Runs each of the engine's ops that it sees again in fp64.
 class ErrorMap {
  public:
-  /// `gradient_norm` is that of the reference's whole gradient.
   ErrorMap(const Trace& trace, double gradient_norm, double loss_scale)
-      : trace_(trace), gradient_norm_(gradient_norm), loss_scale_(loss_scale) {}
+      : trace_(trace), table_(gradient_norm, loss_scale) {}
 
   void see(const Event& event);
   std::vector<OpError> errors(const std::optional<NonFinite>& first,
@@ -57,24 +96,10 @@ class ErrorMap {
   double reduction_error(Module& model);
 
  private:
-  // All the calls of one op in one module and pass.
-  struct Cell {
-    std::string module, op;
-    Pass pass = Pass::forward;
-    // First of activations or their gradients, then of parameters' gradients.
-    std::array<Difference, 2> added, inherited;
-    // Sums of squared relative errors, each of a whole tensor or of a token, and their number.
-    double harm = 0, calls = 0;
-    // For a product's forward pass: its input.
-    TensorStats input;
-  };
   Call exact_call(const Event& event);
-  Cell& cell_of(const Event& event);
 
   const Trace& trace_;
-  double gradient_norm_, loss_scale_;
-  std::vector<Cell> cells_;
-  std::map<std::tuple<std::string, std::string, Pass>, size_t> places_;
+  ErrorTable table_;
   // By the event's id: a loss's gradients in fp64, from its forward pass until its backward.
   std::map<uint64_t, Tensors> loss_outputs_;
   // Each parameter's gradient, summed with no rounding.

@@ -14,6 +14,7 @@ constexpr double outlier_ratio = 100;
 
 // "down_proj" for a layer inside the site, and otherwise the op.
 std::string actor(const std::string& module, const std::string& op, const Node* site) {
+  if (site != nullptr && module.empty()) return op + ", which takes its result,";
   if (site == nullptr) return module.empty() ? op : fmt::format("{} ({})", module, op);
   return module == site->path ? op : module.substr(site->path.size() + 1);
 }
@@ -175,7 +176,8 @@ std::string without_history(const Diagnosis& d) {
     std::string text = fmt::format(
         "All is well: the {} is within {} of {}'s{}{}.{}", d.judged(), percent(worst), d.reference,
         d.batch_errors.size() > 1 ? fmt::format(" on {} batches", d.batch_errors.size()) : "",
-        d.judges_output ? "" : ", and the updates reach the weights", large_numbers(d, worst));
+        std::isnan(d.update.error) ? "" : ", and the updates reach the weights",
+        large_numbers(d, worst));
     for (const EagerCheck& check : d.pytorch) {
       if (check.verdict == "fine") continue;
       text += fmt::format(" But in eager PyTorch the {} would {}.", check.role,
@@ -202,7 +204,9 @@ std::string without_history(const Diagnosis& d) {
       entries == 1 ? "One override cures" : fmt::format("{} overrides cure", entries),
       !is_unconfirmed ? ""
       : d.is_stopped  ? " so far, but the search was stopped, and this is unconfirmed"
-                      : " on this batch, but with no other batch this is unconfirmed");
+      : d.batch_errors.size() > 1
+          ? " on all batches, but each had a part in the choice, so this is unconfirmed"
+          : " on this batch, but with no other batch this is unconfirmed");
 }
 
 }  // namespace
@@ -215,13 +219,16 @@ Site site_for(const Suspect& suspect, const Diagnosis& d) {
   site.name = site.module.empty() ? site.role : site.module;
   if (suspect.overflow) {
     site.finding = overflow_finding(*suspect.overflow, suspect.site);
+    site.source = suspect.overflow->source;
   } else if (suspect.worst) {
+    site.source = suspect.worst->source;
     site.finding = error_finding(suspect, d);
   } else if (suspect.site == nullptr) {
     site.finding = role_finding(suspect, d);
   } else {
     site.finding = fmt::format("The {} is not finite unless this is wider.", d.judged());
   }
+  if (!site.source.empty()) site.finding += fmt::format(" It is called at {}.", site.source);
   return site;
 }
 

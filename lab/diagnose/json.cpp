@@ -45,6 +45,7 @@ std::string Diagnosis::json() const {
            {"map", Json::array()},
            {"tensors", tensors}};
   add_version_and_machine(all, device);
+  if (is_external) all.update({{"code", code ? Json(*code) : Json()}, {"notes", notes}});
   for (const Site& s : sites) {
     all["sites"].push_back({{"name", s.name},
                             {"module", s.module.empty() ? Json() : Json(s.module)},
@@ -52,6 +53,7 @@ std::string Diagnosis::json() const {
                             {"error", s.error},
                             {"finding", s.finding},
                             {"overrides", s.overrides}});
+    if (is_external) all["sites"].back()["source"] = s.source.empty() ? Json() : Json(s.source);
   }
   if (cure) {
     all["cure"] = {

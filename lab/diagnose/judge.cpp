@@ -45,7 +45,8 @@ bool Judge::confirms(const std::string& recipe) {
 }
 
 bool Judge::learn_from(const std::string& recipe) {
-  if (kept_.size() < 2) return false;
+  // An unconfirmed cure is of more use than all of a PyTorch model in fp32.
+  if (kept_.size() < 2 && !trials_.subject.is_external) return false;
   const auto failing = std::find_if(kept_.begin(), kept_.end(), [&](size_t batch) {
     return excess_of(first_failure(recipe, {batch})) > 1;
   });

@@ -27,7 +27,8 @@ class Judge {
 
   /// Whether it also passes on the batches that were kept back, and survives training.
   bool confirms(const std::string& recipe);
-  /// Lets a kept batch on which this recipe fails choose from now on, if another stays kept back.
+  /// Lets a kept batch on which this recipe fails choose from now on. As a rule, another must
+  /// stay kept back.
   bool learn_from(const std::string& recipe);
   int64_t kept_back() const { return std::ssize(kept_); }
 

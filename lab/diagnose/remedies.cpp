@@ -18,7 +18,7 @@ bool falls_short(std::string_view role, const Node& node, const Recipe& recipe,
       return !holds(format, target) || format.accumulator.core != Core::none;
     });
   };
-  if (role == "compute" || role == "residual") return is_narrow(node.reach);
+  if (role == "compute") return is_narrow(node.reach);
   return std::ranges::any_of(
       node.roles, [&](const auto& use) { return use.first == role && is_narrow(use.second); });
 }
@@ -64,8 +64,8 @@ std::vector<const Node*> sites_of(const Subject& subject) {
   const std::vector<const Node*> all = subject.model.all();
   std::vector<const Node*> sites;
   for (const Node* node : all) {
-    if (node->path.empty() || (!sites.empty() && is_within(node->path, sites.back()->path)))
-      continue;
+    const bool is_inside_one = !sites.empty() && is_within(node->path, sites.back()->path);
+    if (node->path.empty() || (is_inside_one && !subject.is_external)) continue;
     const bool is_site =
         !subject.sites.empty()
             ? std::ranges::count(subject.sites, node->path) > 0

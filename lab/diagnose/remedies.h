@@ -33,6 +33,7 @@ std::string with_remedies(const std::string& recipe, Remedies remedies);
 /// The modules that can be blamed, in the order of the tree. Unless the subject names them, they
 /// are the largest subtrees whose root computes something itself, as an attention or an MLP does,
 /// and the leaves outside those. A subtree with most of the model's modules is too large for one.
+/// Only a PyTorch model's sites may nest. The outer one then answers for the ops outside the inner.
 std::vector<const Node*> sites_of(const Subject& subject);
 
 /// What takes every role inside `module` to `target`. For the model itself, that includes the

@@ -33,7 +33,7 @@ class Search {
   std::optional<Fix> run() try {
     while (find_sites()) {
       trials_.subject.purpose = "confirming the fix";
-      if (judge_.confirms(text(chosen_))) return result();
+      if (judge_.confirms(text(chosen_))) return result(cured_elsewhere());
       if (!trials_.can_afford_more() || !judge_.learn_from(text(chosen_))) break;
     }
     return widen_everywhere();
@@ -51,6 +51,8 @@ class Search {
     trials_.subject.purpose = "looking for the cause";
     make_finite();
     if (chosen_.empty()) stop_magnifying();
+    has_causes_ = trials_.subject.is_external && std::ranges::any_of(chosen_, &Suspect::site) &&
+                  (chosen_[0].overflow || judge_.gains(recipe_, text(chosen_), 0.99));
     if (!passes(chosen_) && !bisect()) return false;
     trials_.subject.purpose = "making the fix smaller";
     drop_the_needless();
@@ -70,6 +72,8 @@ class Search {
   // A site is blamed only if it has eight times an even share of the squared error, or two thirds
   // of it.
   bool each_site_counts() {
+    // Once the causes are known, a few more sites are a better cure than all of PyTorch's model.
+    if (has_causes_) return true;
     const double share = std::min(2.0 / 3, 8 / double(sites_.size()));
     std::vector<size_t> weakest_first(chosen_.size());
     std::iota(weakest_first.begin(), weakest_first.end(), 0);
@@ -82,6 +86,15 @@ class Search {
       if (!trials_.can_afford_more()) break;
     }
     return true;
+  }
+
+  // The place of the first overflow leads the sites, even if widening another module cures it.
+  Suspects cured_elsewhere() const {
+    if (!trials_.subject.is_external || !first_overflow_) return {};
+    const auto holds_it = [&](const Suspect& s) {
+      return s.site != nullptr && is_within(first_overflow_->site->path, s.site->path);
+    };
+    return std::ranges::any_of(chosen_, holds_it) ? Suspects{} : Suspects{*first_overflow_};
   }
 
   // A role's error is measured by leaving its entry out of the fix.
@@ -142,21 +155,44 @@ class Search {
         continue;
       }
       if (!bad) return;
-      std::optional<Suspect> next = overflowing(*bad, sites_, recipe_);
+      std::optional<Suspect> next = overflowing(*bad, sites_for_overflow(), recipe_);
       if (!next || is_chosen(*next) || 2 * chosen_.size() > sites_.size()) return;
       next->error = INFINITY;
       next->overflow = bad;
       chosen_.push_back(*next);
+      if (!first_overflow_ && next->site != nullptr) first_overflow_ = next;
     }
+  }
+
+  // A pass of a PyTorch model is slow, and its cure should be small. So the search starts at the
+  // innermost module, and goes outward if that was not enough.
+  std::vector<const Node*> sites_for_overflow() const {
+    if (!trials_.subject.is_external) return sites_;
+    std::vector<const Node*> modules = model_.all();
+    std::erase_if(modules, [&](const Node* module) {
+      const auto covers = [&](const Suspect& s) {
+        return s.site != nullptr && is_within(module->path, s.site->path);
+      };
+      return module == &model_ || std::ranges::any_of(chosen_, covers);
+    });
+    return {modules.rbegin(), modules.rend()};
+  }
+
+  // A PyTorch user who runs fp16 may have a card with no bf16.
+  std::vector<Entries> ways_to_widen(const Node& module) const {
+    std::vector<Entries> ways = partial_widenings(module, recipe_);
+    if (trials_.subject.is_external && has_short_range(Recipe(recipe_).at(module.path).compute))
+      std::erase_if(ways, [](const Entries& way) { return way[0].ends_with("=bf16"); });
+    return ways;
   }
 
   // One site that magnifies an error can hide those after it, so they are widened one at a time.
   void stop_magnifying() {
-    Suspects found = magnifying(seen_, sites_, recipe_);
+    Suspects found = magnifying(seen_, trials_.subject, recipe_);
     while (!found.empty()) {
       chosen_.push_back(found[0]);
       if (passes(chosen_) || chosen_.size() == few_sites) break;
-      found = magnifying(trials_.examine(text(chosen_)), sites_, recipe_);
+      found = magnifying(trials_.examine(text(chosen_)), trials_.subject, recipe_);
       std::erase_if(found, [&](const Suspect& s) { return is_chosen(s); });
     }
     magnifiers_ = chosen_;
@@ -212,7 +248,7 @@ class Search {
   // Where many sites will be needed, it pays to find first which role is at fault in them: the one
   // that cures the whole model with room to spare.
   void narrow_down(Suspects& order) {
-    for (const Entries& way : partial_widenings(model_, recipe_)) {
+    for (const Entries& way : ways_to_widen(model_)) {
       if (!(excess(joined(chosen_, {role_wide(way, 0)}, 1)) <= 0.5)) continue;
       kind_ = way;
       for (Suspect& s : order) {
@@ -282,7 +318,7 @@ class Search {
       if (chosen_[i].site == nullptr) continue;
       while (deepen(i)) continue;
       std::vector<Suspects> options;
-      for (Entries& way : partial_widenings(*chosen_[i].module, recipe_)) {
+      for (Entries& way : ways_to_widen(*chosen_[i].module)) {
         options.emplace_back(chosen_)[i].entries = std::move(way);
       }
       options.push_back(chosen_);
@@ -295,7 +331,10 @@ class Search {
     const std::optional<NonFinite>& overflow = chosen_[i].overflow;
     std::vector<const Node*> parts;
     for (const Node& child : chosen_[i].module->children) {
-      if (!overflow || is_within(overflow->module, child.path)) parts.push_back(&child);
+      // In PyTorch a sum is as wide as its widest term, so any child may cure a module's own op.
+      const bool may_cure =
+          trials_.subject.is_external && overflow && overflow->module == chosen_[i].module->path;
+      if (!overflow || may_cure || is_within(overflow->module, child.path)) parts.push_back(&child);
     }
     std::stable_sort(parts.begin(), parts.end(), [&](const Node* a, const Node* b) {
       return harm_in(map_, a->path) > harm_in(map_, b->path);
@@ -315,7 +354,7 @@ class Search {
 
   void refine_together() {
     std::vector<Suspects> options;
-    for (const Entries& way : partial_widenings(model_, recipe_)) {
+    for (const Entries& way : ways_to_widen(model_)) {
       Suspects option;
       for (Suspect suspect : chosen_) {
         if (suspect.site != nullptr) {
@@ -360,7 +399,7 @@ class Search {
       return all;
     };
     std::vector<Suspects> options;
-    for (const Entries& way : partial_widenings(model_, recipe_)) {
+    for (const Entries& way : ways_to_widen(model_)) {
       options.push_back(option(way));
     }
     for (const std::string& entry :
@@ -391,9 +430,10 @@ class Search {
   std::vector<OpError> map_;
   Suspects chosen_;
   std::optional<Suspects> last_passed_;
+  std::optional<Suspect> first_overflow_;
   // The sites that magnify an error, and the one whose ops add the most.
   Suspects magnifiers_, likeliest_;
-  bool minimal_ = true, narrowed_ = false;
+  bool minimal_ = true, narrowed_ = false, has_causes_ = false;
   // Once no few sites are to blame: the recipe in which a role is to be widened.
   std::optional<std::string> spread_over_;
   // The entries that cure the whole model with room to spare, once `narrow_down` has found some.

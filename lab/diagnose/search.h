@@ -11,7 +11,7 @@ struct Fix {
   /// The worst first.
   std::vector<Suspect> suspects;
   bool minimal = true;
-  /// Sites at fault that need no entry of their own, since the whole model is widened.
+  /// Sites at fault that need no entry of their own, since other entries cure them.
   std::vector<Suspect> covered;
   /// Whether the user stopped the search, so that this is only the last fix that passed.
   bool is_stopped = false;

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "lab/diagnose/diagnose.h"
+#include "lab/telemetry/measure.h"
 
 namespace guardbit::detail {
 
@@ -21,6 +22,13 @@ struct Outcome {
   double error = INFINITY, typical_error = INFINITY;
   /// The share of discrete choices that would have differed from the reference's, if there are any.
   std::optional<double> flipped;
+  /// For batch 0 under a `rounding_seed`: the whole gradient less the reference's.
+  Sketch deviation;
+
+  /// Sets both errors, from each tensor's.
+  void measure(const std::vector<Difference>& tensors);
+  /// The same from tensors with the loss scale in them, and sketches of the reference's.
+  void compare(const Tensors& found, const std::vector<Sketch>& truth, bool keeps_deviation);
 
   /// At most 1 if the gradient is healthy. One huge tensor can hide the loss of all the others from
   /// the norm, though Adam weighs them alike, so the median has a limit too.
@@ -43,7 +51,7 @@ struct Examination {
 struct Node {
   std::string path;
   Reach reach = Reach::always;
-  /// The roles that act in this module itself, beside `compute` and `residual`, which act in all.
+  /// The roles that act in this module itself, beside `compute`, which acts in all.
   /// Each has the reach of the tensor or product that it acts on.
   std::set<std::pair<std::string, Reach>> roles;
   /// Whether it runs ops of its own, other than views and residual sums.
@@ -69,15 +77,42 @@ struct Trial {
   std::optional<double> loss_scale;
   /// Unless it is 0, stochastic roundings draw other numbers.
   uint64_t rounding_seed = 0;
+  /// Whether to disturb an early value, which changes how nearly every later one is rounded. This
+  /// is the recipe's error without that.
+  std::optional<double> reshuffles;
+};
+
+/// Runs passes until the loss scale is one that training would keep.
+Outcome settle(LossScaler scaler, const std::function<Outcome(double loss_scale)>& pass);
+
+/// Some elements of a trained tensor and of its gradient, in fp64.
+struct Sample {
+  std::string module, name;
+  Reach reach = Reach::none;
+  std::vector<double> weights, gradient;
+};
+
+/// The batch that is examined, under the reference.
+struct Examined {
+  int64_t step = 0, rows = 0, tokens = 0;
+  Outcome reference;
+  /// Without the loss scale, like the samples.
+  double gradient_norm = 0;
+  std::vector<Sample> samples;
 };
 
 struct Subject {
   Node model;
   /// The paths of the sites, if there are better ones than `sites_of` would find.
   std::vector<std::string> sites;
-  /// The module that first rounds to `compute`. Nearly every later value depends on it.
-  std::string first_to_round;
+  /// Whether a site is a part that the user knows. If not, the module at fault inside it is named.
+  bool has_known_parts = false;
+  /// Whether PyTorch runs it. Any module is then a site for an overflow, and a cure is in fp32.
+  bool is_external = false;
+  /// Whether the model's result is no loss. It is then run forward only, and that result is judged.
+  bool judges_output = false;
   size_t batches = 1;
+  Examined first;
   /// In the reference run, and without a loss scale. 0 if there is no backward pass.
   double largest_gradient = 0;
 
@@ -85,13 +120,21 @@ struct Subject {
   std::function<std::function<Outcome(const Trial&)>(const std::string& recipe)> load;
   /// Runs batch 0, and measures the error that each op adds.
   std::function<Examination(const std::string& recipe, double loss_scale)> examine;
-  /// What a rank would hold under a recipe.
+  /// Makes this batch change places with batch 0.
+  std::function<void(size_t batch)> swap_with_first;
+  /// What a rank would hold under a recipe, and whether that has the activations in it.
   std::function<double(const std::string& recipe)> bytes;
+  bool counts_activations = false;
 
   /// Forward and backward passes: those that the callbacks have run, and those that are affordable.
   int64_t passes = 0, affordable_passes = 0;
   /// What the passes that follow are for, to tell the user.
-  std::string purpose;
+  std::string purpose = "the reference";
+
+  /// For passes of this many floating-point operations. Returns how many batches to measure.
+  /// The budget is not in seconds, so that the answer is the same on every machine.
+  int64_t plan_passes(double cost, std::optional<int64_t> asked, int64_t available);
+  void begin_pass(const DiagnoseRequest& request);
 };
 
 }  // namespace guardbit::detail

@@ -9,6 +9,23 @@ Suspect widened(const Node& site, const std::string& recipe, const Format& targe
   return {{&site, &site, full_widening(site, recipe, target)}};
 }
 
+// The ops of a site, less those of the sites inside it. With `and_loss`, also those outside all
+// modules that run next, as a loss does after the head.
+std::vector<OpError> ops_of(const Node& site, const std::vector<const Node*>& sites,
+                            const std::vector<OpError>& map, bool and_loss = false) {
+  std::vector<OpError> ops;
+  bool is_own = false;
+  for (const OpError& op : map) {
+    const auto has_it = [&](const Node* inner) {
+      return inner->path.size() > site.path.size() && is_within(op.module, inner->path);
+    };
+    if (!and_loss || !op.module.empty())
+      is_own = is_within(op.module, site.path) && std::ranges::none_of(sites, has_it);
+    if (is_own) ops.push_back(op);
+  }
+  return ops;
+}
+
 }  // namespace
 
 Suspect role_wide(std::vector<std::string> entries, double error) {
@@ -28,21 +45,20 @@ std::optional<Suspect> overflowing(const NonFinite& bad, const std::vector<const
   return std::nullopt;
 }
 
-Suspects magnifying(const Examination& seen, const std::vector<const Node*>& sites,
-                    const std::string& recipe) {
+Suspects magnifying(const Examination& seen, const Subject& subject, const std::string& recipe) {
   constexpr double factor = 10;
+  // A forward op's error stops growing at about 100%, where the gradient's does not.
+  const double least = std::min(seen.outcome.error, 1.0) / factor;
+  const std::vector<const Node*> sites = sites_of(subject);
   Suspects all;
   for (const Node* site : sites) {
-    std::vector<OpError> ops = seen.map;
-    std::erase_if(ops, [&](const OpError& op) {
-      return op.pass != "forward" || !is_within(op.module, site->path);
-    });
+    std::vector<OpError> ops = ops_of(*site, sites, seen.map, subject.is_external);
+    std::erase_if(ops, [](const OpError& op) { return op.pass != "forward"; });
     // An op that runs many times has the place of its first call, so any of the others may feed it.
     double before = 0;
     for (const OpError& op : ops) before = std::fmax(before, op.added);
     for (const OpError& op : ops) {
-      if (&op != ops.data() &&
-          op.inherited > std::max(factor * before, seen.outcome.error / factor)) {
+      if (&op != ops.data() && op.inherited > std::max(factor * before, least)) {
         Suspect& found = all.emplace_back(widened(*site, recipe));
         found.error = op.inherited;
         found.worst = op;
@@ -58,10 +74,12 @@ Suspects magnifying(const Examination& seen, const std::vector<const Node*>& sit
 
 Suspects by_harm(const Examination& seen, const Subject& subject, const std::string& recipe) {
   Suspects all;
-  for (const Node* site : sites_of(subject)) {
+  const std::vector<const Node*> sites = sites_of(subject);
+  for (const Node* site : sites) {
+    const std::vector<OpError> ops = ops_of(*site, sites, seen.map);
     Suspect& suspect = all.emplace_back(widened(*site, recipe));
-    suspect.error = harm_in(seen.map, site->path);
-    suspect.worst = worst_in(seen.map, site->path);
+    suspect.error = harm_in(ops, site->path);
+    suspect.worst = worst_in(ops, site->path);
   }
   // A tied head reads weights that were rounded for the embedding, which so shares its blame.
   for (const Node* node : subject.model.all()) {
@@ -70,7 +88,7 @@ Suspects by_harm(const Examination& seen, const Subject& subject, const std::str
       lender.error = std::max(lender.error, harm_in(seen.map, node->path) / 2);
     }
   }
-  if (!holds(Recipe(recipe).at("").residual, fp32)) {
+  if (!subject.is_external && !holds(Recipe(recipe).at("").residual, fp32)) {
     double squares = 0;
     for (const OpError& op : seen.map) squares += op.is_residual_sum ? op.weight : 0;
     all.push_back(role_wide({"residual=fp32"}, std::sqrt(squares)));
@@ -90,6 +108,9 @@ Suspect at_origin(Suspect s, const std::vector<OpError>& map) {
     if (s.error_before) return is_within(s.worst->module, part.path);
     return harm_in(map, part.path) > 0.9 * harm_in(map, s.site->path);
   };
+  if (s.error_before && s.worst->module.empty()) return s;
+  // An overflow in a module's own op can be cured in a child, whose wide result it then takes.
+  if (s.overflow && s.module != nullptr && !holds_the_fault(*s.module)) return s;
   for (const Node* part = s.module; part != nullptr;) {
     s.site = part;
     const auto found = std::ranges::find_if(part->children, holds_the_fault);

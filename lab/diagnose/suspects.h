@@ -27,8 +27,7 @@ std::optional<Suspect> overflowing(const NonFinite& bad, const std::vector<const
 
 /// An op may round well and still magnify the error of its inputs, as attention does when its
 /// scores are huge. These are the sites that have such an op, in the model's order.
-Suspects magnifying(const Examination& seen, const std::vector<const Node*>& sites,
-                    const std::string& recipe);
+Suspects magnifying(const Examination& seen, const Subject& subject, const std::string& recipe);
 
 /// Every site and role that can be widened, with those that add the most error first.
 Suspects by_harm(const Examination& seen, const Subject& subject, const std::string& recipe);

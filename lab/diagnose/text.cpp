@@ -212,6 +212,7 @@ std::string Diagnosis::text() const {
         pytorch.empty() ? "" : eager_answers(*this), cure ? prescription(*this) : ""}) {
     if (!part.empty()) all += '\n' + part;
   }
+  for (const std::string& note : notes) all += '\n' + paragraph("", note);
   return all;
 }
 

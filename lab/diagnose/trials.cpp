@@ -37,18 +37,29 @@ Examination Trials::examine(const std::string& recipe) {
   return seen;
 }
 
-// One early module rounds at random, which changes how nearly every later value is rounded. Its
-// format is its own, or one that is coarse enough to add a thousandth of the recipe's error.
 double Trials::reshuffled_error(const std::string& recipe, int draw) {
   const Outcome& plain = run(recipe);
-  const std::string& path = subject.first_to_round;
-  const Format own = Recipe(recipe).at(path).compute;
-  const int bits = -std::ilogb(std::clamp(1e-3 * plain.error, 0x1p-22, 0x1p-4));
-  const std::string format =
-      own.grid.fraction_bits <= bits ? std::string(own.name) : fmt::format("e8m{}", bits);
-  const std::string nudged =
-      fmt::format("{},{}{}compute={}/stochastic", recipe, path, path.empty() ? "" : ":", format);
-  return subject.load(nudged)({0, plain.loss_scale, uint64_t(draw + 1)}).error;
+  return subject.load(recipe)({0, plain.loss_scale, uint64_t(draw + 1), plain.error}).error;
+}
+
+std::pair<double, double> Trials::bias_and_noise(const std::string& recipe, double loss_scale) {
+  const auto run_one = subject.load(recipe);
+  Sketch sum;
+  double draws = 0, squares = 0;
+  for (int64_t draw = 1; draw <= std::clamp<int64_t>(subject.affordable_passes / 8, 4, 16);
+       ++draw) {
+    const Outcome outcome = run_one({0, loss_scale, uint64_t(draw)});
+    if (outcome.first_nonfinite) continue;
+    sum.add(outcome.deviation);
+    squares += outcome.deviation.squared_norm();
+    ++draws;
+  }
+  const double norm = subject.first.gradient_norm;
+  if (draws < 2 || norm == 0) return {NAN, NAN};
+  // The mean of n draws still holds 1/n of their variance.
+  const double mean = sum.squared_norm() / (draws * draws);
+  const double variance = std::max(0.0, (squares - draws * mean) / (draws - 1));
+  return {std::sqrt(std::max(0.0, mean - variance / draws)) / norm, std::sqrt(variance) / norm};
 }
 
 }  // namespace guardbit::detail

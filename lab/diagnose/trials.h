@@ -19,8 +19,12 @@ class Trials {
   Examination examine(const std::string& recipe);
   /// The error on batch 0 if the roundings all fall anew, in the way numbered `draw`.
   double reshuffled_error(const std::string& recipe, int draw);
-  /// After the subject has made this batch change places with batch 0.
-  void swap_with_first(size_t batch) { outcomes_[batch] = std::exchange(outcomes_[0], {}); }
+  /// The norms of the error's mean and of its spread, over seeds, relative to the gradient's.
+  std::pair<double, double> bias_and_noise(const std::string& recipe, double loss_scale);
+  void swap_with_first(size_t batch) {
+    subject.swap_with_first(batch);
+    outcomes_[batch] = std::exchange(outcomes_[0], {});
+  }
 
   /// Whether the work so far leaves room for trials that can only shorten a fix.
   bool can_afford_more() const { return subject.passes < subject.affordable_passes; }

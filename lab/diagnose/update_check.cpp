@@ -1,6 +1,7 @@
 #include "lab/diagnose/update_check.h"
 
 #include <deque>
+#include <map>
 
 #include "ops/kernels/kernels.h"
 
@@ -15,6 +16,10 @@ constexpr int64_t sampled_units = 1024;
 // as the gap between weights, and nearly all of it at half that size.
 constexpr double tolerance = 0.2;
 
+Tensor tensor_of(const std::vector<double>& values) {
+  return Tensor::from(values, {std::ssize(values)}, fp64);
+}
+
 void append(std::vector<double>& to, const Tensor& after, const Tensor& before) {
   const std::vector<double> end = after.to_vector<double>(), start = before.to_vector<double>();
   for (size_t i = 0; i < end.size(); ++i) to.push_back(end[i] - start[i]);
@@ -22,31 +27,28 @@ void append(std::vector<double>& to, const Tensor& after, const Tensor& before) 
 
 }  // namespace
 
-UpdateTrials::UpdateTrials(const WorkloadSubject& runs, const Settings& s)
-    : model_(runs.model()), options_(s.optimizer()) {
+Sample sample_of(const Parameter& p, const Tensor& gradient, double loss_scale, double elements) {
+  const double share = std::min(1.0, double(sampled_units * unit_size) / elements);
+  const int64_t count = std::max<int64_t>(1, std::llround(share * double(p.count())));
+  const auto take = [&](const Source& source, double divisor) {
+    std::vector<double> values = sample(source, {0, p.count()}, p.count(), count / unit_size + 1);
+    values.resize(std::min<size_t>(values.size(), count));
+    for (double& value : values) value /= divisor;
+    return values;
+  };
+  return {p.module, p.name_in_module(), p.reach, take(p.source, 1),
+          take(slices_of(gradient), loss_scale)};
+}
+
+UpdateTrials::UpdateTrials(const Subject& subject, const Settings& s)
+    : model_(subject.model), options_(s.optimizer()), samples_(subject.first.samples) {
   options_.schedule = {.peak = *s.lr};
   options_.weight_decay = options_.clip = 0;
   options_.seed = {};
   // Clipping is done here, since a sample has another norm.
-  const double norm = runs.gradient_norm();
-  const double factor =
-      (s.clip > 0 && norm > s.clip ? s.clip / norm : 1) / runs.first().reference.loss_scale;
-  double all = 0;
-  for (const Tensor& gradient : runs.reference_gradients()) all += double(gradient.count());
-  for (const Parameter* p : model_.parameters()) {
-    if (!p->trainable) continue;
-    const Tensor& gradient = runs.reference_gradients().at(samples_.size());
-    // In proportion, so that each tensor counts as it does in the whole model.
-    const double share = std::min(1.0, double(sampled_units * unit_size) / all);
-    const int64_t count = std::max<int64_t>(1, std::llround(share * double(p->count())));
-    const auto take = [&](const Source& source, double times) {
-      std::vector<double> values =
-          sample(source, {0, p->count()}, p->count(), count / unit_size + 1);
-      values.resize(std::min<size_t>(values.size(), count));
-      for (double& value : values) value *= times;
-      return Tensor::from(values, {std::ssize(values)}, fp64);
-    };
-    samples_.push_back({p, take(p->source, 1), take(slices_of(gradient), factor)});
+  const double norm = subject.first.gradient_norm;
+  for (Sample& sample : samples_) {
+    for (double& value : sample.gradient) value *= s.clip > 0 && norm > s.clip ? s.clip / norm : 1;
   }
   truth_ = simulate(Recipe("fp64")).whole;
 }
@@ -55,15 +57,15 @@ UpdateTrials::Movement UpdateTrials::simulate(const Recipe& recipe) const {
   // A model with the same paths, so that the recipe's globs find the samples.
   Module root;
   std::deque<Module> modules;
+  std::map<std::string, Module*> by_path;
+  for (const Node* node : model_.all())
+    by_path[node->path] = node == &model_ ? &root : &modules.emplace_back(root, node->path);
   std::vector<Parameter*> copies;
-  for (const Module* module : model_.modules()) {
-    Module& copy = module == &model_ ? root : modules.emplace_back(root, module->path());
-    for (const Parameter* p : module->own_parameters()) {
-      if (copies.size() == samples_.size() || samples_[copies.size()].parameter != p) continue;
-      const Tensor& weights = samples_[copies.size()].weights;
-      copies.push_back(copy.add_parameter(p->name_in_module(), weights.shape(),
-                                          tensor_source(weights), p->reach));
-    }
+  for (const Sample& sample : samples_) {
+    const Tensor weights = tensor_of(sample.weights);
+    copies.push_back(
+        by_path.at(sample.module)
+            ->add_parameter(sample.name, weights.shape(), tensor_source(weights), sample.reach));
   }
   fill(root, recipe);
   Optimizer optimizer(root, options_);
@@ -72,7 +74,7 @@ UpdateTrials::Movement UpdateTrials::simulate(const Recipe& recipe) const {
 
   Tensors gradients;
   for (size_t i = 0; i < copies.size(); ++i)
-    gradients.push_back(samples_[i].gradient.to(copies[i]->formats.wide()));
+    gradients.push_back(tensor_of(samples_[i].gradient).to(copies[i]->formats.wide()));
 
   Movement movement;
   for (int step = 0; step < steps; ++step) {
@@ -83,7 +85,7 @@ UpdateTrials::Movement UpdateTrials::simulate(const Recipe& recipe) const {
     for (size_t i = 0; i < copies.size(); ++i) {
       std::vector<double> moved;
       append(moved, weights_of(*copies[i])(0, start[i].count()), start[i]);
-      const std::vector<double> gradient = samples_[i].gradient.to_vector<double>();
+      const std::vector<double>& gradient = samples_[i].gradient;
       for (size_t j = 0; j < moved.size(); ++j) {
         asked += gradient[j] != 0;
         movement.erased += gradient[j] != 0 && moved[j] == 0;

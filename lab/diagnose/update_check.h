@@ -2,15 +2,19 @@
 
 // The optimizer's part in a diagnosis: do the steps that its rule asks for reach the weights?
 
-#include "lab/diagnose/workload_subject.h"
+#include "lab/diagnose/subject.h"
 
 namespace guardbit::detail {
+
+/// Of a parameter and its gradient, which has a loss scale in it. Each tensor gets its share of a
+/// model with this many trained `elements`, so that it counts as it does in the whole model.
+Sample sample_of(const Parameter& p, const Tensor& gradient, double loss_scale, double elements);
 
 /// Takes a few steps on a sample of each trained tensor, at the run's peak learning rate and with
 /// the reference's gradient each time.
 class UpdateTrials {
  public:
-  UpdateTrials(const WorkloadSubject& runs, const Settings& settings);
+  UpdateTrials(const Subject& subject, const Settings& settings);
 
   struct Result : UpdateCheck {
     /// Like `error`, but of the stored weights alone, and with the noise of stochastic rounding.
@@ -19,10 +23,6 @@ class UpdateTrials {
   Result run(const Recipe& recipe) const;
 
  private:
-  struct Sample {
-    const Parameter* parameter;
-    Tensor weights, gradient;
-  };
   struct Movement {
     std::vector<double> stored, whole;
     std::vector<bool> stochastic;
@@ -30,7 +30,7 @@ class UpdateTrials {
   };
   Movement simulate(const Recipe& recipe) const;
 
-  Module& model_;
+  const Node& model_;
   OptimizerOptions options_;
   std::vector<Sample> samples_;
   std::vector<double> truth_;

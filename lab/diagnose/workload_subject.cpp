@@ -1,15 +1,14 @@
 #include "lab/diagnose/workload_subject.h"
 
+#include "lab/diagnose/update_check.h"
 #include "lab/telemetry/first_bad.h"
 #include "lab/telemetry/recorder.h"
 
 namespace guardbit::detail {
 namespace {
 
-// What a search may spend, in floating-point operations rather than seconds, so that the answer is
-// the same on every machine. Loading and comparing cost about as much as `overhead_tokens` do.
-constexpr double budget = 1.2e13, overhead_tokens = 512;
-constexpr double fewest_passes = 12, most_passes = 400;
+// Loading and comparing cost about as much as this many tokens do.
+constexpr double overhead_tokens = 512;
 
 // Past this many bytes of saved activations, the reference runs each block again instead.
 constexpr double most_activations = 1e9;
@@ -62,7 +61,7 @@ Loaded::~Loaded() {
 }
 
 Node tree_of(const Module& module, const Trace& trace) {
-  Node node{module.path(), module.reach};
+  Node node{module.path(), module.reach, {{"residual", module.reach}}};
   for (const Parameter* p : module.own_parameters()) {
     node.parameters += p->count();
     if (!p->trainable) node.roles.emplace("frozen", p->reach);
@@ -83,17 +82,15 @@ Node tree_of(const Module& module, const Trace& trace) {
 WorkloadSubject::WorkloadSubject(const Prepared& run, Device& device,
                                  const DiagnoseRequest& request, int64_t rows,
                                  const Settings& on_mesh)
-    : subject{.sites = run.workload.sites, .purpose = "the reference"},
+    : subject{.sites = run.workload.sites,
+              .has_known_parts = !run.info.has_own_model() || !run.workload.sites.empty(),
+              .counts_activations = bool(run.workload.activations)},
       run_(run),
       device_(device),
       request_(request) {
   const Workload& workload = run.workload;
   const double cost = workload.flops(double(rows) * workload.mean_length + overhead_tokens);
-  const auto affordable = int64_t(std::clamp(budget / cost, fewest_passes, most_passes));
-  // A batch that repeats the rows of another would confirm nothing.
-  const int64_t count = std::min(request.batches.value_or(affordable < 40 ? 3 : 4),
-                                 std::max<int64_t>(1, workload.examples / rows));
-  subject.affordable_passes = affordable * std::max<int64_t>(1, count / 2) + 2 * (count - 1);
+  const int64_t count = subject.plan_passes(cost, request.batches, workload.examples / rows);
 
   Order order = example_order(run);
   for (int64_t i = 0; i < count; ++i) {
@@ -110,13 +107,18 @@ WorkloadSubject::WorkloadSubject(const Prepared& run, Device& device,
   batches_.erase(std::remove_if(batches_.begin() + 1, batches_.end(), has_none), batches_.end());
 
   subject.model = tree_of(model(), trace_);
-  subject.first_to_round = trace_.first_to_round.value_or("");
   subject.batches = batches_.size();
   subject.load = [this](const std::string& recipe) {
-    return [this, loaded = load(recipe)](const Trial& trial) {
+    return [this, recipe, loaded = std::shared_ptr<Loaded>()](const Trial& trial) mutable {
+      if (!loaded)
+        loaded = load(trial.reshuffles ? reshuffling(recipe, *trial.reshuffles) : recipe);
       return measured(trial.loss_scale ? pass(*loaded, trial) : settle(*loaded, trial.batch),
-                      trial.batch);
+                      trial);
     };
+  };
+  subject.swap_with_first = [this](size_t batch) {
+    std::swap(batches_[0], batches_[batch]);
+    run_reference(1);
   };
   subject.examine = std::bind_front(&WorkloadSubject::examine, this);
   subject.bytes = [&workload, on_mesh](const std::string& recipe) {
@@ -127,6 +129,17 @@ WorkloadSubject::WorkloadSubject(const Prepared& run, Device& device,
 std::shared_ptr<Loaded> WorkloadSubject::load(const std::string& recipe) const {
   return std::make_shared<Loaded>(run_.workload, Recipe(recipe), device_,
                                   run_.info.settings.recompute);
+}
+
+// The first module to round does so at random. Its format is its own, or one that is coarse enough
+// to add a thousandth of the recipe's error.
+std::string WorkloadSubject::reshuffling(const std::string& recipe, double error) const {
+  const std::string path = trace_.first_to_round.value_or("");
+  const Format own = Recipe(recipe).at(path).compute;
+  const int bits = -std::ilogb(std::clamp(1e-3 * error, 0x1p-22, 0x1p-4));
+  const std::string format =
+      own.grid.fraction_bits <= bits ? std::string(own.name) : fmt::format("e8m{}", bits);
+  return fmt::format("{},{}{}compute={}/stochastic", recipe, path, path.empty() ? "" : ":", format);
 }
 
 // Batch 0 comes last, so that the gradient that is kept whole never lies beside another.
@@ -157,27 +170,31 @@ void WorkloadSubject::run_reference(size_t batches) {
   }
   is_reference_ = false;
   const double of_logits = trace_.hides_logits ? 1 / double(first().tokens) : 0;
-  if (!judges_output_) subject.largest_gradient = std::max(trace_.largest_gradient, of_logits);
+  if (!subject.judges_output)
+    subject.largest_gradient = std::max(trace_.largest_gradient, of_logits);
+  subject.first = {first().step, first().rows, first().tokens, first().reference};
   if (first().reference.first_nonfinite) return;
 
   truth_ = results();
-  double squares = 0;
-  for (const Tensor& x : truth_) squares += difference(x, x).truth;
-  gradient_norm_ = std::sqrt(squares) / first().reference.loss_scale;
-}
-
-void WorkloadSubject::swap_with_first(size_t batch) {
-  std::swap(batches_[0], batches_[batch]);
-  run_reference(1);
+  double squares = 0, elements = 0;
+  for (const Tensor& x : truth_) {
+    squares += difference(x, x).truth;
+    elements += double(x.count());
+  }
+  const double scale = first().reference.loss_scale;
+  subject.first.gradient_norm = std::sqrt(squares) / scale;
+  std::vector<Sample>& samples = subject.first.samples;
+  for (const Parameter* p : model().parameters()) {
+    if (p->trainable && !subject.judges_output)
+      samples.push_back(sample_of(*p, truth_.at(samples.size()), scale, elements));
+  }
 }
 
 Outcome WorkloadSubject::pass(Loaded& loaded, const Trial& trial, const Observer& watcher) {
-  ++subject.passes;
-  if (request_.on_progress)
-    request_.on_progress(fmt::format("pass {}: {}", subject.passes, subject.purpose));
+  subject.begin_pass(request_);
   Batch& batch = batches_[trial.batch];
   BadValueWatch watch(loaded.shards.mesh().tensor);
-  Outcome outcome{.loss_scale = judges_output_ ? 1 : *trial.loss_scale};
+  Outcome outcome{.loss_scale = subject.judges_output ? 1 : *trial.loss_scale};
   const auto observer = [&](int64_t j) {
     return [&, j](const Event& event) {
       if (request_.should_stop && request_.should_stop()) throw Stopped{};
@@ -194,7 +211,7 @@ Outcome WorkloadSubject::pass(Loaded& loaded, const Trial& trial, const Observer
   } catch (const WentBad&) {
     loaded.shards.clear_gradients();
   } catch (const IsNoLoss&) {
-    judges_output_ = true;
+    subject.judges_output = true;
     loaded.shards.clear_gradients();
     return pass(loaded, trial, watcher);
   }
@@ -211,12 +228,12 @@ double WorkloadSubject::run_parts(Loaded& loaded, const Trial& trial, const Step
   const Batch& batch = batches_[trial.batch];
   const Seed seed = batch.seed.with_rounding(trial.rounding_seed);
   outputs_.clear();
-  for (int64_t j = 0; judges_output_ && j < std::ssize(batch.parts); ++j) {
+  for (int64_t j = 0; subject.judges_output && j < std::ssize(batch.parts); ++j) {
     const Context context(loaded.recipe, seed.with(j), {probe.observer(j)});
     const Tape tape;  // Without one, the model would take this for an evaluation.
     outputs_.push_back(batch.parts[j].loss(1).total.clone());
   }
-  if (judges_output_) return NAN;
+  if (subject.judges_output) return NAN;
 
   double loss_sum = 0;
   std::vector<MicroBatch> parts = batch.parts;
@@ -236,7 +253,7 @@ double WorkloadSubject::run_parts(Loaded& loaded, const Trial& trial, const Step
 }
 
 Tensors WorkloadSubject::results() const {
-  if (judges_output_) return outputs_;
+  if (subject.judges_output) return outputs_;
   Tensors gradients;
   for (const Parameter* p : model().parameters()) {
     if (p->trainable)
@@ -245,82 +262,44 @@ Tensors WorkloadSubject::results() const {
   return gradients;
 }
 
-// Runs passes until the loss scale is one that training would keep.
 Outcome WorkloadSubject::settle(Loaded& loaded, size_t batch,
                                 const std::function<Observer(double)>& watcher_at) {
   LossScaler scaler(loaded.recipe.loss_scaling());
   if (run_.checkpoint && scaler.dynamic && run_.checkpoint->scaler().dynamic) {
     scaler.scale = run_.checkpoint->scaler().scale;
   }
-  for (;;) {
-    Outcome outcome =
-        pass(loaded, {batch, scaler.scale}, watcher_at ? watcher_at(scaler.scale) : Observer());
-    const std::optional<NonFinite>& bad = outcome.first_nonfinite;
-    if (!bad || bad->pass == "forward" || !scaler.can_back_off()) return outcome;
-    // Gradients are proportional to the scale, so scales that must overflow too are not run.
-    double excess = bad->magnitude.value_or(0) / bad->limit;
-    do {
-      scaler.update(true);
-      excess /= 2;
-    } while (excess > 1.01 && scaler.can_back_off());
-  }
+  return detail::settle(scaler, [&](double scale) {
+    return pass(loaded, {batch, scale}, watcher_at ? watcher_at(scale) : Observer());
+  });
 }
 
 // Adds the errors of the last pass.
-Outcome WorkloadSubject::measured(Outcome outcome, size_t batch) const {
+Outcome WorkloadSubject::measured(Outcome outcome, const Trial& trial) const {
   if (outcome.first_nonfinite || truth_.empty()) return outcome;
-  Difference all;
-  std::vector<double> each;
   const Tensors found = results();
-  for (size_t i = 0; i < found.size(); ++i) {
-    const Difference own =
-        batch == 0
-            ? difference(found[i], truth_.at(i), first().reference.loss_scale / outcome.loss_scale)
-            : Sketch(found[i], 1 / outcome.loss_scale).from(batches_[batch].sketches.at(i));
-    all += own;
-    if (own.truth > 0) each.push_back(own.relative());
-  }
-  std::sort(each.begin(), each.end());
-  outcome.error = all.relative();
-  outcome.typical_error = each.empty() ? 0 : each[each.size() / 2];
+  if (trial.batch != 0 || trial.rounding_seed != 0)
+    outcome.compare(found, batches_[trial.batch].sketches, trial.rounding_seed != 0);
+  if (trial.batch != 0) return outcome;
+  const double factor = first().reference.loss_scale / outcome.loss_scale;
+  std::vector<Difference> exact;
+  exact.reserve(found.size());
+  for (size_t i = 0; i < found.size(); ++i)
+    exact.push_back(difference(found[i], truth_.at(i), factor));
+  outcome.measure(exact);
   return outcome;
 }
 
 Examination WorkloadSubject::examine(const std::string& recipe, double loss_scale) {
   const std::shared_ptr<Loaded> loaded = load(recipe);
-  ErrorMap map(trace_, gradient_norm_, loss_scale);
+  ErrorMap map(trace_, subject.first.gradient_norm, loss_scale);
   Recorder recorder(model(), loaded->shards, true);
   const Outcome outcome = pass(*loaded, {0, loss_scale}, [&](const Event& event) {
     map.see(event);
     recorder.see(event);
   });
   recorder.see_parameters();
-  return {measured(outcome, 0), map.errors(outcome.first_nonfinite, run_.workload.blocks),
+  return {measured(outcome, {}), map.errors(outcome.first_nonfinite, run_.workload.blocks),
           outcome.first_nonfinite ? 0 : map.reduction_error(model()), recorder.gather()};
-}
-
-std::pair<double, double> WorkloadSubject::bias_and_noise(const std::string& recipe,
-                                                          double loss_scale) {
-  const std::shared_ptr<Loaded> loaded = load(recipe);
-  Sketch sum;
-  double draws = 0, squares = 0;
-  for (int64_t draw = 1; draw <= std::clamp<int64_t>(subject.affordable_passes / 8, 4, 16);
-       ++draw) {
-    if (pass(*loaded, {0, loss_scale, uint64_t(draw)}).first_nonfinite) continue;
-    Sketch error, truth;
-    for (const Tensor& x : results()) error.append(Sketch(x, 1 / loss_scale));
-    for (const Sketch& sketch : first().sketches) truth.append(sketch);
-    error.add(truth, -1);
-    sum.add(error);
-    squares += error.squared_norm();
-    ++draws;
-  }
-  if (draws < 2 || gradient_norm_ == 0) return {NAN, NAN};
-  // The mean of n draws still holds 1/n of their variance.
-  const double mean = sum.squared_norm() / (draws * draws);
-  const double variance = std::max(0.0, (squares - draws * mean) / (draws - 1));
-  return {std::sqrt(std::max(0.0, mean - variance / draws)) / gradient_norm_,
-          std::sqrt(variance) / gradient_norm_};
 }
 
 }  // namespace guardbit::detail

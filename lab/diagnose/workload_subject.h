@@ -36,11 +36,11 @@ class WorkloadSubject {
   WorkloadSubject(const WorkloadSubject&) = delete;
   WorkloadSubject& operator=(const WorkloadSubject&) = delete;
 
-  /// Makes this batch change places with batch 0.
-  void swap_with_first(size_t batch);
-  /// The norms of the error's mean and of its spread, over seeds, relative to the gradient's.
-  std::pair<double, double> bias_and_noise(const std::string& recipe, double loss_scale);
+  const Trace& trace() const { return trace_; }
 
+  Subject subject;
+
+ private:
   struct Batch {
     std::vector<MicroBatch> parts;
     int64_t step = 0, rows = 0, tokens = 0;
@@ -54,16 +54,7 @@ class WorkloadSubject {
   };
   const Batch& first() const { return batches_[0]; }
   Module& model() const { return *run_.workload.model; }
-  const Trace& trace() const { return trace_; }
-  double gradient_norm() const { return gradient_norm_; }
-  /// One for each trainable parameter, with one axis, and the reference's loss scale in it.
-  const Tensors& reference_gradients() const { return truth_; }
-  /// Whether the model's result is no loss. It is then run forward only, and that result is judged.
-  bool judges_output() const { return judges_output_; }
 
-  Subject subject;
-
- private:
   std::shared_ptr<Loaded> load(const std::string& recipe) const;
   void run_reference(size_t batches);
   Outcome pass(Loaded& loaded, const Trial& trial, const Observer& watcher = {});
@@ -72,7 +63,8 @@ class WorkloadSubject {
   double run_parts(Loaded& loaded, const Trial& trial, const StepProbe& probe);
   /// What the last pass is judged by: the gradients, or else the outputs.
   Tensors results() const;
-  Outcome measured(Outcome outcome, size_t batch) const;
+  Outcome measured(Outcome outcome, const Trial& trial) const;
+  std::string reshuffling(const std::string& recipe, double error) const;
   Examination examine(const std::string& recipe, double loss_scale);
 
   const Prepared& run_;
@@ -80,9 +72,10 @@ class WorkloadSubject {
   const DiagnoseRequest& request_;
   std::vector<Batch> batches_;
   Trace trace_;
-  Tensors truth_, outputs_;
-  bool judges_output_ = false, is_reference_ = false;
-  double gradient_norm_ = 0;
+  /// The reference's `results` of batch 0, with its loss scale in them.
+  Tensors truth_;
+  Tensors outputs_;
+  bool is_reference_ = false;
 };
 
 }  // namespace guardbit::detail

@@ -126,7 +126,7 @@ function errorBudget(d) {
       d.batch_errors.includes(null) ? null : most(d.batch_errors), d.tolerance, d.cure ? most(d.cure.batch_errors) : undefined],
     d.bias !== null && ["its bias", d.bias], d.noise !== null && ["its noise", d.noise],
     d.reduction_error > 0 && ["reduction", d.reduction_error],
-    Number.isFinite(d.gradient_error) && ["update", d.update.error, d.update.tolerance, d.cure?.update_error]].filter(Boolean);
+    Number.isFinite(d.gradient_error) && d.update.tolerance !== null && ["update", d.update.error, d.update.tolerance, d.cure?.update_error]].filter(Boolean);
   const values = rows.flatMap((row) => row.slice(1)).filter((value) => value > 0);
   if (values.length === 0) return null;
   const dot = (cx, cy, paint, text) => [svg("circle", { cx, cy, r: 5, fill: paint }),
@@ -196,6 +196,8 @@ function diagnosePage({ diagnosis: d }) {
       `A rank needs ${bytes(cure.bytes_after)} with it, and ` +
       `${bytes(cure.bytes_before)} without.${cure.minimal ? "" : " A smaller fix may exist."}`,
     html("pre", { class: "fix" }, flowing(`--precision '${d.fix.replaceAll("'", "'\\''")}'`))),
+    cure && d.code && section("The fix in plain PyTorch", "It needs no Guardbit.", html("pre", {}, d.code)),
+    d.notes?.map((note) => html("p", { class: "caption aside" }, note)),
     d.sites.length > 0 && section("Where the bits are lost", "The worst site is first.",
       table(["site", "role", "#error", "evidence"],
         d.sites.map((site) => [site.module || "the whole model", code(site.role), percent(site.error), site.finding]))),

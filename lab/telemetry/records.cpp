@@ -68,6 +68,7 @@ void to_json(Json& json, const NonFinite& v) {
           {"limit", v.limit},    {"rank", v.rank},
           {"step", v.step},      {"loss_scale", v.loss_scale},
           {"finding", v.finding}};
+  if (!v.source.empty()) json["source"] = v.source;
 }
 
 void from_json(const Json& j, NonFinite& v) {
@@ -81,7 +82,8 @@ void from_json(const Json& j, NonFinite& v) {
        .rank = j.at("rank"),
        .step = j.at("step"),
        .loss_scale = j.at("loss_scale"),
-       .finding = j.at("finding")};
+       .finding = j.at("finding"),
+       .source = j.value("source", "")};
 }
 
 std::vector<Observation> read_telemetry(const fs::path& run, int64_t most) {

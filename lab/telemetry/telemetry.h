@@ -65,6 +65,8 @@ struct NonFinite {
   double loss_scale = 1;
   /// The cause, as a sentence or two.
   std::string finding;
+  /// In a PyTorch model: the FILE:LINE that called the op. Otherwise empty, and not in the JSON.
+  std::string source;
 };
 
 /// What `train_observed` throws. The message has the place and the `diagnose` command to run.

@@ -47,6 +47,55 @@ Format wide_enough(const Formats& f, const OptimizerRule& rule) {
   return wide_for(f.weights);
 }
 
+bool can_fuse(const Formats& f, const OptimizerRule& rule) {
+  const auto is_rounded_apart = [&](const auto& state) { return rounds_apart(f.*state.format); };
+  return rule.fused_step && f.update == UpdateRule::nearest && !rounds_apart(f.weights) &&
+         std::none_of(rule.state.begin(), rule.state.end(), is_rounded_apart);
+}
+
+// Widens the parameter a piece at a time, lets the rule step it, and rounds each tensor once.
+void step_widened(const Optimizer::State& state, const OptimizerRule::Step& step, double factor,
+                  Seed step_seed) {
+  const OptimizerRule& rule = *step.options.rule;
+  const detail::Bare bare;
+  const Parameter& p = *state.parameter;
+  const Formats& f = p.formats;
+  const Format wide = wide_enough(f, rule);
+  Format weights = f.weights;
+  if (f.update == UpdateRule::stochastic) weights.rounding.mode = Rounding::stochastic;
+
+  // Whole units, so that no scale block is cut. On the CPU, few enough to stay in cache.
+  const int64_t length = (&p.master.device() == &cpu() ? 64 : 16384) * detail::unit_size;
+  for (int64_t begin = 0; begin < p.master.count(); begin += length) {
+    const auto part = [&](const Tensor& x) {
+      return x.sliced(0, begin, std::min(x.count(), begin + length));
+    };
+    const auto store = [&](const Tensor& to, const Tensor& exact, const Format& format,
+                           std::string_view purpose) {
+      const Seed seed = p.seed_for(purpose, step_seed);
+      part(to).assign(rounded(exact, format, seed, p.first + begin));
+    };
+    OptimizerRule::Piece piece{
+        .weights = widened(part(p.master), wide),
+        .gradient =
+            part(p.gradient).to(wide_for(p.gradient.format()) == fp64 ? fp64 : wide) * factor,
+        .decays = p.shape.size() > 1};
+    if (p.remainder) piece.weights = piece.weights + part(p.remainder).to(wide);
+    for (const Tensor& kept : state.tensors) piece.state.push_back(widened(part(kept), wide));
+
+    rule.step(piece, step);
+
+    store(p.master, piece.weights, weights, "weights");
+    for (size_t i = 0; i < piece.state.size(); ++i) {
+      store(state.tensors[i], piece.state[i], f.*rule.state[i].format, rule.state[i].name);
+    }
+    if (p.remainder) {
+      store(p.remainder, piece.weights - part(p.master).to(wide), f.weights, "remainder");
+    }
+    if (p.value_shard) part(p.value_shard).assign(part(p.master));
+  }
+}
+
 }  // namespace
 
 Optimizer::Optimizer(Module& model, OptimizerOptions options, LossScaler scaler)
@@ -84,54 +133,6 @@ Update Optimizer::step(Shards& shards) {
   return update;
 }
 
-bool Optimizer::can_fuse(const Formats& f) const {
-  const auto is_rounded_apart = [&](const auto& state) { return rounds_apart(f.*state.format); };
-  return rule().fused_step && f.update == UpdateRule::nearest && !rounds_apart(f.weights) &&
-         std::none_of(rule().state.begin(), rule().state.end(), is_rounded_apart);
-}
-
-// Widens the parameter a piece at a time, lets the rule step it, and rounds each tensor once.
-void Optimizer::step_widened(const State& state, const OptimizerRule::Step& step,
-                             double factor) const {
-  const detail::Bare bare;
-  const Parameter& p = *state.parameter;
-  const Formats& f = p.formats;
-  const Format wide = wide_enough(f, rule());
-  Format weights = f.weights;
-  if (f.update == UpdateRule::stochastic) weights.rounding.mode = Rounding::stochastic;
-
-  // Whole units, so that no scale block is cut. On the CPU, few enough to stay in cache.
-  const int64_t length = (&p.master.device() == &cpu() ? 64 : 16384) * detail::unit_size;
-  for (int64_t begin = 0; begin < p.master.count(); begin += length) {
-    const auto part = [&](const Tensor& x) {
-      return x.sliced(0, begin, std::min(x.count(), begin + length));
-    };
-    const auto store = [&](const Tensor& to, const Tensor& exact, const Format& format,
-                           std::string_view purpose) {
-      const Seed seed = p.seed_for(purpose, options_.seed.with(updates));
-      part(to).assign(rounded(exact, format, seed, p.first + begin));
-    };
-    OptimizerRule::Piece piece{
-        .weights = widened(part(p.master), wide),
-        .gradient =
-            part(p.gradient).to(wide_for(p.gradient.format()) == fp64 ? fp64 : wide) * factor,
-        .decays = p.shape.size() > 1};
-    if (p.remainder) piece.weights = piece.weights + part(p.remainder).to(wide);
-    for (const Tensor& kept : state.tensors) piece.state.push_back(widened(part(kept), wide));
-
-    rule().step(piece, step);
-
-    store(p.master, piece.weights, weights, "weights");
-    for (size_t i = 0; i < piece.state.size(); ++i) {
-      store(state.tensors[i], piece.state[i], f.*rule().state[i].format, rule().state[i].name);
-    }
-    if (p.remainder) {
-      store(p.remainder, piece.weights - part(p.master).to(wide), f.weights, "remainder");
-    }
-    if (p.value_shard) part(p.value_shard).assign(part(p.master));
-  }
-}
-
 // `totals` is laid out as element::StepTotals.
 Update Optimizer::apply(const Tensor& totals) {
   const double lr = options_.schedule.rate(updates);
@@ -140,7 +141,7 @@ Update Optimizer::apply(const Tensor& totals) {
   std::map<int64_t, std::vector<OptimizerRule::Piece>> by_update;
   for (size_t i = 0; i < states.size(); ++i) {
     const auto& [p, tensors] = states[i];
-    if (!p->gradient || p->master.count() == 0 || !can_fuse(p->formats)) continue;
+    if (!p->gradient || p->master.count() == 0 || !can_fuse(p->formats, rule())) continue;
     by_update[updates - missed[i] + 1].push_back(
         {p->master, p->gradient, tensors, p->shape.size() > 1, p->value_shard});
   }
@@ -160,9 +161,9 @@ Update Optimizer::apply(const Tensor& totals) {
     const Parameter& p = *states[i].parameter;
     if (!p.gradient) {
       ++missed[i];
-    } else if (!can_fuse(p.formats)) {
+    } else if (!can_fuse(p.formats, rule())) {
       step_widened(states[i], {options_, lr, updates - missed[i] + 1},
-                   seen.gradient_factor(options_.clip, scaler.scale));
+                   seen.gradient_factor(options_.clip, scaler.scale), options_.seed.with(updates));
     }
   }
   scaler.update(update.skipped);
@@ -179,6 +180,15 @@ bool Optimizer::weights_are_finite() const {
   const Tensor total = Tensor::empty({}, fp64, masters[0].device());
   sum_squares(masters, total.array());
   return std::isfinite(total.item<double>());
+}
+
+void step_alone(const Optimizer::State& state, const OptimizerRule::Step& step) {
+  const Parameter& p = *state.parameter;
+  const OptimizerRule& rule = *step.options.rule;
+  if (!can_fuse(p.formats, rule))
+    return step_widened(state, step, 1, step.options.seed.with(step.t));
+  const OptimizerRule::Piece piece{p.master, p.gradient, state.tensors, p.shape.size() > 1};
+  rule.fused_step({&piece, 1}, step, Tensor::zeros({2}, fp64, p.master.device()), 1);
 }
 
 double state_bytes(const Formats& f, const OptimizerRule& rule) {

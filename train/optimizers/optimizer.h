@@ -56,11 +56,11 @@ class Optimizer {
  private:
   Update apply(const Tensor& totals);
 
-  bool can_fuse(const Formats& formats) const;
-  void step_widened(const State& state, const OptimizerRule::Step& step, double factor) const;
-
   OptimizerOptions options_;
 };
+
+/// Steps one parameter by its gradient as it is, for a caller that keeps the state and the clock.
+void step_alone(const Optimizer::State& state, const OptimizerRule::Step& step);
 
 /// What the optimizer keeps for each element of a parameter, beside its master.
 double state_bytes(const Formats& formats, const OptimizerRule& rule);
