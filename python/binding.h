@@ -54,5 +54,6 @@ class Released {
 void define_steps(nb::module_& m);
 void define_own_models(nb::module_& m);
 void define_built_in_models(nb::module_& m);
+void define_pytorch(nb::module_& m);
 
 }  // namespace guardbit::python

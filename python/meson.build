@@ -27,9 +27,11 @@ nanobind = declare_dependency(
 extension_sources = files(
   'built_in.cpp',
   'dlpack.cpp',
+  'hosting.cpp',
   'module.cpp',
   'ops.cpp',
   'own_model.cpp',
+  'pytorch.cpp',
   'steps.cpp',
 )
 subdir('guardbit')

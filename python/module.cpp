@@ -95,6 +95,8 @@ void define(nb::module_& m) {
   nb::class_<Recipe>(m, "Recipe")
       .def(nb::init<std::string_view>())
       .def("check", [](const Recipe& r, const std::vector<std::string>& paths) { r.check(paths); })
+      .def("check_globs",
+           [](const Recipe& r, const std::vector<std::string>& paths) { r.check_globs(paths); })
       .def("transformer_formats", [](const Recipe& r, std::string_view path) {
         const Formats formats = r.at(path);
         return std::tuple(formats.scores.name, formats.residual.name);
@@ -132,4 +134,5 @@ NB_MODULE(_engine, m) {
   guardbit::python::define_steps(m);
   guardbit::python::define_own_models(m);
   guardbit::python::define_built_in_models(m);
+  guardbit::python::define_pytorch(m);
 }

@@ -1,8 +1,6 @@
 // A Python module as a workload, for the commands and for the optimizer.
 
-#include "cli/console.h"
-#include "cli/options.h"
-#include "python/binding.h"
+#include "python/hosting.h"
 #include "python/tree.h"
 
 namespace guardbit::python {
@@ -110,46 +108,15 @@ Workload open_job(const Job& job, const Opening& opening) {
   return w;
 }
 
-// Returns what `--json` prints, and the folder that was written.
-std::tuple<std::string, nb::bytes> run_command(const std::vector<nb::bytes>& words, const Job& job,
-                                               std::function<void(nb::bytes)> log,
-                                               std::function<bool()> should_stop) {
-  std::vector<const char*> pointers;
-  pointers.reserve(words.size());
-  for (const nb::bytes& word : words) pointers.push_back(word.c_str());
-  const cli::Command& command = cli::find_command(pointers.at(0));
-  std::optional<cli::Options> options =
-      cli::parse_flags(command, int(pointers.size()), pointers.data());
-  if (!options) refuse("help is no keyword.");
-  options->open = [&job](const Opening& opening) { return open_job(job, opening); };
-  if (options->settings.tp > 1)
+auto run_command(const Words& words, const Job& job, const Log& log,
+                 std::function<bool()> should_stop) {
+  cli::Options options = parse_words(words);
+  options.open = [&job](const Opening& opening) { return open_job(job, opening); };
+  if (options.settings.tp > 1)
     refuse("tp needs a plan for splitting layers, which a module has not. Use fsdp.");
-  if (!options->has("batch")) options->settings.batch = 1;
-  options->settings.held_out_examples = job.held_out;
-  options->given.emplace_back("held-out-examples");
-
-  if (cli::host() != nullptr) refuse("{} cannot be called from a model's loss.", command.name);
-  const auto say = [&](const std::string& text) {
-    const nb::gil_scoped_acquire lock;
-    log(nb::bytes(text.data(), text.size()));
-  };
-  cli::Host host{say, std::move(should_stop)};
-  const auto leave = [threads = thread_count()](cli::Host*) {
-    cli::host() = nullptr;
-    set_thread_count(threads);
-  };
-  {
-    const std::unique_ptr<cli::Host, decltype(leave)> hosting(cli::host() = &host, leave);
-    const Released released;
-    // Each rank of a script diagnoses alone, and the first writes.
-    std::optional<cli::DefaultFolder> folder;
-    if (command.run == cli::diagnose_command && rank_in_job() == 0)
-      folder.emplace(options->out, Worker{});
-    if (command.run == cli::diagnose_command && !folder) options->out.clear();
-    if (rank_in_job() > 0) cli::keep_quiet();
-    cli::run(command, *options);
-  }
-  return {host.result, nb::bytes(options->out.c_str())};
+  options.settings.held_out_examples = job.held_out;
+  options.given.emplace_back("held-out-examples");
+  return host_command(words, options, log, std::move(should_stop));
 }
 
 // For a user's own loop. The weights stay Python's, and come and go with each step.

@@ -1,5 +1,7 @@
 """Tensors, autograd and training in the precision that you choose."""
 
+import importlib as _importlib
+
 from . import _engine, nn
 from ._ambient import autocast, manual_seed, no_grad, scope
 from ._commands import (
@@ -84,6 +86,14 @@ __all__ = [
     "train",
     "where",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # It imports PyTorch, so it waits until it is asked for.
+    if name == "torch":
+        return _importlib.import_module(".torch", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 # Tracebacks and pickles then name these by their public place.
 for _class in (Diverged, Event, Function, InputError, Optimizer, Result, Tensor):

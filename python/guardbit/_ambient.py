@@ -15,7 +15,7 @@ from enum import IntEnum
 from typing import Any
 
 from . import _engine
-from ._arrays import text_of
+from ._arrays import is_torch_module, text_of
 from ._engine import InputError
 
 
@@ -140,8 +140,8 @@ def _refuse_torch_layer(module: Any, _inputs: object) -> None:
     is_layer = type(module).forward.__module__.startswith("torch.") and not [*module.children()]
     if is_layer and current.get().recipe is not None:
         raise InputError(
-            f"autocast cannot apply a recipe to PyTorch's {type(module).__name__}. Call it outside "
-            "the block, or compute it with guardbit.matmul."
+            f"autocast cannot apply a recipe to PyTorch's {type(module).__name__}. Give it the "
+            "model too: guardbit.autocast(recipe, model)."
         )
 
 
@@ -156,12 +156,23 @@ def _refusing_torch_layers() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def autocast(precision: str = "bf16-mixed") -> Iterator[None]:
+def autocast(precision: str = "bf16-mixed", model: Any = None) -> Iterator[None]:
     """Ops in the block follow this recipe, and so will their gradients.
 
-    What it cannot obey is an InputError: a PyTorch layer and, when the block ends, a glob that has
-    matched no scope, or a `scores` or `residual` that no op has had a use for.
+    With a `torch.nn.Module`, that runs as it would on an NVIDIA card, and is then left as it was.
+    What it cannot obey is an InputError: a PyTorch layer with no `model` and, when the block ends,
+    a glob that has matched no scope, or a `scores` or `residual` that no op has had a use for.
     """
+    if is_torch_module(model):
+        from .torch._autocast import emulation
+
+        with emulation.autocast(text_of(precision, "the recipe"), model):
+            yield
+        return
+    if model is not None and not hasattr(model, "named_modules"):
+        raise InputError(
+            f"autocast: the model is a {type(model).__name__}. Give a module, or none."
+        )
     with under(precision), _refusing_torch_layers():
         yield
         _refuse_idle_roles(precision)

@@ -12,9 +12,23 @@ from ._engine import InputError, Values, from_narrow_dlpack, holds, is_double
 _FORMATS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
-def _is_torch(data: object) -> bool:
+def is_torch(data: object) -> bool:
     # Whoever holds one of its tensors has imported it.
     return "torch" in sys.modules and isinstance(data, sys.modules["torch"].Tensor)
+
+
+def is_torch_module(model: object) -> bool:
+    return "torch.nn" in sys.modules and isinstance(model, sys.modules["torch.nn"].Module)
+
+
+def dtype_as_format(value: Any) -> Any:
+    """The name of a dtype of PyTorch's or NumPy's. Any other value stays as it is."""
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].dtype):
+        return str(value).removeprefix("torch.")
+    is_numpy = (
+        isinstance(value, np.dtype) or isinstance(value, type) and issubclass(value, np.generic)
+    )
+    return np.dtype(value).name if is_numpy else value
 
 
 def _dtype_name(array: Any) -> str:
@@ -25,6 +39,10 @@ def text_of(name: object, what: str) -> str:
     if not isinstance(name, str):
         raise InputError(f'{what} is {name!r:.60}. Give it by name, as text such as "bf16".')
     return name
+
+
+def format_of(value: object, what: str) -> str:
+    return text_of(dtype_as_format(value), what)
 
 
 def _from_dlpack(data: Any) -> Any:
@@ -38,7 +56,7 @@ def _from_dlpack(data: Any) -> Any:
 
 def as_numpy(data: Any) -> Any:
     """The same numbers, in a type that NumPy has."""
-    if _is_torch(data):
+    if is_torch(data):
         narrow = data.is_floating_point() and data.element_size() < 4
         return (data.float() if narrow else data).numpy(force=True)
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
@@ -66,7 +84,7 @@ def _rounded_to_odd(exact: Any) -> Any:
 def borrow(data: Any) -> Values:
     try:
         if not isinstance(data, np.ma.MaskedArray):
-            return _engine.borrow(data.detach().resolve_neg() if _is_torch(data) else data)
+            return _engine.borrow(data.detach().resolve_neg() if is_torch(data) else data)
     except TypeError:
         pass
     raise InputError(
@@ -80,7 +98,7 @@ def load(data: Any, target: str = "fp64", may_borrow: bool = False) -> Values:
     if not np.can_cast(array.dtype, np.longdouble):
         raise InputError(f"an array of {array.dtype} cannot be used. Give real numbers, as floats.")
     whole, long = array.dtype.kind in "biu", array.dtype == np.longdouble
-    format = _FORMATS.get(_dtype_name(data if _is_torch(data) else array))
+    format = _FORMATS.get(_dtype_name(data if is_torch(data) else array))
     format = format or ("fp64" if whole or long else "fp32")
     has_integers = whole or isinstance(data, list | tuple)
     if (long or has_integers and (abs(array) >= 2.0**53).any()) and not is_double(target):
@@ -101,10 +119,10 @@ def like(model: Any, values: Values) -> Any:
     array = to_numpy(values)
     if isinstance(model, int | float | list | tuple) and not isinstance(model, np.generic):
         return array.tolist()
-    typed = model if _is_torch(model) else as_numpy(model)
+    typed = model if is_torch(model) else as_numpy(model)
     own = _FORMATS.get(_dtype_name(typed))
     keeps = own is not None and holds(own, values.format)
-    if _is_torch(model):
+    if is_torch(model):
         result = sys.modules["torch"].from_numpy(array)
         return result.to(model.device, model.dtype if keeps else result.dtype)
     if keeps:

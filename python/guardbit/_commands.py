@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _program, _rows
+from ._arrays import is_torch_module
 from ._engine import InputError
 from .nn import Module, _job
 
@@ -36,6 +37,12 @@ class Result(dict[str, Any]):
         style = "width: 100%; height: 50em; border: 0"
         frame = f'title="Report" sandbox="allow-scripts" style="{style}"'
         return f'<iframe {frame} srcdoc="{page}"></iframe>'
+
+
+def _result(printed: Any, out: Path | None) -> Result:
+    result = Result(printed)
+    result.out = out
+    return result
 
 
 def _new_folder() -> Path:
@@ -96,7 +103,7 @@ def _require_name(model: object) -> None:
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise InputError(
             f"model is a {kind}. Give a name or a path; train, compare and diagnose also take a "
-            "guardbit.nn.Module."
+            "guardbit.nn.Module, and diagnose a torch.nn.Module."
         )
 
 
@@ -106,10 +113,11 @@ def _command(words: list[str], flags: dict[str, Any]) -> Result:
     if not out and flags.get("resume"):
         raise InputError("resume needs the out of the run to carry on.")
     if isinstance(flags.get("model"), Module):
-        printed, written = _job.run(words, flags)
-        result = Result(printed)
-        result.out = written
-        return result
+        return _result(*_job.run(words, flags))
+    if words == ["diagnose"] and is_torch_module(flags.get("model")):
+        from .torch._diagnose import subject
+
+        return _result(*subject.diagnose(flags))
     _require_name(flags.get("model"))
     is_new = not out or not os.path.lexists(out)
     folder = Path(out) if out else _new_folder()
@@ -150,7 +158,11 @@ def compare(*, precision: list[str] | tuple[str, ...] = (), **flags: object) -> 
 
 
 def diagnose(**flags: object) -> Result:
-    """Runs `guardbit diagnose`, with keywords for flags."""
+    """Runs `guardbit diagnose`, with keywords for flags.
+
+    `model` may be a `guardbit.nn.Module` or a `torch.nn.Module`, with `loss` and `data` as in
+    `train`. For PyTorch's, the result has the cure as plain PyTorch in `code`.
+    """
     return _command(["diagnose"], flags)
 
 

@@ -4,7 +4,9 @@ from typing import Any
 version: str
 
 class InputError(ValueError): ...
-class Diverged(ArithmeticError): ...
+
+class Diverged(ArithmeticError):
+    first_nonfinite: dict[str, Any]
 
 class Values:
     @property
@@ -27,6 +29,7 @@ class Code: ...
 class Recipe:
     def __init__(self, text: str) -> None: ...
     def check(self, paths: Sequence[str]) -> None: ...
+    def check_globs(self, paths: Sequence[str]) -> None: ...
     def transformer_formats(self, path: str, /) -> tuple[str, str]: ...
 
 class Step:
@@ -133,3 +136,82 @@ def from_narrow_dlpack(array: Any, /) -> Values: ...
 def mark_as_copy(capsule: Any, /) -> None: ...
 def total(terms: Sequence[Values]) -> Values: ...
 def set_thread_count(threads: int) -> None: ...
+
+# For guardbit/torch/.
+
+class LossScaler:
+    def __init__(self, recipe: Recipe, /) -> None: ...
+    @property
+    def scale(self) -> float: ...
+    @property
+    def is_dynamic(self) -> bool: ...
+    def can_back_off(self) -> bool: ...
+    def update(self, overflowed: bool, /) -> None: ...
+
+class Sketch:
+    def __init__(self, x: Values, factor: float, /) -> None: ...
+
+class OpReports:
+    def count(self, module: str, op: str, kind: str, values: Values, /) -> None: ...
+    def add(
+        self,
+        module: str,
+        op: str,
+        is_forward: bool,
+        results: Sequence[tuple[Values, Values, Sketch | None]],
+        input: Values | None,
+        source: str,
+        /,
+    ) -> None: ...
+
+class Request:
+    recipe: str
+    first_item: int
+    items: int
+    loss_scale: float
+    rounding_seed: int
+    reshuffles: bool
+    is_reference: bool
+    is_first: bool
+    reports: OpReports | None
+
+def diagnose_external(
+    words: list[bytes],
+    subject: Any,
+    log: Callable[[bytes], None],
+    should_stop: Callable[[], bool],
+    /,
+) -> tuple[str, bytes]: ...
+def roles_at(recipe: Recipe, path: str, reach: int, /) -> dict[str, tuple[list[str], str]]: ...
+def gemm(a: Values, b: Values, addend: Values | None, out: Values, /) -> None: ...
+def layer_product(
+    recipe: Recipe,
+    path: str,
+    phase: str,
+    left: Values,
+    right: Values,
+    bias: Values | None,
+    is_frozen: bool,
+    seed: int,
+    out: Values,
+    /,
+) -> None: ...
+def adamw_step(
+    recipe: Recipe,
+    path: str,
+    reach: int,
+    weights: Values,
+    gradient: Values,
+    state: list[Values],
+    t: int,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    seed: int,
+    /,
+) -> None: ...
+def describe(first_nonfinite: str, /) -> str: ...
+def magnitude(value: float, /) -> str: ...
+def largest_finite(format: str, /) -> float: ...

@@ -38,14 +38,28 @@ def _seeded(seed: int | None) -> AbstractContextManager[None]:
     return using(seeds=current.get().seeds if seed is None else seeds_from(seed))
 
 
-def round(array: Array, value: str, *, seed: int | None = None) -> Array:
-    """Rounds to a format, given as in a recipe: "bf16", "e4m3/stochastic", "e2m1/block32".
+def _differentiably(function: Callable[..., Tensor], *inputs: Any) -> Any:
+    if not any(map(_arrays.is_torch, inputs)):
+        raise InputError("differentiable is for PyTorch's tensors. Guardbit's own always are.")
+    from .torch._functions import differentiably
+
+    return differentiably(function, *inputs)
+
+
+def round(
+    array: Array, value: Any, *, seed: int | None = None, differentiable: bool = False
+) -> Array:
+    """Rounds to a format, given as in a recipe: "bf16", "e4m3/stochastic", "e2m1/block32". A dtype
+    of PyTorch's or NumPy's will do too.
 
     Scale blocks lie along the last axis. The result is the same kind of array, in the same dtype
     if that holds every value of the format, and otherwise in float32 or float64.
-    Without a `seed`, each call draws new random numbers. A Tensor's gradient passes unchanged.
+    Without a `seed`, each call draws new random numbers. A Tensor's gradient passes unchanged,
+    and with `differentiable` so does that of a PyTorch tensor.
     """
-    value = _arrays.text_of(value, "the format")
+    if differentiable:
+        return cast(Array, _differentiably(lambda x: round(x, value, seed=seed), array))
+    value = _arrays.format_of(value, "the format")
     with _seeded(seed):
         return _as_given(array, apply("round", *_exactly(array, target=value), format=value))
 
@@ -100,14 +114,30 @@ def _product(a: Tensor, b: Tensor, start: Tensor | None = None) -> Tensor:
 
 
 def matmul(
-    a: Array, b: Any, precision: str | None = None, *, start: Any = None, seed: int | None = None
+    a: Array,
+    b: Any,
+    precision: Any = None,
+    *,
+    start: Any = None,
+    seed: int | None = None,
+    differentiable: bool = False,
 ) -> Array:
     """start + a @ b as a linear layer computes it, with `a` as the input and `b` as the weight.
 
     `precision` is a recipe, such as "fp32,matmul=fp16,accumulate=a100"; by default it is that of
     `autocast`, if any. `start` is the accumulator's first value, and broadcasts to the result.
-    The result is the kind of array that `a` is, in its dtype if that holds `compute`.
+    The result is the kind of array that `a` is, in its dtype if that holds `compute`. A dtype as
+    `precision` is the format of the operands. With `differentiable`, PyTorch's backward runs the
+    layer's other two products.
     """
+    if differentiable:
+
+        def product(a: Tensor, b: Tensor, start: Tensor | None = None) -> Tensor:
+            return matmul(a, b, precision, start=start, seed=seed)
+
+        return cast(Array, _differentiably(product, a, b, *([] if start is None else [start])))
+    if (format := _arrays.dtype_as_format(precision)) is not precision:
+        precision = "fp64" if format == "float64" else f"fp32,matmul={format}"
     if precision is not None:
         with under(precision):
             return matmul(a, b, start=start, seed=seed)

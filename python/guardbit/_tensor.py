@@ -122,7 +122,7 @@ class Tensor(_numpy.Operand):
         """Rounded once to the nearest value of a format. Its gradient has this tensor's format."""
         if self._values.has_codes and dtype == self.dtype:
             return self.detach()
-        result = apply("cast", self, format=_arrays.text_of(dtype, "the dtype"))
+        result = apply("cast", self, format=_arrays.format_of(dtype, "the dtype"))
         if result._values.has_codes and _numpy.is_tracked(self):
             raise InputError(
                 f"a tensor of {dtype} has no gradient. Use guardbit.round, or .detach() first."
@@ -466,7 +466,7 @@ def tensor(
     it reads the array's own memory, which must not change while a recorded op holds it.
     """
     if dtype is not None:
-        dtype = _arrays.text_of(dtype, "the dtype")
+        dtype = _arrays.format_of(dtype, "the dtype")
     elif not isinstance(data, Tensor) and copy and _has_no_format(data):
         dtype = "fp32"
     if isinstance(data, Tensor):

@@ -40,6 +40,7 @@ foreach name : [
   )
 endforeach
 subdir('nn')
+subdir('torch')
 # All but the program, which only the commands need.
 alias_target('importable', extension, copies)
 

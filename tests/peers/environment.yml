@@ -1,7 +1,7 @@
 # The peers that Guardbit is compared with, and the Python linters. `./run` installs these.
 channels: [conda-forge]
 dependencies:
-  - python=3.12
+  - python=3.13
   - pytorch-cpu
   - transformers
   - peft

@@ -66,7 +66,7 @@ Tensor.topk(self, k, dim=-1)
 Tensor.transpose(self, dim0, dim1)
 add_residual(stream, branch)
 attention(query, key, value, attn_mask=None, *, is_causal=False)
-autocast(precision='bf16-mixed')
+autocast(precision='bf16-mixed', model=None)
 cat(tensors, dim=0)
 compare(*, precision=(), **flags)
 cross_entropy(input, target)
@@ -80,14 +80,14 @@ lesson(name=None, **flags)
 linear(input, weight, bias=None)
 load(model, **flags)
 manual_seed(seed)
-matmul(a, b, precision=None, *, start=None, seed=None)
+matmul(a, b, precision=None, *, start=None, seed=None, differentiable=False)
 merge(**flags)
 nn
 no_grad()
 observe(observer)
 plan(**flags)
 rope(input, base=10000.0)
-round(array, value, *, seed=None)
+round(array, value, *, seed=None, differentiable=False)
 rows(**flags)
 scope(name)
 selftest(**flags)
@@ -102,7 +102,7 @@ where(condition, input, other)
 
 def public(owner, prefix=""):
     for name, member in vars(owner).items():
-        if name.startswith("_"):
+        if name.startswith("_") or name == "torch":  # That is there once it has been asked for.
             continue
         if inspect.isfunction(member):
             parameters = inspect.signature(member).parameters.values()
@@ -221,8 +221,9 @@ def test_the_notebook_runs(monkeypatch):
 
 
 def test_the_guides_examples_run():
-    for page in "python.md", "pytorch.md":
+    # The first example on PyTorch's models takes a minute. test_torch_diagnose.py has its like.
+    for page, first in ("python.md", 1), ("pytorch-models.md", 2):
         names = {}
-        for block in (ROOT / "docs" / page).read_text().split("```python\n")[1:]:
+        for block in (ROOT / "docs" / page).read_text().split("```python\n")[first:]:
             exec(block.partition("```")[0], names)
         assert names

@@ -27,7 +27,7 @@ def _leave() -> None:
         _engine.leave()
 
 
-def _checked(data: Any, name: str) -> Any:
+def checked(data: Any, name: str) -> Any:
     is_sequence = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if not is_sequence or isinstance(data, str | bytes | Mapping):
         raise InputError(
@@ -37,6 +37,12 @@ def _checked(data: Any, name: str) -> Any:
     if len(data) == 0:
         raise InputError(f"{name} is empty. Give at least one item.")
     return data
+
+
+def checked_loss(loss: Any) -> Any:
+    if not callable(loss):
+        raise InputError("a module needs `loss`: a function of the module and one item of `data`.")
+    return loss
 
 
 def _contents(data: Any, depth: int = 8) -> Iterator[bytes]:
@@ -91,7 +97,7 @@ def _stages(model: Module, given: Any) -> list[str]:
     return [path for path in modules if path in found]
 
 
-def _remembered(model: Module) -> Callable[[], None]:
+def remembered(model: Any) -> Callable[[], None]:
     """Gives a function that puts the modules' attributes and the random states back."""
     attributes = [(module, dict(vars(module))) for module in model.modules()]
     members = [member for _, own in attributes for member in own.values()]
@@ -123,11 +129,7 @@ class _Model:
     """Calls the user's loss, with the run's values lent to the parameters."""
 
     def __init__(self, model: Module, loss: Any) -> None:
-        if not callable(loss):
-            raise InputError(
-                "a module needs `loss`: a function of the module and one item of `data`."
-            )
-        self.model, self.loss = model, loss
+        self.model, self.loss = model, checked_loss(loss)
         self.modules = list(model.modules())
         self.parameters = list(model.parameters())
         self.names = {id(module): path for path, module in model.named_modules()}
@@ -162,9 +164,9 @@ def run(words: list[str], flags: dict[str, Any]) -> tuple[Any, Path | None]:
     """Returns what the command prints with --json, and the folder that it wrote."""
     model = flags.pop("model")
     call = _Model(model, flags.pop("loss", None))
-    data, held_out = _checked(flags.pop("data", None), "data"), flags.pop("eval_data", None)
+    data, held_out = checked(flags.pop("data", None), "data"), flags.pop("eval_data", None)
     stages, count = flags.pop("stages", None), len(data)
-    restore = (lambda: None) if words[0] == "train" else _remembered(model)
+    restore = (lambda: None) if words[0] == "train" else remembered(model)
 
     def loss(tree: _engine.Tree, lent: list[Values], index: int, is_training: bool) -> Values:
         # Each of a diagnosis's passes must compute the same function.
@@ -181,10 +183,20 @@ def run(words: list[str], flags: dict[str, Any]) -> tuple[Any, Path | None]:
     job.stages = job.blocks if stages is None else _stages(model, stages)
     job.add_hash("data", _hash(data))
     if held_out is not None:
-        job.held_out = len(_checked(held_out, "eval_data"))
+        job.held_out = len(checked(held_out, "eval_data"))
         job.add_hash("eval_data", _hash(held_out))
     if words[0] == "train":
         job.on_trained = lambda place, values: set_trained(call.parameters[place], values)
+    try:
+        return hosted(words, flags, job, _engine.run_command)
+    finally:
+        restore()
+
+
+def hosted(
+    words: list[str], flags: dict[str, Any], model: Any, run_command: Any
+) -> tuple[Any, Path | None]:
+    """Runs a command in this process, with its log and its signals."""
 
     def log(text: bytes) -> None:
         _program.show(text.decode(errors="replace"))
@@ -192,11 +204,9 @@ def run(words: list[str], flags: dict[str, Any]) -> tuple[Any, Path | None]:
     command = [os.fsencode(word) for word in [*words, *_program.words_for(flags), "--json"]]
     with _program.deferring_signals(with_interrupt=True) as caught:
         try:
-            result, out = _engine.run_command(command, job, log, lambda: bool(caught))
+            result, out = run_command(command, model, log, lambda: bool(caught))
         except RuntimeError as stopped:
             if not caught:
                 raise
             _program.show(f"{stopped}\n")
-        finally:
-            restore()
     return json.loads(result), Path(os.fsdecode(out)).resolve() if out else None

@@ -18,6 +18,13 @@ def _check(name: str, value: float, limit: float = math.inf) -> None:
         raise InputError(f"{name} is {value}, and must be at least 0 and below {limit}.")
 
 
+def check_settings(betas: tuple[float, float], **others: float) -> None:
+    for name, value in others.items():
+        _check(name, value)
+    for beta in betas:
+        _check("a beta", beta, 1)
+
+
 class Optimizer:
     """AdamW under a recipe's `weights`, `grads`, `reduce`, `moments`, `update` and `scale`.
 
@@ -36,15 +43,7 @@ class Optimizer:
         clip: float = 0.0,
         precision: str | None = None,
     ) -> None:
-        for name, value in {
-            "lr": lr,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "clip": clip,
-        }.items():
-            _check(name, value)
-        for beta in betas:
-            _check("a beta", beta, 1)
+        check_settings(betas, lr=lr, eps=eps, weight_decay=weight_decay, clip=clip)
         given = list(params.parameters() if isinstance(params, Module) else params)
         if not all(isinstance(p, Tensor) and p._node is None for p in given):
             raise InputError(

@@ -1,0 +1,1 @@
+"""A PyTorch model under a recipe. emulation.py joins the parts."""

@@ -1,0 +1,1 @@
+"""A PyTorch model as the subject of a diagnosis. subject.py joins the parts."""
