@@ -188,7 +188,7 @@ function diagnosePage({ diagnosis: d }) {
     : `Of ${cure.batch_errors.length} batches, ${cure.confirmed_on} played no part in choosing it.`);
   return [
     facts([["recipe", d.recipe], ["model", d.model],
-      ["reference", d.reference], ["batch", `${count(d.tokens, "token")} of step ${d.step}`],
+      ["reference", d.reference], ["batch", `${count(d.tokens, d.rows === d.tokens ? "example" : "token")} of step ${d.step}`],
       ["loss", d.loss !== null && loss(d.loss)], ["reference loss", d.reference_loss !== null && loss(d.reference_loss)],
       ["loss scale", d.loss_scale !== 1 && number(d.loss_scale, 9)]]),
     figures[d.figure],
@@ -196,11 +196,11 @@ function diagnosePage({ diagnosis: d }) {
       `A rank needs ${bytes(cure.bytes_after)} with it, and ` +
       `${bytes(cure.bytes_before)} without.${cure.minimal ? "" : " A smaller fix may exist."}`,
     html("pre", { class: "fix" }, flowing(`--precision '${d.fix.replaceAll("'", "'\\''")}'`))),
-    cure && d.code && section("The fix in plain PyTorch", "It needs no Guardbit.", html("pre", {}, d.code)),
-    d.notes?.map((note) => html("p", { class: "caption aside" }, note)),
     d.sites.length > 0 && section("Where the bits are lost", "The worst site is first.",
       table(["site", "role", "#error", "evidence"],
         d.sites.map((site) => [site.module || "the whole model", code(site.role), percent(site.error), site.finding]))),
+    cure && d.code && section("The fix in plain PyTorch", "It needs no Guardbit.", html("pre", {}, d.code)),
+    d.notes?.map((note) => html("p", { class: "caption aside" }, note)),
     Object.entries(figures).filter(([name]) => name !== d.figure).map(([, figure]) => figure),
     d.pytorch.length > 0 && section("In eager PyTorch",
       "Guardbit keeps attention scores and logits wide. This is what rounding them would do.",

@@ -311,8 +311,15 @@ void write_diagnose_report(const fs::path& file, std::string_view diagnosis_json
   // The first sentence is the headline.
   const std::string finding = diagnosis.at("finding");
   const size_t end = std::min(finding.find(". "), finding.size() - 1) + 1;
+  std::vector<fs::path> paths{diagnosis.value("model", "")};
+  Json places = diagnosis.at("sites");
+  places.push_back(diagnosis.at("first_nonfinite"));
+  for (const Json& place : places) {
+    if (place.contains("source") && place["source"].is_string())
+      paths.emplace_back(place["source"].get<std::string>());
+  }
   write_page(file, {finding.substr(0, end), finding.substr(std::min(end + 1, finding.size()))},
-             {{"kind", "diagnose"}, {"diagnosis", diagnosis}}, {diagnosis.value("model", "")});
+             {{"kind", "diagnose"}, {"diagnosis", diagnosis}}, paths);
 }
 
 }  // namespace guardbit

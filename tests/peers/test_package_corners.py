@@ -141,7 +141,10 @@ def test_what_autocast_cannot_obey_is_refused():
 def test_a_mask_or_a_format_that_is_no_name_is_refused():
     with pytest.raises(gb.InputError, match="mask"):
         gb.round(np.ma.array([1.0, 1e9], mask=[False, True]), "int8")
-    for format in (torch.bfloat16, np.float16, round, None):
+    assert gb.tensor(1.0).to(torch.bfloat16).dtype == "bf16"
+    with pytest.raises(gb.InputError, match="by name"), gb.autocast(np.float16):
+        pass
+    for format in (round, float, None):
         for use in (
             lambda f: gb.round(1.0, f),
             gb.tensor(1.0).to,

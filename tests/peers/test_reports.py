@@ -12,6 +12,7 @@ import subprocess
 
 import guardbit as gb
 import pytest
+import torch_nets
 from own_models import Mlp, classify, points, seeded
 
 HOSTILE = "<img src=x onerror=alert(1)><!--<script>&amp;"
@@ -216,6 +217,18 @@ def test_so_does_that_of_a_users_own_model(browser, tmp_path, name, loss, flags,
     model = seeded(type(HOSTILE, (Mlp,), {}))
     getattr(gb, name)(model=model, loss=loss, data=points(9), out=tmp_path / "out", **flags)
     check_report(browser, tmp_path, f"own-{name}", headline, [])
+
+
+@pytest.mark.parametrize("fault, headline", [("forward", "overflows"), ("underflow", "is off")])
+def test_so_does_that_of_a_pytorch_model_with_no_folder_named(browser, tmp_path, fault, headline):
+    net, data = torch_nets.make("vit")
+    torch_nets.plant(net, data[0], fault, 2)
+    net.__class__ = type(HOSTILE, (type(net),), {})
+    flags = {"loss": torch_nets.loss, "precision": "fp16-mixed", "out": tmp_path / "out"}
+    gb.diagnose(model=net, data=data, **flags)
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "torch_nets.py:" in page and "peers" not in page and "def cure(model)" in page
+    check_report(browser, tmp_path, f"pytorch-{fault}", headline, [])
 
 
 def check_report(browser, tmp_path, name, headline, figures):

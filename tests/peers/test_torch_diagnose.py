@@ -175,6 +175,14 @@ def test_random_numbers_and_data_are_the_same_in_every_pass():
     assert all(map(torch.equal, data, before))
 
 
+def test_the_data_and_another_model_in_the_loss_get_no_gradient():
+    torch.manual_seed(0)
+    net, critic, x = nn.Linear(8, 8), nn.Linear(8, 1), torch.randn(16, 8, requires_grad=True)
+    found = diagnose(net, [x], "fp16-mixed", loss=lambda net, x: squares(critic, net(x)))
+    assert found["healthy"] and found["reference"] == "fp64"
+    assert x.grad is critic.weight.grad is None and x.requires_grad and critic.weight.requires_grad
+
+
 def test_a_stochastic_recipe_has_noise_and_little_bias():
     net, data = make("mlp")
     found = diagnose(net, data, "fp32,matmul=e5m3/stochastic", tolerance=1)
@@ -194,7 +202,7 @@ def test_a_reference_that_is_not_all_fp64_says_so():
         return found["reference"], " ".join(found["notes"])
 
     reference, notes = notes_for(lambda x: x.float())
-    assert reference == "fp64" and "casts to fp32" in notes and __file__ in notes
+    assert reference == "fp64" and "casts to fp32" in notes and Path(__file__).name in notes
     reference, notes = notes_for(
         lambda x: torch._weight_int8pack_mm(x, torch.eye(32, dtype=torch.int8), x.new_ones(32))
     )

@@ -109,11 +109,13 @@ def test_watch_waits_for_the_device_once_in_a_step(monkeypatch):
         assert len(reads) == len(data)
 
 
-def test_overflows_that_a_scaler_cures_are_no_faults():
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_overflows_that_a_scaler_cures_are_no_faults(is_fused):
     net, data = make("mlp")
+    optimizer = torch.optim.AdamW(net.parameters(), fused=is_fused)
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
     with watch(net):
-        weights = train(net, 4 * data, scaler=scaler, dtype=torch.float16)
+        weights = train(net, 4 * data, optimizer, scaler, dtype=torch.float16)
     assert scaler.get_scale() < 2.0**22 and weights.isfinite().all()
     plant(net, data[0], "backward", 0)
     bad = first_bad(net, lambda: train(net, 8 * data, scaler=scaler, dtype=torch.float16))
@@ -172,10 +174,12 @@ def test_bad_data_a_bad_weight_and_a_bad_update_are_told_apart():
     net, data = make("mlp")
     with torch.no_grad():
         assert "Its input held" in first_bad(net, lambda: net(data[0][0] / 0))["finding"]
+        rows = torch.stack([data[0][0], data[1][0] / 0])
+        assert "Its input held" in first_bad(net, lambda: [net(x) for x in rows])["finding"]
     half = copy.deepcopy(net).half()
     bad = first_bad(half, lambda: train(half, [(x.half(), y) for x, y in data]))
     assert (bad["op"], bad["pass"], bad["role"], bad["step"]) == ("adamw", "update", "weights", 1)
-    net[3].weight.data[0, 0] = torch.nan
+    net[3].weight.data[0, 0] = -torch.inf
     assert "The tensor 3.weight" in first_bad(net, lambda: net(data[0][0]))["finding"]
 
 
@@ -246,6 +250,7 @@ def test_each_example_gets_its_cause_and_its_fix(name, kind, status):
     run = run_script(ROOT / "examples" / "pytorch" / f"{name}.py")
     assert run.returncode == status, run.stderr
     assert run.stderr.startswith(f"guardbit: {kind}\n  cause") and "\n  fix " in run.stderr
+    assert "nothing was checked" not in run.stderr
 
 
 def test_a_script_runs_under_a_recipe_with_its_own_arguments(tmp_path):
@@ -258,7 +263,7 @@ try:
     torch.nn.MSELoss()(net(torch.ones(2, 4)), torch.ones(2, 1)).backward()
 except Exception:
     pass
-sys.exit(7)
+sys.exit(7 if net[1](torch.ones(4)).dtype == torch.float16 else 8)
 """)
     assert run_script("--precision", "fp16-mixed", script, "--precision", 1).returncode == 7
     run = run_script("--precision", "fp16-mixed", script, "--size", 3e4)

@@ -7,7 +7,7 @@ import sys
 import textwrap
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,10 @@ import torch
 from torch import nn
 
 from .._engine import Diverged, InputError, Recipe
-from ._autocast import casts
 from ._autocast.cure import cast
 from ._autocast.emulation import Emulation
-from ._autocast.plan import Plan, plan_for, refuse_roles, roles_named
+from ._autocast.plan import plan_for, refuse_roles, roles_named
 from ._check import check
-from ._memory import HALVES
 from ._places import replacing, require_model
 from ._watch import Watcher
 
@@ -46,7 +44,7 @@ class _Script:
     def __init__(self, recipe: str | None) -> None:
         self.watcher, self.emulation = Watcher(), recipe and Emulation(recipe)
         self.findings: dict[str, dict[str, Any]] = {}
-        self.models: weakref.WeakKeyDictionary[nn.Module, Plan | None] = weakref.WeakKeyDictionary()
+        self.has_model = False
         self._made: dict[type, weakref.WeakSet[Any]] = {}
         self._checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -87,35 +85,31 @@ class _Script:
 
     def _adopt(self, model: nn.Module) -> None:
         require_model(model, "the script")
+        self.has_model = True
         self.watcher.name(model)
-        plan = self.models[model] = (
-            plan_for(self.emulation.recipe, model) if self.emulation else None
-        )
-        if plan and self.emulation:
+        if self.emulation:
+            plan = plan_for(self.emulation.recipe, model)
             self.emulation.adopt(model, plan)
             plan.apply(model)
 
-    def _call(self, call: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if model not in self.models:
-            is_part = self.watcher.is_in_model or model in self.watcher.paths
-            if is_part or next(model.parameters(), None) is None:
-                return call(model, *args, **kwargs)
-            self._adopt(model)
-        plan = self.models[model]
-        with ExitStack() as stack:
-            if plan and self.emulation:
-                root = plan.regions[""]
-                stack.enter_context(
-                    casts.autocast_set(
-                        self.emulation.devices, root.compute if root.autocast else None
-                    )
-                )
-            if model not in self._checked:
-                self._checked.add(model)
-                self._check(model)
-            result = call(model, *args, **kwargs)
+    def _call(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_known = module in self.watcher.paths
+        is_model = module in self.watcher.models or not is_known
+        # In backward, a checkpoint calls a part again, under the autocast that it had.
+        is_inner = (
+            self.watcher.is_in_model or not is_model and torch._C._current_graph_task_id() >= 0
+        )
+        if is_inner or not is_known and next(module.parameters(), None) is None:
+            return call(module, *args, **kwargs)
+        if not is_known:
+            self._adopt(module)
+        with self.emulation.autocast_for(module) if self.emulation else nullcontext():
+            if is_model and module not in self._checked:
+                self._checked.add(module)
+                self._check(module)
+            result = call(module, *args, **kwargs)
         # The script's loss is outside the recipe, and was written for fp32.
-        return cast(result, torch.float32) if plan and root.compute in HALVES else result
+        return cast(result, torch.float32) if self.emulation and is_model else result
 
 
 def main() -> int:
@@ -152,7 +146,7 @@ def main() -> int:
     except (Diverged, InputError) as error:
         print(f"guardbit: {error}", file=sys.stderr)
         return 3 if isinstance(error, Diverged) else 2
-    if not script.models:
+    if not script.has_model:
         print(
             "guardbit: the script called no module with parameters, so nothing was checked.",
             file=sys.stderr,

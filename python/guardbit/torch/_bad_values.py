@@ -3,9 +3,9 @@
 The extremes stay on their device until `Lineage.settle` reads them all at once.
 """
 
-import functools
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from .. import _engine
-from ._memory import FORMATS, HALVES, floats_in
-from ._places import Place, Places, name_of
+from ._memory import FORMATS, HALVES, floats_in, parameter_behind
+from ._places import Place, Places
+from ._signatures import signature_of
 
 # A mask is made from a number at least this far below zero: half of fp16's limit.
 MASKED = -32752.0
@@ -41,11 +42,10 @@ class Record:
     cause: tuple[str, str] | None = None
     # A name, for a tensor that no op was seen to make.
     given: str | None = None
-    is_forgiven = False
+    is_weight = is_forgiven = False
 
     def __init__(self, x: torch.Tensor, place: Place, phase: str, parents: list["Record"]) -> None:
         self.dtype, self.place, self.phase, self.parents = x.dtype, place, phase, parents
-        self.extremes: Any = None
         self.numbers: list[float] = []
         self.node: int | None = None
         self.is_in_model = False
@@ -63,7 +63,7 @@ class Record:
         if self.phase != "forward" or math.isnan(self.high):
             return False
         if self.given is not None:
-            return self.low <= MASKED and self.high < -MASKED
+            return self.low <= MASKED and self.high < -MASKED and not self.is_weight
         masks = [parent for parent in self.parents if parent.state is State.MASK]
         if self.high == math.inf:
             return math.inf in self.numbers or any(mask.high == math.inf for mask in masks)
@@ -143,52 +143,31 @@ def _has_ranks() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
-class Signature:
-    """What matters here of one of PyTorch's ops."""
+class _Extremes:
+    """Room on one device for the extremes of many tensors of one dtype.
 
-    def __init__(self, func: Any) -> None:
-        name, arguments = func.overloadpacket.__name__, func._schema.arguments
-        self.written = [
-            (place, argument.name)
-            for place, argument in enumerate(arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ]
-        is_cast = name in (
-            "to",
-            "type_as",
-            "contiguous",
-            "reshape",
-        )  # Whole only in inference mode.
-        self.is_view = (
-            func.is_view
-            and not is_cast
-            or name == "_unsafe_view"
-            or torch.Tag.inplace_view in func.tags
-        )
-        self.is_unset = "empty" in name
-        self.is_random = (
-            torch.Tag.nondeterministic_seeded in func.tags and name_of(func) != "attention"
-        )
-        takes_shape = name.endswith("_like") or name.startswith("new_")
-        fills = self.is_random and self.written or name in ("copy_", "fill_", "zero_")
-        self.reads_first = not (takes_shape or fills)
+    It is used again after each reading. Thousands of tiny new tensors would fragment the heap.
+    """
 
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self._chunks: list[torch.Tensor] = []
+        self._slots: list[torch.Tensor] = []
 
-signature_of = functools.cache(Signature)
+    def measure(self, x: torch.Tensor, record: Record) -> None:
+        at = 2 * len(self.records)
+        if at == len(self._slots):
+            with torch.inference_mode(False):
+                self._chunks.append(torch.empty(max(8, at), dtype=x.dtype, device=x.device))
+                self._slots += self._chunks[-1].unbind()
+        if not x.is_contiguous():
+            # In the order of its memory, or it would be copied first.
+            x = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
+        torch.aminmax(x, out=(self._slots[at], self._slots[at + 1]))
+        self.records.append(record)
 
-
-def written_by(func: Any, args: Any, kwargs: Any) -> list[Any]:
-    written = signature_of(func).written
-    return [args[place] if place < len(args) else kwargs.get(name) for place, name in written]
-
-
-def results_of(
-    func: Any, args: Any, kwargs: Any, result: Any, is_forward: bool
-) -> list[torch.Tensor]:
-    """In forward, what follows an op's first result is its own business, such as a norm's mean."""
-    if result is None:
-        return floats_in(written_by(func, args, kwargs))
-    return floats_in(result[:1] if is_forward and isinstance(result, tuple) else [result])
+    def filled(self) -> torch.Tensor:
+        return torch.cat(self._chunks)[: 2 * len(self.records)]
 
 
 class Lineage:
@@ -199,6 +178,9 @@ class Lineage:
         # By its memory, so that a view shares the record of its base.
         self._known: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()
         self.pending: list[Record] = []
+        self._extremes: dict[Any, dict[Any, _Extremes]] = defaultdict(
+            lambda: defaultdict(_Extremes)
+        )
         # Bad results of the running backward node. Its formula may yet mask them out.
         self._loose: list[Record] = []
 
@@ -218,13 +200,7 @@ class Lineage:
         if is_unset:
             record.state = State.UNSET
         elif x.numel() > 0 and not x.is_meta:
-            # A transposed tensor would be copied first.
-            dense = (
-                x
-                if x.is_contiguous()
-                else x.permute(sorted(range(x.ndim), key=x.stride, reverse=True))
-            )
-            record.extremes = torch.aminmax(dense)
+            self._extremes[x.device][x.dtype].measure(x, record)
             self.pending.append(record)
         return record
 
@@ -234,6 +210,10 @@ class Lineage:
             record = self.note(x, place, phase, [])
             name = self._places.name_of_tensor(x)
             record.given = name and f"The tensor {name}"
+            record.is_weight = parameter_behind(x) is not None
+            if not record.is_weight:
+                # The next batch may lie in the same memory, or beside it.
+                del self._known[x.untyped_storage()]
         return record
 
     def inputs_of(self, func: Any, args: Any, kwargs: Any, place: Place, node: Any) -> list[Record]:
@@ -266,20 +246,14 @@ class Lineage:
         return records
 
     def _read(self) -> list[Record]:
+        for by_dtype in self._extremes.values():
+            if used := [room for room in by_dtype.values() if room.records]:
+                numbers = iter(torch.cat([room.filled() for room in used]).tolist())
+                for room in used:
+                    for record in room.records:
+                        record.low, record.high = next(numbers), next(numbers)
+                    room.records = []
         records, self.pending = self.pending, []
-        groups: dict[Any, dict[Any, list[Record]]] = {}
-        for record in records:
-            groups.setdefault(record.extremes[0].device, {}).setdefault(record.dtype, []).append(
-                record
-            )
-        for by_dtype in groups.values():
-            stacks = [
-                torch.stack([x for r in alike for x in r.extremes]) for alike in by_dtype.values()
-            ]
-            numbers = iter(torch.cat(stacks).tolist())
-            for alike in by_dtype.values():
-                for record in alike:
-                    record.low, record.high, record.extremes = next(numbers), next(numbers), None
         return records
 
     def settle(self, is_last: bool, forgives: Callable[[], bool] = bool) -> Record | None:

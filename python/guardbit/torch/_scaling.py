@@ -45,13 +45,17 @@ def loss_scale() -> tuple[float, bool]:
     return scale, scale > 1
 
 
-def _nodes_behind(loss: torch.Tensor) -> set[Any]:
+def nodes_behind(loss: torch.Tensor) -> set[Any]:
     nodes, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
             waiting += [source for source, _ in node.next_functions]
     return nodes
+
+
+def leaves_among(nodes: set[Any]) -> set[torch.Tensor]:
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def _is_freed(*_: object) -> torch.Tensor:
@@ -105,9 +109,13 @@ def scaled_gradients(
             "under torch.distributed, the ranks cannot repeat a backward pass to find a loss "
             "scale. Use a torch.amp.GradScaler, or add scale=none to the recipe."
         )
-    nodes = _nodes_behind(loss)
-    leaves = {node.variable for node in nodes if hasattr(node, "variable")}
-    earlier = {} if parameters is None else {x: x.grad for x in {*leaves, *parameters}}
+    nodes = nodes_behind(loss)
+    earlier = {} if parameters is None else {x: x.grad for x in {*leaves_among(nodes), *parameters}}
+    if any(x._post_accumulate_grad_hooks for x in earlier):
+        raise InputError(
+            "a hook that runs as a gradient is accumulated would see the loss scale. Add "
+            "scale=none to the recipe, and scale the loss yourself."
+        )
     try:
         while True:
             for x in earlier:

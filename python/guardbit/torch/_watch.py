@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from .. import _engine
 from .._engine import Diverged
 from . import _scaling
-from ._bad_values import Lineage, results_of, signature_of
+from ._bad_values import Lineage
 from ._memory import floats_in
 from ._places import (
     Observing,
@@ -28,6 +28,7 @@ from ._places import (
     require_plain_tensors,
     source,
 )
+from ._signatures import results_of, signature_of
 
 # A loop that never runs backward still has its records read, and dropped.
 _MOST_PENDING = 200_000
@@ -100,7 +101,8 @@ class Watcher(Places):
                     module = self.name_of_tensor(p).rpartition(".")[0]
                     place = Place(module, type(optimizer).__name__.lower(), line)
                     parents = [
-                        self.lineage.record_of(x, place, "update") for x in floats_in([p.grad])
+                        self.lineage.record_of(x, place, "update")
+                        for x in floats_in([p.grad.detach()])
                     ]
                     self.lineage.note(p.detach(), place, "update", parents)
         self._step += 1

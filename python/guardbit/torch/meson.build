@@ -8,6 +8,7 @@ foreach name : [
   '_memory.py',
   '_places.py',
   '_scaling.py',
+  '_signatures.py',
   '_watch.py',
 ]
   copies += import('fs').copyfile(

@@ -1,7 +1,7 @@
 """Runs a PyTorch model under a recipe, and then leaves it as it was."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -120,15 +120,21 @@ class Emulation(Places):
         self._plans: WeakKeyDictionary[nn.Module, Plan] = WeakKeyDictionary()
         self._has_frozen = self._needs_block = self._has_ended = False
         self._casts: dict[tuple[int, torch.dtype], torch.Tensor] = {}
-        self._seeds: dict[str, int] = {}
+        self._seeds: dict[tuple[str, int, int], int] = {}
 
     def adopt(self, model: nn.Module, plan: Plan) -> None:
         self.name(model)
         self._plans.update(dict.fromkeys(model.modules(), plan))
         self.devices |= {p.device.type for p in model.parameters()} - {"meta"}
         self.has_own_products |= not plan.is_plain
-        self._has_frozen |= any(p.ndim > 1 and not p.requires_grad for p in model.parameters())
+        layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
+        weights = (p for layer in layers for p in layer.parameters(recurse=False) if p.ndim > 1)
+        self._has_frozen |= any(not p.requires_grad for p in weights)
         self._needs_block |= bool(plan.dtypes)
+
+    def autocast_for(self, module: nn.Module) -> AbstractContextManager[None]:
+        region = self._plans[module].regions[self.paths[module]]
+        return casts.autocast_set(self.devices, region.compute if region.autocast else None)
 
     @contextmanager
     def running(self, autocast: torch.dtype | None) -> Iterator[None]:
@@ -186,11 +192,12 @@ class Emulation(Places):
         if not (always or is_frozen or self._all_layers):
             return None
         # A checkpoint's second run must round as its first did.
-        if torch._C._current_autograd_node() is None or path not in self._seeds:
-            self._seeds[path] = hash(next_seed()) % 2**62
+        key = (path, id(parameter_behind(weight)), weight.storage_offset())
+        if torch._C._current_autograd_node() is None or key not in self._seeds:
+            self._seeds[key] = hash(next_seed()) % 2**62
         narrow = casts.autocast_dtype(x) if x.dtype != torch.float64 else None
         compute = narrow or weight.dtype
-        return Layer(self.recipe, path, is_frozen, self._seeds[path], compute)
+        return Layer(self.recipe, path, is_frozen, self._seeds[key], compute)
 
     def _is_frozen(self, weight: torch.Tensor) -> bool:
         if self._has_frozen:

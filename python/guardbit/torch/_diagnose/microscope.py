@@ -4,15 +4,17 @@ import collections
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ... import _engine
 from ..._ambient import Reach
-from .._bad_values import MASKED, Lineage, Record, State, results_of, signature_of, written_by
+from .._bad_values import MASKED, Lineage, Record, State
 from .._memory import FORMATS, HALVES, borrow, each_float, floats_in
 from .._places import Place, Places, name_of
+from .._signatures import results_of, signature_of, written_by
 from .reference import Choices, drawn_in_fp32, in_dtype
 from .sites import Activity
 
@@ -137,11 +139,16 @@ class Microscope(Places):
         signature = signature_of(func)
         if signature.is_random:
             return drawn_in_fp32(func, args, kwargs, self._stays_wide)
-        if not self._stays_wide or signature.written:
+        is_cast = func is aten._to_copy.default
+        # In backward, a cast gives a gradient the dtype of its tensor, which autograd checks.
+        if not self._stays_wide or signature.written or is_cast and node is not None:
             return func(*args, **kwargs)
-        if func is aten._to_copy.default and args[0].dtype == torch.float64 and node is None:
-            if kwargs.get("dtype") in (torch.float32, *HALVES):
-                self._known.casts[place.source] = None
+        if (
+            is_cast
+            and args[0].dtype == torch.float64
+            and kwargs.get("dtype") in (torch.float32, *HALVES)
+        ):
+            self._known.casts[Path(place.source).name] = None
         # A mistake of the model's is raised again by the second try.
         with suppress(RuntimeError):
             return in_dtype(func, args, kwargs, torch.float64)

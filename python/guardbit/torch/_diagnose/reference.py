@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._bad_values import signature_of
 from .._memory import FORMATS, each_float, floats_in
+from .._signatures import signature_of
 
 aten = torch.ops.aten
 

@@ -20,6 +20,7 @@ from .._autocast.plan import plan_for
 from .._check import several
 from .._memory import FORMATS, HALVES, borrow
 from .._places import Observing, require_model
+from .._scaling import leaves_among, nodes_behind
 from .microscope import Knowledge, Microscope, WentBad
 from .sites import described
 
@@ -118,6 +119,18 @@ class Subject:
             )
         return result
 
+    def _backward(self, loss: torch.Tensor, weight: float) -> None:
+        # The data, or another model in the loss, must not be left with a gradient.
+        others = leaves_among(nodes_behind(loss)) - set(self._model.parameters())
+        try:
+            for x in others:
+                x.requires_grad_(False)
+            with torch.enable_grad():
+                (loss.to(torch.promote_types(loss.dtype, torch.float32)) * weight).backward()
+        finally:
+            for x in others:
+                x.requires_grad_(True)
+
     def _pass(self, request: _engine.Request, recipe: str) -> tuple[str, list[Values]]:
         model, plan = self._model, plan_for(recipe, self._model)
         root, results = plan.regions[""], []
@@ -151,9 +164,7 @@ class Subject:
                         result = self._result_of(index)
                         results.append(result.detach())
                         if self._is_loss:
-                            with torch.enable_grad():
-                                wide = result.to(torch.promote_types(result.dtype, torch.float32))
-                                (wide * (request.loss_scale / request.items)).backward()
+                            self._backward(result, request.loss_scale / request.items)
             except WentBad:
                 pass
             finally:
