@@ -3,9 +3,6 @@ channels: [conda-forge]
 dependencies:
   - python=3.13
   - pytorch-cpu
-  - transformers
-  - peft
-  - tokenizers
   - ml_dtypes
   - libopenblas
   - nanobind
@@ -17,5 +14,7 @@ dependencies:
   - ruff
   - mypy
   - pip
+  # The newest PyTorch needs Python 3.13, for which conda-forge has only an older transformers.
   # TRL is here for its copies of published chat templates, and for `datasets`.
-  - pip: [gfloat==0.5.2, torchao==0.18.0, bitsandbytes==0.50.2, trl==1.20.0]
+  - pip:
+      [transformers==5.17.0, peft==0.18.1, gfloat==0.5.2, torchao==0.18.0, bitsandbytes==0.50.2, trl==1.20.0]

@@ -180,7 +180,7 @@ def test_the_data_and_another_model_in_the_loss_get_no_gradient():
     net, critic, x = nn.Linear(8, 8), nn.Linear(8, 1), torch.randn(16, 8, requires_grad=True)
     found = diagnose(net, [x], "fp16-mixed", loss=lambda net, x: squares(critic, net(x)))
     assert found["healthy"] and found["reference"] == "fp64"
-    assert x.grad is critic.weight.grad is None and x.requires_grad and critic.weight.requires_grad
+    assert x.grad is critic.weight.grad is None
 
 
 def test_a_stochastic_recipe_has_noise_and_little_bias():

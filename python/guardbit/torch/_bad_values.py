@@ -42,7 +42,7 @@ class Record:
     cause: tuple[str, str] | None = None
     # A name, for a tensor that no op was seen to make.
     given: str | None = None
-    is_weight = is_forgiven = False
+    is_weight = is_forgiven = has_half = False
 
     def __init__(self, x: torch.Tensor, place: Place, phase: str, parents: list["Record"]) -> None:
         self.dtype, self.place, self.phase, self.parents = x.dtype, place, phase, parents
@@ -88,6 +88,8 @@ class Record:
             self.state, self.origin = State.BAD, next(iter(origins), self)
             finite = (p.peak for p in self.parents if p.state is State.FINITE)
             self.largest_input = max(finite, default=0.0)
+            # A wide result can overflow too, where the op sums in the dtype of an input.
+            self.has_half = any(record.dtype in HALVES for record in (self, *self.parents))
 
     def _finding(self, format: str, limit: float) -> str:
         what = "Its result" if self.phase == "forward" else "The gradient of its input"
@@ -263,7 +265,7 @@ class Lineage:
         def unless_forgiven(record: Record) -> Record | None:
             origin = record.origin
             assert origin is not None
-            if origin.phase == "backward" and origin.dtype in HALVES and not origin.is_forgiven:
+            if origin.phase == "backward" and origin.has_half and not origin.is_forgiven:
                 origin.is_forgiven = forgives()
             # Such a gradient must still not get into a weight.
             is_harmless = origin.is_forgiven and not record.is_in_model and record.phase != "update"

@@ -122,14 +122,15 @@ class Subject:
     def _backward(self, loss: torch.Tensor, weight: float) -> None:
         # The data, or another model in the loss, must not be left with a gradient.
         others = leaves_among(nodes_behind(loss)) - set(self._model.parameters())
+        gradients = {x: x.grad for x in others}
         try:
             for x in others:
-                x.requires_grad_(False)
+                x.grad = None
             with torch.enable_grad():
                 (loss.to(torch.promote_types(loss.dtype, torch.float32)) * weight).backward()
         finally:
-            for x in others:
-                x.requires_grad_(True)
+            for x, gradient in gradients.items():
+                x.grad = gradient
 
     def _pass(self, request: _engine.Request, recipe: str) -> tuple[str, list[Values]]:
         model, plan = self._model, plan_for(recipe, self._model)
