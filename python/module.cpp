@@ -96,11 +96,7 @@ void define(nb::module_& m) {
       .def(nb::init<std::string_view>())
       .def("check", [](const Recipe& r, const std::vector<std::string>& paths) { r.check(paths); })
       .def("check_globs",
-           [](const Recipe& r, const std::vector<std::string>& paths) { r.check_globs(paths); })
-      .def("transformer_formats", [](const Recipe& r, std::string_view path) {
-        const Formats formats = r.at(path);
-        return std::tuple(formats.scores.name, formats.residual.name);
-      });
+           [](const Recipe& r, const std::vector<std::string>& paths) { r.check_globs(paths); });
 
   m.def("holds", [](std::string_view wide, std::string_view narrow) {
     const auto of_values = [](const Format& f) { return is_floating(f) ? f : fp32; };

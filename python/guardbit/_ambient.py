@@ -123,13 +123,14 @@ _OPS_OF_ROLES = {
 
 def _refuse_idle_roles(precision: str) -> None:
     entries, now = precision.split(","), current.get()
-    for index, (role, ops) in enumerate(_OPS_OF_ROLES.items()):
+    for role, ops in _OPS_OF_ROLES.items():
         if role not in precision.lower() or ops & (now.ops or set()):
             continue
         others = [e for e in entries if not re.search(rf"(^|:)\s*{role}\s*=", e, re.IGNORECASE)]
         asked, without = _engine.Recipe(precision), _engine.Recipe(",".join(others))
         for path in now.paths or ():
-            if asked.transformer_formats(path)[index] != without.transformer_formats(path)[index]:
+            own, usual = (_engine.roles_at(r, path, Reach.NONE)[role] for r in (asked, without))
+            if own != usual:
                 raise InputError(
                     f"autocast cannot obey `{role}`: the block ran no {min(ops)}. Use that op, or "
                     "put your own in a scope, and give that its own `compute`."

@@ -14,7 +14,7 @@ import torch
 
 from .. import _engine
 from ._memory import FORMATS, HALVES, floats_in, parameter_behind
-from ._places import Place, Places
+from ._places import Place, Places, has_ranks
 from ._signatures import signature_of
 
 # A mask is made from a number at least this far below zero: half of fp16's limit.
@@ -133,16 +133,12 @@ class Record:
             "format": format,
             "magnitude": size if is_known else None,
             "limit": limit,
-            "rank": torch.distributed.get_rank() if _has_ranks() else 0,
+            "rank": torch.distributed.get_rank() if has_ranks() else 0,
             "step": step,
             "loss_scale": loss_scale,
             "finding": self._finding(format, limit),
             "source": self.place.source,
         }
-
-
-def _has_ranks() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 class _Extremes:

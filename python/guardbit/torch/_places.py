@@ -60,6 +60,10 @@ def source() -> str:
     return ""
 
 
+def has_ranks() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
 def require_model(model: Any, caller: str) -> None:
     """Refuses what runs its ops out of sight."""
     if not isinstance(model, nn.Module):

@@ -8,7 +8,7 @@ import torch
 
 from .. import _engine
 from .._engine import InputError
-from ._places import replacing
+from ._places import has_ranks, replacing
 
 
 class _Now:
@@ -43,6 +43,11 @@ def loss_scale() -> tuple[float, bool]:
         return now.own_scaler.scale, now.own_scaler.can_back_off()
     scale = 1.0 if now.user_scaler is None else now.user_scaler.get_scale()
     return scale, scale > 1
+
+
+def scaled(loss: torch.Tensor, factor: float) -> torch.Tensor:
+    """In fp32 or wider, since a half loss could not hold the scale."""
+    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
 
 def nodes_behind(loss: torch.Tensor) -> set[Any]:
@@ -104,7 +109,7 @@ def scaled_gradients(
     The user's loop does not know of the scale, and so would not skip a step. A pass that overflows
     is therefore run again at a lower scale.
     """
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_ranks():
         raise InputError(
             "under torch.distributed, the ranks cannot repeat a backward pass to find a loss "
             "scale. Use a torch.amp.GradScaler, or add scale=none to the recipe."
@@ -121,9 +126,7 @@ def scaled_gradients(
             for x in earlier:
                 x.grad = None
             with replacing(now, "own_scaler", scaler), torch.enable_grad():
-                result = differentiate(
-                    loss.to(torch.promote_types(loss.dtype, torch.float32)) * scaler.scale
-                )
+                result = differentiate(scaled(loss, scaler.scale))
             if parameters is None:
                 # They may share their memory, and are about to be changed.
                 result = tuple(x if x is None else x.clone() for x in result)

@@ -134,7 +134,7 @@ class Emulation(Places):
 
     def autocast_for(self, module: nn.Module) -> AbstractContextManager[None]:
         region = self._plans[module].regions[self.paths[module]]
-        return casts.autocast_set(self.devices, region.compute if region.autocast else None)
+        return casts.autocast_set(self.devices, region.autocast_dtype)
 
     @contextmanager
     def running(self, autocast: torch.dtype | None) -> Iterator[None]:
@@ -223,7 +223,7 @@ def autocast(recipe: str, model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         is_narrow = any(region.compute.itemsize == 2 for region in plan.regions.values())
         if is_narrow or plan.dtypes or not plan.is_plain or emulation.scaler is not None:
-            stack.enter_context(emulation.running(root.compute if root.autocast else None))
+            stack.enter_context(emulation.running(root.autocast_dtype))
         else:
             stack.enter_context(casts.autocast_set(emulation.devices, None))
         if emulation.scaler is not None:

@@ -41,6 +41,10 @@ class Region(NamedTuple):
     compute: torch.dtype
     autocast: bool
 
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return self.compute if self.autocast else None
+
 
 class Products(NamedTuple):
     """Whether a module's layers need the engine: all of them, or those with a frozen weight."""

@@ -12,7 +12,7 @@ import torch
 from ... import _engine
 from ..._ambient import Reach
 from .._bad_values import MASKED, Lineage, Record, State
-from .._memory import FORMATS, HALVES, borrow, each_float, floats_in
+from .._memory import HALVES, borrow, each_float, floats_in
 from .._places import Place, Places, name_of
 from .._signatures import results_of, signature_of, written_by
 from .reference import Choices, drawn_in_fp32, in_dtype
@@ -200,8 +200,8 @@ class Microscope(Places):
         operands = min(roles["matmul"][0], key=_engine.largest_finite)
         if record.largest_input > _engine.largest_finite(operands):
             record.cause = ("matmul", operands)
-        elif roles["accumulate"][0][0] not in FORMATS.values() or "16" in roles["accumulate"][0][0]:
-            record.cause = ("accumulate", roles["accumulate"][0][0])
+        elif (sums := roles["accumulate"][0][0]) not in ("fp32", "fp64"):
+            record.cause = ("accumulate", sums)
 
     def _learn(
         self, func: Any, args: Any, place: Place, results: Any, records: list[Record], key: Any

@@ -20,7 +20,7 @@ from .._autocast.plan import plan_for
 from .._check import several
 from .._memory import FORMATS, HALVES, borrow
 from .._places import Observing, require_model
-from .._scaling import leaves_among, nodes_behind
+from .._scaling import leaves_among, nodes_behind, scaled
 from .microscope import Knowledge, Microscope, WentBad
 from .sites import described
 
@@ -127,7 +127,7 @@ class Subject:
             for x in others:
                 x.grad = None
             with torch.enable_grad():
-                (loss.to(torch.promote_types(loss.dtype, torch.float32)) * weight).backward()
+                scaled(loss, weight).backward()
         finally:
             for x, gradient in gradients.items():
                 x.grad = gradient
@@ -157,7 +157,7 @@ class Subject:
             }
             try:
                 with (
-                    emulation.running(root.compute if root.autocast else None),
+                    emulation.running(root.autocast_dtype),
                     scope.following(),
                     Observing(scope.see),
                 ):
