@@ -19,4 +19,5 @@
 #include "ops/ops.h"
 #include "ops/transformer.h"
 #include "train/optimizers/optimizer.h"
+#include "train/replay.h"
 #include "train/train.h"

@@ -276,6 +276,33 @@ class Checker:
             checks[" ".join(["same bits:", model, *flags])] = partial(self.same_bits, model, flags)
         self.check(checks)
 
+    def same_as_cpu(self, model: str, *flags: object) -> str:
+        on_gpu = self.train_small(model, *flags, "--device", "cuda", "--exact", steps=6)
+        # It says which step and tensor differ, which a fingerprint cannot.
+        self.guardbit("replay", on_gpu.folder, "--threads", 1)
+        runs = (on_gpu, self.train_small(model, *flags, steps=6))
+        prints = {run.summary["fingerprint"] for run in runs}
+        return require(len(prints) == 1, f"fingerprints {sorted(prints)}")
+
+    def exact_at_full_size(self) -> str:
+        shape = ["--device", "cuda", "--exact", "--batch", 1, "--seq-len", LENGTH]
+        on_gpu = self.train("qwen2.5-0.5b", *shape, "--steps", 4, "--dtype", "bf16")
+        self.guardbit("replay", on_gpu.folder, "--step", 2)
+        shutil.rmtree(on_gpu.folder)
+        return f"the CPU's bits, at {on_gpu.summary['tokens_per_second']:,.0f} tokens/s"
+
+    def exact(self) -> None:
+        checks: dict[str, Callable[[], str]] = {
+            "exact selftest": lambda: str(self.guardbit("selftest", "--device", "cuda", "--exact"))
+        }
+        for model, flags, precisions in RUNS:
+            for precision in precisions:
+                checks[" ".join(["exact:", model, precision, *flags])] = partial(
+                    self.same_as_cpu, model, *flags, "--precision", precision
+                )
+        self.check(checks)
+        self.check({"exact: Qwen2.5-0.5B": self.exact_at_full_size})
+
     def on_mesh(self, model: str, *flags: object, fsdp: int, tp: int) -> Training:
         """Over NCCL, even on one rank. With too few GPUs the ranks share one, through sockets."""
         ranks, gpus = fsdp * tp, len(run(["nvidia-smi", "-L"]).splitlines())
@@ -301,6 +328,10 @@ class Checker:
         found = distance(split.losses, exact.losses)
         return require(found <= 1e-10, f"{found:.2e} from one CPU rank")
 
+    def split_exactly(self) -> str:
+        split = self.on_mesh("gpt2", "--exact", fsdp=1, tp=3)
+        return str(self.guardbit("replay", split.folder, "--threads", 1))
+
     def nccl(self) -> None:
         quantised = (*LORA, "--precision", "fp16-mixed,frozen=int8")
         checks: dict[str, Callable[[], str]] = {
@@ -308,6 +339,7 @@ class Checker:
             "NCCL 2x1 as one rank": partial(self.same_on_mesh, "qwen2", fsdp=2),
             "NCCL 2x1, int8 LoRA": partial(self.same_on_mesh, "llama", *quantised, fsdp=2),
             "NCCL 1x2 in fp64": self.split_in_fp64,
+            "NCCL 1x3, exact, as one CPU rank": self.split_exactly,
             "NCCL 2x2 as 1x2": partial(self.same_on_mesh, "llama", *quantised, fsdp=2, tp=2),
         }
         self.check(checks, together=3)
@@ -381,7 +413,8 @@ def bundle(program: Path, archive: Path) -> int:
 
 
 def main() -> int:
-    stages = ["selftest", "sanitizer", "instruction", "training", "rerun", "nccl", "benchmark"]
+    stages = ["selftest", "sanitizer", "instruction", "training", "rerun", "exact", "nccl"]
+    stages.append("benchmark")
     bundled = HERE / "bin" / "guardbit"
     built = bundled if bundled.exists() else HERE.parent / "build" / "guardbit"
     parser = argparse.ArgumentParser(prog="./run gpu-check", description=__doc__)

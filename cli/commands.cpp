@@ -30,6 +30,8 @@ constexpr std::array table{
     Command{"compare", "Train under several recipes and seeds, and tell differences from noise",
             "--model tiny --data a.txt --eval-data b.txt --precision fp32 --precision bf16-true",
             compare_command},
+    Command{"replay", "Take a run's steps again on any mesh, and check that they have its bits",
+            "runs/1 --step 40", replay_command},
     Command{"lesson", "List the lessons, or run one: a failure of low precision, and its cure",
             "loss-scaling", lesson_command},
     Command{"selftest", "Check every op on a device against fp64", "--device cuda",

@@ -39,7 +39,7 @@ int eval_command(Options& o) {
   if (!s.micro_batch && assembly.provenance && assembly.provenance->pass_tokens > 0) {
     s.micro_batch = std::max<int64_t>(1, assembly.provenance->pass_tokens / data.longest());
   }
-  if (!s.micro_batch) s.micro_batch = default_micro_batch(worker->device->name(), data.longest());
+  if (!s.micro_batch) s.micro_batch = default_micro_batch(s, data.longest());
   s.batch = std::min(o.has("batch") ? s.batch : data.size(), *s.micro_batch);
   std::optional<ResultFile> logprobs;
   if (o.has("logprobs") && worker->mesh.leads()) {

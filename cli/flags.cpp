@@ -26,6 +26,7 @@ const std::vector<Field<Options>> own_fields{
   {"repetition-penalty", &Options::repetition_penalty, "generate", "Sampling", "X", "Weakens the tokens that the text has already [the model's, else 1]", never, Limits{0, INFINITY, Limits::at_low}},
   {"round", &Options::numbers, "formats", "Numbers", "X...", "Show what each number rounds to, and its bits"},
   {"batches", &Options::batches, "diagnose", "Machine", "N", "Batches to measure: half choose the cure, and the rest confirm it [4; 3 for a large model]"},
+  {"step", &Options::step, "replay", "Machine", "N", "Replay up to step N, from the latest checkpoint before it [the last]", never, Limits{1}},
   {"seeds", &Options::seeds, "compare", "Machine", "N", "Runs of each recipe, with seeds from --seed up [3]"},
   {"card-memory", &Options::card_memory, "plan", "Machine", "GB", "Also find the smallest mesh that fits GPUs of this size", never, Limits{0, INFINITY, Limits::at_low}},
   {"out", &Options::out, "train generate merge rows", "Output", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},
@@ -38,7 +39,7 @@ const std::vector<Field<Options>> own_fields{
   {"logprobs", &Options::logprobs, "eval", "Output", "FILE", "Save each counted token's log-probability, one a line"},
   {"filter", &Options::filter, "selftest", "Output", "TEXT", "Run only the checks with this in their name"},
   {"profile", &Options::profile, "train eval generate", "Output", "", "End with each op's time and share of the CPU's peak"},
-  {"json", &Options::json, "train eval generate merge tokenize rows formats lesson selftest", "Output", "", "Print the result as JSON"},
+  {"json", &Options::json, "train eval generate merge tokenize rows formats lesson selftest replay", "Output", "", "Print the result as JSON"},
 };
 // clang-format on
 
@@ -213,6 +214,7 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
   Options options;
   options.arguments.assign(argv, argv + argc);
   if (name == "lesson") app.add_option("NAME", options.lesson, "With none, they are listed");
+  if (name == "replay") app.add_option("RUN", options.out, "The folder that train wrote");
   std::vector<std::string> own, all;
   for_each_flag(options, [&](const auto& field, auto& owner) {
     const std::string flag = "--" + all.emplace_back(field.name);

@@ -17,7 +17,7 @@ std::optional<Worker> join_or_launch(const Options& options, const Settings& s) 
     launch(options.arguments, s.mesh().ranks(), s.device);
     return {};
   }
-  Worker worker = join(s.mesh(), s.device, s.timeout);
+  Worker worker = join(s.mesh(), s.device, s.timeout, s.exact);
   if (!worker.mesh.leads()) keep_quiet();
   return worker;
 }

@@ -13,5 +13,6 @@ cli_sources = files(
   'merge.cpp',
   'models.cpp',
   'profile.cpp',
+  'replay.cpp',
   'train.cpp',
 )

@@ -25,7 +25,7 @@ void require(const Options& o, std::string_view flag, std::string_view what) {
 Device& set_up(const Settings& s) {
   check(s);
   if (s.threads) set_thread_count(int(*s.threads));
-  return open_device(s.device);
+  return open_device(s.device, s.exact);
 }
 
 // What was trained keeps the formats that it had in training, so that its loss here is the one that

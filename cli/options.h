@@ -29,6 +29,7 @@ struct Options : TrainRequest {
   std::optional<int64_t> seeds, batches;
   std::optional<double> margin, tolerance;
   std::string lesson;
+  std::optional<int64_t> step;
   /// In GB.
   std::optional<double> card_memory;
   /// The command line after the program's name.
@@ -124,6 +125,7 @@ int train_command(Options& options);
 int plan_command(Options& options);
 int diagnose_command(Options& options);
 int compare_command(Options& options);
+int replay_command(Options& options);
 int lesson_command(Options& options);
 int eval_command(Options& options);
 int generate_command(Options& options);

@@ -10,12 +10,11 @@
 #include "dist/bucket_shard.h"
 #include "engine/error.h"
 #include "engine/parallel.h"
+#include "ops/kernels/digest_math.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 
 namespace guardbit {
-
-using detail::unit_size;
 
 void Shards::forward(int64_t count, const std::function<void(int64_t)>& work) {
   for (int64_t first = 0; first < count; first += mesh_.data.size()) {
@@ -28,17 +27,17 @@ void Shards::backward(int64_t count, const std::function<Loss(int64_t)>& loss, S
   if (count < 1) refuse("a step needs at least one micro-batch.");
   clear_gradients();
   const int64_t micro_steps = ceil_div(count, mesh_.data.size());
-  micro_batches_ = count;
   seed_ = seed;
-  losses_ = Tensor::zeros({micro_steps}, fp64, device_);
+  losses_ = Tensor::zeros({count}, fp64, device_);
   for (int64_t i = 0; i < micro_steps; ++i) {
     const int64_t first = first_micro_batch_ = i * mesh_.data.size();
     run_micro_step(count - first, true, [&] {
       Tape tape([this](Parameter& parameter, const Tensor& wide) { deliver(parameter, wide); });
-      const Loss found = loss(first + mesh_.data.rank());
+      const int64_t j = first + mesh_.data.rank();
+      const Loss found = loss(j);
       tape.backward(found.total);
       const detail::Bare bare;
-      losses_.sliced(0, i, i + 1).assign(sum(found.per_token.to(fp64), 0));
+      losses_.sliced(0, j, j + 1).assign(sum(found.per_token.to(fp64), 0));
     });
   }
   end_step();
@@ -180,7 +179,6 @@ void Shards::release(size_t stage) {
 
 void Shards::deliver(Parameter& parameter, Tensor gradient) {
   const auto [local, member] = places_.at(&parameter);
-  if (member->partial) gradient = mesh_.tensor.sum(gradient, gradient.format());
   local->delivered.insert(&parameter);
   local->used.insert(&parameter);
   // One data rank sends nothing. `accumulate` rounds to `reduce` and `grads` as the path below
@@ -190,7 +188,8 @@ void Shards::deliver(Parameter& parameter, Tensor gradient) {
   const Bucket& bucket = *local->bucket;
   gradient = gradient.reshaped({gradient.count()});
   if (rounds_apart(bucket.reduce)) {
-    gradient = rounded(gradient, bucket.reduce, parameter.seed_for("reduce", seed));
+    gradient =
+        rounded(gradient, bucket.reduce, parameter.seed_for("reduce", seed), 0, parameter.split);
   }
   if (!local->outgoing) {
     local->outgoing =
@@ -275,76 +274,51 @@ void Shards::add_rounded_apart(BucketShard& local, const Tensor& terms) const {
       Parameter& p = *member.parameter;
       p.gradient =
           detail::rounded_sum(p.gradient, local.shard(chunk, member, mesh_.data.rank()).clone(),
-                              local.bucket->grads, p.seed_for("grads", seed), p.first);
+                              local.bucket->grads, p.seed_for("grads", seed), p.first, p.split);
     }
   }
 }
 
-Tensor Shards::totals() {
+// Each rank digests its own elements, and one sum over all ranks joins the results. That sum is
+// exact: its terms are integers, or one rank's loss beside zeros.
+Tensor Shards::totals() const {
   const detail::Bare bare;
-  const int ranks = mesh_.data.size();
+  constexpr int64_t digits = element::ExactSum::digits;
+  const int64_t hashes = 2 * std::ssize(trained_), size = digits + hashes + losses_.count();
+  const Tensor own = Tensor::zeros({size}, fp64, device_);
+  const Tensor copies = Tensor::zeros({digits}, fp64, device_);
+  const bool leads = mesh_.tensor.rank() == 0;
 
-  // Each rank lists the sum of squares of each unit that it owns, and then its losses. Padding
-  // gives all the lists one length, as a collective needs.
-  std::vector<const Bucket*> buckets;
   std::vector<detail::Run> runs;
-  Tensors gradients;
-  const Tensor padding = Tensor::zeros({ranks * unit_size}, fp32, device_);
-  int64_t own_units = 0, all_units = 0;
-  for (const Layout::Stage& stage : layout_.stages) {
-    for (const Bucket& bucket : stage.buckets) {
-      if (!bucket.trainable) continue;
-      int64_t spare = bucket.chunk;
-      for (const Placement& member : bucket.members) {
-        Tensor& gradient = gradients.emplace_back(member.parameter->gradient);
-        if (!gradient)
-          gradient =
-              Tensor::zeros({range(*member.parameter).count()}, carrier(bucket.grads), device_);
-        if (gradient.count() > 0) runs.push_back({gradient.array(), gradient.count()});
-        spare -= round_up(gradient.count(), unit_size);
-      }
-      if (spare > 0) runs.push_back({padding.array(), spare});
-      buckets.push_back(&bucket);
-      own_units += bucket.chunk / unit_size;
-      all_units += bucket.length / unit_size;
-    }
+  auto* const squares = static_cast<double*>(own.data());
+  double* hash = squares + digits;
+  for (const Parameter* p : trained_) {
+    // A tensor that is not split has a copy on each of the n tensor-parallel ranks. Its hash is n
+    // times the first one's less the others', so that a wrong bit in any copy shows.
+    const auto times = uint32_t(p->split ? 1 : leads ? mesh_.tensor.size() : -1);
+    const auto add = [&](const Tensor& x, void* sum) {
+      if (x)
+        runs.push_back(
+            {x.array(), x.count(), static_cast<double*>(sum), hash, p->first, p->split, times});
+      ++hash;
+    };
+    add(p->master, nullptr);
+    add(p->gradient, leads || p->split ? squares : copies.data());
   }
-  const int64_t micro_steps = losses_.count();
-  const Tensor own = Tensor::empty({own_units + micro_steps}, fp64, device_);
-  detail::kernels(device_).square_sums(runs, static_cast<double*>(own.data()));
-  own.sliced(0, own_units, own.count()).assign(losses_);
-  const Tensor all = mesh_.data.all_gather(own).get();
+  detail::kernels(device_).digest(runs);
 
-  // Puts the sums in the order that a single rank would have, so that the norm has the same bits.
-  // Each bucket overwrites the padding of the one before.
-  Tensor squares = ranks == 1 ? own : Tensor::empty({all_units + ranks}, fp64, device_);
-  int64_t from = 0, to = 0;
-  for (const Bucket* bucket : buckets) {
-    const int64_t units = bucket->chunk / unit_size;
-    if (ranks > 1) {
-      squares.sliced(0, to, to + ranks * units)
-          .reshaped({ranks, units})
-          .assign(all.sliced(1, from, from + units));
-    }
-    for (const Placement& member : bucket->members) {
-      // A tensor that every tensor-parallel rank holds whole counts only on the first. The others
-      // multiply its sums by zero, which keeps an overflow as a NaN.
-      if (mesh_.tensor.rank() == 0 || member.cut.parts > 1) continue;
-      const int64_t first = to + member.offset / unit_size;
-      const Tensor copy = squares.sliced(0, first, first + ceil_div(member.cut.count(), unit_size));
-      copy.assign(copy * 0.0);
-    }
-    from += units;
-    to += bucket->length / unit_size;
-  }
-  const Tensor in_order =
-      all.sliced(1, from, from + micro_steps).transposed().reshaped({ranks * micro_steps});
-  const Tensor loss = sum(in_order.sliced(0, 0, micro_batches_));
+  // Only the first rank's copies count. The others are multiplied by zero, which keeps an overflow
+  // as a NaN.
+  if (!leads) own.sliced(0, 0, digits).assign(own.sliced(0, 0, digits) + copies * 0.0);
+  own.sliced(0, digits + hashes, size).assign(leads ? losses_ : losses_ * 0.0);
+  const Tensor all = mesh_.world.sum(own, fp64);
 
-  const Tensor both = Tensor::empty({2}, fp64, device_);
-  both.sliced(0, 0, 1).assign(sum(squares.sliced(0, 0, all_units)).reshaped({1}));
-  both.sliced(0, 1, 2).assign((mesh_.tensor.rank() == 0 ? loss : loss * 0.0).reshaped({1}));
-  return mesh_.tensor.sum(both, fp64);
+  Tensor totals = Tensor::empty({2 + hashes}, fp64, device_);
+  detail::kernels(device_).round_sum(static_cast<const double*>(all.data()),
+                                     static_cast<double*>(totals.data()));
+  totals.sliced(0, 1, 2).assign(sum(all.sliced(0, digits + hashes, size), 0));
+  totals.sliced(0, 2, 2 + hashes).assign(all.sliced(0, digits, digits + hashes));
+  return totals;
 }
 
 }  // namespace guardbit

@@ -42,22 +42,26 @@ const Tensor& Transfer::get() {
   return received_;
 }
 
+void Group::require_own_device(const Tensor& x) const {
+  if (&x.device() == device_) return;
+  refuse("this group's tensors lie on {}, not {}.", device_->name(), x.device().name());
+}
+
 Transfer Group::start(const Tensor& x, int64_t piece, bool gathering) const {
   Transfer transfer;
   if (!transport_ || piece == 0) {
     transfer.received_ = x.reshaped({size(), piece});
     return transfer;
   }
-  if (&x.device() != device_) {
-    refuse("this group's tensors lie on {}, not {}.", device_->name(), x.device().name());
-  }
+  require_own_device(x);
   transfer.sent_ = x.contiguous();
   transfer.received_ = Tensor::empty({size(), piece}, x.format(), *device_);
-  const void* send = transfer.sent_.data();
+  void* send = transfer.sent_.data();
   void* receive = transfer.received_.data();
   const int64_t bytes = piece * element_bytes(x.format());
   transfer.wait_ = gathering ? transport_->all_gather(send, receive, bytes)
-                             : transport_->all_to_all(send, receive, bytes);
+                             : transport_->exchange(transport_->to_all(send, bytes, bytes),
+                                                    transport_->to_all(receive, bytes, bytes));
   received_bytes += bytes * (size() - 1);
   return transfer;
 }
@@ -82,6 +86,32 @@ Tensor Group::sum(const Tensor& x, const Format& format) const {
   // Each rank adds one piece, and the results travel narrow.
   const Tensor piece = add_rows(all_to_all(x).get(), format);
   return all_gather(piece).get().reshaped(x.shape());
+}
+
+void Group::exchange(std::span<const Message> sends, std::span<const Message> receives) const {
+  if (sends.empty() && receives.empty()) return;
+  // A tensor with gaps travels as a copy. An int8 matrix's scales follow its codes.
+  Tensors dense;
+  const auto pieces_of = [&](std::span<const Message> messages, bool is_sent) {
+    std::vector<detail::Transport::Piece> pieces;
+    for (const auto& [peer, x] : messages) {
+      require_own_device(x);
+      const Tensor& copy = dense.emplace_back(is_sent || x.is_contiguous()
+                                                  ? x.contiguous()
+                                                  : Tensor::empty(x.shape(), x.format(), *device_));
+      for (const Tensor& part : {copy, copy.scales()}) {
+        if (!part) continue;
+        pieces.push_back({peer, part.data(), part.bytes()});
+        if (!is_sent) received_bytes += part.bytes();
+      }
+    }
+    return pieces;
+  };
+  const auto incoming = pieces_of(receives, false);
+  transport_->exchange(pieces_of(sends, true), incoming)();
+  for (size_t i = 0; i < receives.size(); ++i) {
+    if (!receives[i].x.is_contiguous()) receives[i].x.assign(dense[i]);
+  }
 }
 
 std::vector<double> Group::gather(const std::vector<double>& values) const {

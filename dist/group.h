@@ -26,7 +26,7 @@ class Transfer {
 
 /// Ranks that work together, over MPI or NCCL. A cheap handle. All of them make the same calls in
 /// the same order, on floating or int32 tensors of one size.
-class Group {
+class Group : public Peers {
  public:
   /// This process alone.
   Group() = default;
@@ -42,8 +42,9 @@ class Group {
   /// x has an equal piece for each rank. Row r of the result is what rank r had for this one.
   Transfer all_to_all(const Tensor& x) const;
 
-  /// The sum of the ranks' fp32 or fp64 tensors, in rank order, rounded once to `format`.
-  Tensor sum(const Tensor& x, const Format& format) const;
+  Tensor gathered(const Tensor& x) const override { return all_gather(x).get(); }
+  Tensor sum(const Tensor& x, const Format& format) const override;
+  void exchange(std::span<const Message> sends, std::span<const Message> receives) const override;
   /// The ranks' numbers, end to end.
   std::vector<double> gather(const std::vector<double>& values) const;
   /// Each rank's text. Their lengths may differ.
@@ -63,6 +64,7 @@ class Group {
 
  private:
   Transfer start(const Tensor& x, int64_t piece, bool gathering) const;
+  void require_own_device(const Tensor& x) const;
 
   std::shared_ptr<detail::Transport> transport_;
   Device* device_ = &cpu();

@@ -113,7 +113,7 @@ void share_by_mpi(const Group& hosts, std::span<char> bytes) {
                  [](double byte) { return char(byte); });
 }
 
-Worker join_gpus(const Place& place, int tp, std::string_view name, double timeout) {
+Worker join_gpus(const Place& place, int tp, std::string_view name, double timeout, bool exact) {
   int gpu = gpu_index(name);
   if (number_in("GUARDBIT_SHARE_GPU").value_or(0) == 0) {
     gpu += place.local_rank;
@@ -125,7 +125,7 @@ Worker join_gpus(const Place& place, int tp, std::string_view name, double timeo
     setenv("NCCL_P2P_DISABLE", "1", 1);
     setenv("NCCL_SHM_DISABLE", "1", 1);
   }
-  Device& device = open_device(fmt::format("cuda:{}", gpu));
+  Device& device = open_device(fmt::format("cuda:{}", gpu), exact);
   const auto share = [&](std::span<char> id) {
     if (const auto folder = job_folder()) {
       share_by_file(*folder / "nccl-id", place.rank, timeout, id);
@@ -176,7 +176,7 @@ bool is_rank() {
 
 int rank_in_job() { return read_place().rank; }
 
-Worker join(MeshShape shape, std::string_view device, double timeout) {
+Worker join(MeshShape shape, std::string_view device, double timeout, bool exact) {
   const Place place = read_place();
   if (const auto folder = job_folder()) {
     detail::signal_when_orphaned(SIGKILL);
@@ -190,14 +190,14 @@ Worker join(MeshShape shape, std::string_view device, double timeout) {
     refuse("{} ranks were started, but --fsdp {} --tp {} makes {}. Make the two agree.", place.size,
            shape.fsdp, shape.tp, shape.ranks());
   }
-  if (!is_rank()) return {Mesh(), &open_device(device)};
+  if (!is_rank()) return {Mesh(), &open_device(device, exact)};
   share_cores(place);
   // NCCL's buffers are large, so a process that runs many jobs alike opens them once.
-  static auto& joined = *new std::map<std::tuple<int, std::string, double>, Worker>;
-  const std::tuple key(shape.tp, std::string(device), timeout);
+  static auto& joined = *new std::map<std::tuple<int, std::string, double, bool>, Worker>;
+  const std::tuple key(shape.tp, std::string(device), timeout, exact);
   if (transports().empty()) joined.clear();
   if (const auto found = joined.find(key); found != joined.end()) return found->second;
-  return joined[key] = device != "cpu" ? join_gpus(place, shape.tp, device, timeout)
+  return joined[key] = device != "cpu" ? join_gpus(place, shape.tp, device, timeout, exact)
                                        : Worker{Mesh(open_mpi(place, timeout), shape.tp), &cpu(),
                                                 place.local_size};
 }

@@ -34,8 +34,8 @@ struct Worker {
 
 /// Opens the device and, in a rank, meets the others. With `cuda` or `cuda:N`, a
 /// host's ranks take consecutive GPUs. A rank that keeps another waiting for `timeout` seconds
-/// ends the job. A lone process loads neither MPI nor NCCL.
-Worker join(MeshShape shape, std::string_view device, double timeout);
+/// ends the job. A lone process loads neither MPI nor NCCL. `exact` is `open_device`'s.
+Worker join(MeshShape shape, std::string_view device, double timeout, bool exact = false);
 
 /// After a success: waits for the other ranks, and closes what `join` opened.
 void leave();

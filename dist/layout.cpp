@@ -32,7 +32,7 @@ void check_tp(const ShardingPlan& plan, int tp) {
 
 // A rank rounds its part alone, so each block and rotation must lie within one part.
 void check_blocks(const Parameter& p, const Cut& cut) {
-  const int64_t run = cut.shape()[cut.axis] / cut.fused;
+  const int64_t run = cut.run();
   const auto check = [&](const Format& format, int64_t length, int64_t within) {
     if (length == 0 || within % length == 0) return;
     refuse(
@@ -129,17 +129,11 @@ Layout::Layout(Module& model, const ShardingPlan& plan, MeshShape mesh) {
   for (Module* module : model.modules()) {
     for (const ShardingPlan::Rule& rule : plan.rules) {
       if (mesh.tp == 1 || !("." + module->path()).ends_with("." + rule.name)) continue;
-      if (rule.style == Style::per_head) {
-        for (const Parameter* parameter : module->parameters()) {
-          placements.at(parameter).partial = true;
-        }
-        continue;
-      }
       auto* layer = dynamic_cast<Linear*>(module);
       if (layer == nullptr)
         refuse("{} is not a linear layer, and cannot be split.", module->path());
       cut_layer(*layer, rule, mesh.tp, placements);
-      split_layers.push_back({layer, rule.style == Style::inputs});
+      split_layers.push_back({layer, rule.style == Style::inputs, rule.fused});
     }
   }
 

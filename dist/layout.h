@@ -27,9 +27,8 @@ struct ShardingPlan {
   std::optional<std::vector<size_t>> turns;
 
   enum class Style {
-    outputs,   ///< A linear layer whose output features are split.
-    inputs,    ///< A linear layer whose input features are split.
-    per_head,  ///< Whole on every rank, and used on that rank's heads alone.
+    outputs,  ///< A linear layer whose output features are split.
+    inputs,   ///< A linear layer whose input features are split.
   };
   struct Rule {
     /// The end of a module's path, from a dot on.
@@ -65,8 +64,6 @@ Range owned_range(int64_t offset, int64_t count, int64_t chunk, int rank);
 struct Placement {
   Parameter* parameter = nullptr;
   Cut cut;
-  /// Whether each tensor-parallel rank finds only a term of the gradient.
-  bool partial = false;
   /// In the bucket's elements, at whole units. The second is for an int8 matrix's scales.
   int64_t offset = 0, scales_offset = 0;
 };
@@ -97,6 +94,7 @@ struct Layout {
   struct SplitLayer {
     Linear* layer = nullptr;
     bool by_inputs = false;
+    int fused = 1;
   };
   std::vector<SplitLayer> split_layers;
 };

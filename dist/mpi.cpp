@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 #include <numeric>
 #include <thread>
 #include <vector>
@@ -70,12 +69,22 @@ class Mpi final : public Transport {
   int rank() const override { return rank_; }
   int size() const override { return int(members_.size()); }
 
-  Wait all_gather(const void* send, void* receive, int64_t bytes) override {
-    return exchange(static_cast<const char*>(send), 0, static_cast<char*>(receive), bytes);
-  }
-
-  Wait all_to_all(const void* send, void* receive, int64_t bytes) override {
-    return exchange(static_cast<const char*>(send), bytes, static_cast<char*>(receive), bytes);
+  Wait exchange(std::span<const Piece> sends, std::span<const Piece> receives) override {
+    Messages messages;
+    const auto post = [&](std::span<const Piece> pieces, const auto& start, const char* doing) {
+      for (const auto& [peer, data, bytes] : pieces) {
+        for (int64_t at = 0; at < bytes; at += largest_message) {
+          check(start(static_cast<char*>(data) + at, int(std::min(largest_message, bytes - at)),
+                      MPI_BYTE, peer, 0, comm_, &messages.requests.emplace_back()),
+                doing);
+          messages.peers.push_back(members_[peer]);
+        }
+      }
+    };
+    post(receives, MPI_Irecv, "receive");
+    post(sends, MPI_Isend, "send");
+    return
+        [messages = std::move(messages), timeout = timeout_]() mutable { messages.wait(timeout); };
   }
 
   std::unique_ptr<Transport> subgroup(int first, int stride, int count) override {
@@ -98,26 +107,6 @@ class Mpi final : public Transport {
   }
 
  private:
-  Wait exchange(const char* send, int64_t send_stride, char* receive, int64_t bytes) {
-    Messages messages;
-    for (int distance = 1; distance < size(); ++distance) {
-      const int to = (rank_ + distance) % size(), from = (rank_ + size() - distance) % size();
-      for (int64_t at = 0; at < bytes; at += largest_message) {
-        const int count = int(std::min(largest_message, bytes - at));
-        check(MPI_Irecv(receive + from * bytes + at, count, MPI_BYTE, from, 0, comm_,
-                        &messages.requests.emplace_back()),
-              "receive");
-        check(MPI_Isend(send + to * send_stride + at, count, MPI_BYTE, to, 0, comm_,
-                        &messages.requests.emplace_back()),
-              "send");
-        messages.peers.insert(messages.peers.end(), {members_[from], members_[to]});
-      }
-    }
-    std::memcpy(receive + rank_ * bytes, send + rank_ * send_stride, bytes);
-    return
-        [messages = std::move(messages), timeout = timeout_]() mutable { messages.wait(timeout); };
-  }
-
   MPI_Comm comm_;
   std::vector<int> members_;
   double timeout_;

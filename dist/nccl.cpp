@@ -175,21 +175,20 @@ class Nccl final : public Transport {
   int rank() const override { return rank_; }
   int size() const override { return size_; }
 
-  Wait all_gather(const void* send, void* receive, int64_t bytes) override {
+  Wait all_gather(void* send, void* receive, int64_t bytes) override {
     return gpu_->transfer(comm_, [&](cudaStream_t stream) {
       return ncclAllGather(send, receive, bytes, ncclUint8, comm_, stream);
     });
   }
 
-  // Not ncclAlltoAll, which only NCCL 2.28 and later have.
-  Wait all_to_all(const void* send, void* receive, int64_t bytes) override {
+  Wait exchange(std::span<const Piece> sends, std::span<const Piece> receives) override {
     return gpu_->transfer(comm_, [&](cudaStream_t stream) {
       check(ncclGroupStart(), "start a transfer");
-      for (int peer = 0; peer < size_; ++peer) {
-        const void* from = static_cast<const char*>(send) + peer * bytes;
-        void* to = static_cast<char*>(receive) + peer * bytes;
-        check(ncclSend(from, bytes, ncclUint8, peer, comm_, stream), "send");
-        check(ncclRecv(to, bytes, ncclUint8, peer, comm_, stream), "receive");
+      for (const auto& [peer, data, bytes] : sends) {
+        check(ncclSend(data, bytes, ncclUint8, peer, comm_, stream), "send");
+      }
+      for (const auto& [peer, data, bytes] : receives) {
+        check(ncclRecv(data, bytes, ncclUint8, peer, comm_, stream), "receive");
       }
       return ncclGroupEnd();
     });

@@ -72,11 +72,14 @@ Shards::Shards(Module& model, const ShardingPlan& plan, const Recipe& recipe, De
       load(buckets[i]);
     }
   }
-  for (const auto& [layer, by_inputs] : layout_.split_layers) {
-    const auto sum = [group = mesh_.tensor](const Tensor& partial, const Format& format) {
-      return group.sum(partial, format);
-    };
-    layer->split = {by_inputs, mesh_.tensor.rank(), mesh_.tensor.size(), sum};
+  const auto peers = std::make_shared<Group>(mesh_.tensor);
+  for (const Layout::SplitLayer& each : layout_.split_layers) {
+    const Split features{peers->rank(), peers->size(), placement(*each.layer->weight).cut.run(),
+                         peers.get()};
+    each.layer->split = {each.by_inputs, features, peers};
+  }
+  for (Parameter* parameter : model.parameters()) {
+    if (parameter->trainable) trained_.push_back(parameter);
   }
   if (mesh_.data.size() == 1) return;
   for (const size_t stage : layout_.turns) {
@@ -102,9 +105,13 @@ void Shards::load(BucketShard& local) {
       parameter.value_shard = local.shard(local.values, member, mesh_.data.rank());
       const Format& weights = parameter.formats.weights;
       parameter.first = range(parameter).begin;
+      const Cut& cut = member.cut;
+      parameter.split = cut.parts == 1 ? Split{}
+                                       : Split{mesh_.tensor.rank(), cut.parts,
+                                               cut.run() * (cut.axis == 0 ? cut.width() : 1)};
       parameter.master = read(parameter, parameter.source, carrier(weights));
       if (is_scaled(weights))
-        parameter.master = rounded(parameter.master, weights, {}, parameter.first);
+        parameter.master = rounded(parameter.master, weights, {}, parameter.first, parameter.split);
       parameter.value_shard.assign(parameter.master);
       if (bucket.format == weights) {
         parameter.master = std::exchange(parameter.value_shard, {});

@@ -39,9 +39,10 @@ class Shards {
   /// `grads`, and should differ between steps. A parameter that no micro-batch used has no
   /// gradient. If `loss` or `work` throws on one data rank, all of them throw.
   void backward(int64_t count, const std::function<Loss(int64_t)>& loss, Seed seed = {});
-  /// After that: fp64 [the squared norm of the whole gradient, the sum of all tokens' losses], on
-  /// the device, and equal on every rank.
-  Tensor totals();
+  /// After that: fp64, on the device, and the same on every rank of any mesh. It has the squared
+  /// norm of the whole gradient and the sum of all tokens' losses. Then, for each trainable
+  /// parameter, come two numbers whose low 32 bits are the hashes of its weights and its gradient.
+  Tensor totals() const;
   /// Local: frees the gradients.
   void clear_gradients();
 
@@ -88,9 +89,10 @@ class Shards {
   std::vector<std::vector<BucketShard>> buckets_;  // By stage, then bucket.
   std::unordered_map<const Parameter*, std::pair<BucketShard*, const Placement*>> places_;
 
-  int64_t micro_batches_ = 0;
+  std::vector<const Parameter*> trained_;  // In the model's order.
+
   Seed seed_;
-  Tensor losses_;  // This rank's loss in each micro-step of the last `backward`.
+  Tensor losses_;  // Of each micro-batch in the last `backward`, or 0 if another data rank ran it.
 
   // The micro-step under way: one micro-batch on each of the first `active_` data ranks.
   std::vector<Visit> visits_;

@@ -26,7 +26,7 @@ Tensor join_rows(const Cut& cut, const std::vector<Source>& sources, int64_t fir
     }
     return out;
   }
-  const int64_t run = cut.whole[0] / cut.fused / cut.parts;
+  const int64_t run = cut.run();
   for (int64_t row = first; row < last;) {
     const int64_t count = std::min(last - row, run - row % run);
     const int64_t local = row / run / cut.parts * run + row % run;
@@ -47,9 +47,7 @@ Shape Cut::shape() const {
 int64_t Cut::width() const { return whole.size() < 2 ? 1 : count() / shape()[0]; }
 
 int64_t Cut::whole_row(int part, int64_t row) const {
-  if (parts == 1 || axis == 1) return row;
-  const int64_t run = whole[0] / fused / parts;
-  return (row / run * parts + part) * run + row % run;
+  return parts == 1 || axis == 1 ? row : Split{part, parts, run()}.whole(row);
 }
 
 Tensor Cut::rows(const Source& source, int part, int64_t first, int64_t last,
@@ -61,9 +59,8 @@ Tensor Cut::rows(const Source& source, int part, int64_t first, int64_t last,
     return wide_rows.sliced(1, part * columns, (part + 1) * columns).contiguous();
   }
   Tensor out = Tensor::empty({last - first, columns}, format);
-  const int64_t run = whole[0] / fused / parts;
   for (int64_t row = first; row < last;) {
-    const int64_t length = std::min(last - row, run - row % run);
+    const int64_t length = std::min(last - row, run() - row % run());
     const int64_t global = whole_row(part, row);
     out.sliced(0, row - first, row - first + length)
         .assign(read_rows(source, global, global + length, columns));

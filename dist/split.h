@@ -22,6 +22,9 @@ struct Cut {
   /// The elements in a part's row. A vector is one column.
   int64_t width() const;
 
+  /// How many neighbours along the axis go to one part.
+  int64_t run() const { return whole[axis] / fused / parts; }
+
   /// The row of the whole that is a part's `row`.
   int64_t whole_row(int part, int64_t row) const;
 

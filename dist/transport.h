@@ -8,27 +8,48 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "engine/device.h"
 
 namespace guardbit::detail {
 
 /// Moves bytes between ranks, and never adds: a library's sums come in an order of its own.
-/// Every rank makes the same calls in the same order, with the same sizes.
+/// Two ranks make the calls that concern both in the same order, with the same sizes.
 class Transport {
  public:
   /// Call it once. The buffers must live, untouched, until then.
   using Wait = std::function<void()>;
+
+  /// Bytes that go to one rank, or come from it.
+  struct Piece {
+    int peer;
+    void* data;
+    int64_t bytes;
+  };
 
   virtual ~Transport() = default;
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
+  /// Between two ranks, or a rank and itself, the pieces are paired in the order of the lists.
+  virtual Wait exchange(std::span<const Piece> sends, std::span<const Piece> receives) = 0;
   /// Piece r of `receive` becomes rank r's `send`. A piece has `bytes` bytes.
-  virtual Wait all_gather(const void* send, void* receive, int64_t bytes) = 0;
-  /// Piece r of `receive` becomes the piece of rank r's `send` that has this rank's number.
-  virtual Wait all_to_all(const void* send, void* receive, int64_t bytes) = 0;
+  virtual Wait all_gather(void* send, void* receive, int64_t bytes) {
+    return exchange(to_all(send, 0, bytes), to_all(receive, bytes, bytes));
+  }
+
+  /// A piece for each rank, `stride` bytes apart. The list starts at the next rank, so that the
+  /// ranks do not all call on one at the same moment.
+  std::vector<Piece> to_all(void* data, int64_t stride, int64_t bytes) const {
+    std::vector<Piece> pieces;
+    for (int distance = 1; distance <= size(); ++distance) {
+      const int peer = (rank() + distance) % size();
+      pieces.push_back({peer, static_cast<char*>(data) + peer * stride, bytes});
+    }
+    return pieces;
+  }
 
   /// The ranks first, first + stride, ..., this one among them. Every rank names its own group.
   virtual std::unique_ptr<Transport> subgroup(int first, int stride, int count) = 0;

@@ -83,18 +83,26 @@ Tensors apply(Op op, std::vector<Input> inputs) {
       differentiable = true;
     }
   }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!call.inputs[i] || !call.inputs[i].split()) continue;
+    call.input_splits.resize(inputs.size());
+    call.input_splits[i] = call.inputs[i].split();
+    if (!call.split) call.split = call.input_splits[i];
+  }
+  call.split = op.split.value_or(call.split);
   call.output = op.format.value_or(format_of(op.output, call.formats, call.inputs[0]));
   // An op's seed comes from its place in its module. The casts above do not count as places, since
   // they differ between recipes, and dropout should draw the same numbers under all.
   if (frame) *ops = place + 1;
 
   Tensors outputs = detail::run(op, Pass::forward, call, frame.get());
-  if (differentiable) {
+  if (differentiable || call.split) {
     // The tape tells tensors apart by their handles. An op may return its own input, so the result
     // gets a new handle.
     outputs[0] = outputs[0].broadcast(outputs[0].shape());
-    tape->record(std::move(op), std::move(call), inputs, outputs, frame);
+    outputs[0].set_split(call.split);
   }
+  if (differentiable) tape->record(std::move(op), std::move(call), inputs, outputs, frame);
   return outputs;
 }
 

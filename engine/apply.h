@@ -36,6 +36,15 @@ struct Call {
   /// Backward only: what forward returned, and the gradient of its result.
   Tensors outputs;
   Tensor dy;
+
+  /// Under tensor parallelism: this rank's part of the result's features, and of each input's. The
+  /// list is empty if no input is split.
+  Split split;
+  std::vector<Split> input_splits;
+
+  Split split_of(size_t input) const {
+    return input_splits.empty() ? Split{} : input_splits[input];
+  }
 };
 
 /// What those who observe an op need to know of it.
@@ -76,6 +85,9 @@ struct Op {
   /// A loss returns its weighted total, then its terms, and then its inputs' gradients, which it
   /// works out as it goes.
   bool is_loss = false;
+  /// Under tensor parallelism a result is split as its inputs are, and the tape sums over the ranks
+  /// the gradient of an input that is whole. An op that sees to both itself gives its split here.
+  std::optional<Split> split;
 };
 
 struct Input {

@@ -33,8 +33,9 @@ Tensors run_backward(const Op& op, const Call& call) {
   results.resize(call.wanted.size());
   for (size_t i = 0; i < results.size(); ++i) {
     const Seed seed = stochastic(call.wanted[i]) ? call.seed.with(op.name).with(i) : Seed{};
-    results[i] =
-        call.wanted[i] && results[i] ? rounded(results[i], *call.wanted[i], seed) : Tensor();
+    results[i] = call.wanted[i] && results[i]
+                     ? rounded_features(results[i], *call.wanted[i], seed, call.split_of(i))
+                     : Tensor();
   }
   return results;
 }
@@ -47,7 +48,7 @@ Tensors run_forward(const Op& op, const Call& call) {
   wide.output = wide_for(call.output);
   Tensors results = op.forward(wide);
   if (is_floating(results[0].format())) {
-    results[0] = rounded(results[0], call.output, call.seed.with(op.name));
+    results[0] = rounded_features(results[0], call.output, call.seed.with(op.name), call.split);
   }
   return results;
 }

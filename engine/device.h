@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "engine/formats/format.h"
+#include "engine/peers.h"
 #include "engine/random.h"
 
 namespace guardbit {
@@ -42,7 +43,8 @@ struct Blocks {
   constexpr int64_t across() const { return (columns + width - 1) / width; }
 };
 
-/// element::quantise on each element. The one at (i, j) draws noise(first + i * columns + j).
+/// element::quantise on each element. The one at (i, j) draws
+/// noise(split.whole(first + i * columns + j)).
 struct RoundBlocks {
   Blocks in;
   Format format;
@@ -56,6 +58,7 @@ struct RoundBlocks {
   bool codes = false;
   /// Optional, one for each column: where it is not zero, the column's results are.
   const int32_t* dropped_columns = nullptr;
+  Split split;
 };
 
 /// Memory, and the kernels that tensors, rounding and the tape need. The rest are in
@@ -72,6 +75,9 @@ class Device {
   virtual std::string_view name() const = 0;
   /// The processor and instruction set, for people.
   virtual std::string description() const = 0;
+  /// The same hardware, with kernels that add in the CPU's order and so give its bits. A device
+  /// that has them already returns itself.
+  virtual Device& exact() { return *this; }
 
   /// Aligned to 256 bytes. Out of memory is an exception that says how to use less.
   virtual void* allocate(int64_t bytes) = 0;
@@ -118,6 +124,7 @@ Device& cpu();
 int gpu_index(std::string_view name);
 
 /// "cpu", "cuda" or "cuda:N". Refuses a device that this machine lacks, and says what is missing.
-Device& open_device(std::string_view name);
+/// With `exact`, it gives the CPU's bits.
+Device& open_device(std::string_view name, bool exact = false);
 
 }  // namespace guardbit

@@ -76,8 +76,8 @@ Tensor Parameter::read_frozen(Device& device) const {
 
 void Parameter::accumulate(const Tensor& contribution, Seed seed) {
   const Tensor term = detail::rounded_sum({}, contribution.reshaped({contribution.count()}),
-                                          formats.reduce, seed_for("reduce", seed));
-  gradient = detail::rounded_sum(gradient, term, formats.grads, seed_for("grads", seed));
+                                          formats.reduce, seed_for("reduce", seed), 0, split);
+  gradient = detail::rounded_sum(gradient, term, formats.grads, seed_for("grads", seed), 0, split);
 }
 
 Module::Module(Module& parent, std::string_view name) : path_(join_path(parent.path_, name)) {

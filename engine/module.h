@@ -43,8 +43,10 @@ struct Parameter {
   Tensor value_shard;
   /// Under `update=kahan`: what rounding has left out of `master`, in the same format.
   Tensor remainder;
-  /// The index of `master`'s first element in the unsharded tensor.
+  /// `master` starts at element `first` of this rank's tensor-parallel part, and `split` says where
+  /// that part's elements lie in the whole tensor.
   int64_t first = 0;
+  Split split;
   /// With one axis: the sum over the step's micro-batches, in `grads`. No tensor before the first.
   Tensor gradient;
 

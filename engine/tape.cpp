@@ -37,10 +37,10 @@ struct Tape::Variable {
     return sum;
   }
 
-  Tensor take(Seed seed = {}) {
+  Tensor take(Seed seed = {}, const Split& split = {}) {
     const bool draws = terms.size() > 1 && is_stochastic(format);
     Tensor sum = terms.empty() ? Tensor() : total(draws ? wide_for(format) : format);
-    if (draws) sum = rounded(sum, format, seed.with("sum of gradients"));
+    if (draws) sum = detail::rounded_features(sum, format, seed.with("sum of gradients"), split);
     terms.clear();
     return sum;
   }
@@ -161,7 +161,7 @@ void Tape::mark(const std::function<void(Pass)>& hook) {
 
 void Tape::step_back(Node& node) {
   Tensors gradients(node.sources.size());
-  if (const Tensor dy = node.variable->take(node.call.seed)) {
+  if (const Tensor dy = node.variable->take(node.call.seed, node.call.split)) {
     node.call.outputs[0] = node.op.keeps_result ? node.result() : Tensor();
     Call call = node.call;
     call.dy = dy;
@@ -177,6 +177,13 @@ void Tape::step_back(Node& node) {
       if (gradients[i].shape() != source->shape) {
         refuse("{}: input {} has the shape {}, but its gradient has {}.", node.op.name, i,
                to_string(source->shape), to_string(gradients[i].shape()));
+      }
+      // A whole input that met split features has only this rank's term of its gradient.
+      const bool is_whole =
+          !node.call.split_of(i) && (source->parameter == nullptr || !source->parameter->split);
+      if (node.call.split && !node.op.split && is_whole) {
+        const Format format = gradients[i].format();
+        gradients[i] = node.call.split.peers->sum(gradients[i].to(wide_for(format)), format);
       }
       source->add(std::exchange(gradients[i], {}));
     }

@@ -77,6 +77,7 @@ struct Tensor::State {
   Tensor scales;
   uint64_t id = new_id();
   Parameter* owner = nullptr;
+  Split split;
 };
 
 int64_t element_count(const Shape& shape) {
@@ -163,6 +164,8 @@ const Tensor& Tensor::scales() const { return state().scales; }
 uint64_t Tensor::id() const { return state().id; }
 Parameter* Tensor::owner() const { return state().owner; }
 void Tensor::set_owner(Parameter* owner) const { state().owner = owner; }
+const Split& Tensor::split() const { return state().split; }
+void Tensor::set_split(const Split& split) const { state().split = split; }
 
 void* Tensor::data() const {
   if (!state().first) fail("a sharded tensor was read outside the module that gathers it.");

@@ -96,6 +96,9 @@ class Tensor {
   /// The parameter whose `value` this tensor is, or null.
   Parameter* owner() const;
   void set_owner(Parameter* owner) const;
+  /// For an op's result under tensor parallelism: which of the features this rank has.
+  const Split& split() const;
+  void set_split(const Split& split) const;
 
  private:
   struct State;
@@ -108,6 +111,12 @@ class Tensor {
 };
 
 using Tensors = std::vector<Tensor>;
+
+/// A tensor that goes to another rank, or one that is overwritten with what comes from there.
+struct Message {
+  int peer = 0;
+  Tensor x;
+};
 
 /// Seeded fp64 tensors on the CPU. `first` is the index of the first element, so that a slice of a
 /// larger tensor can be drawn alone.

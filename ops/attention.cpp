@@ -113,7 +113,8 @@ struct AttentionOperands {
             .compute = c.formats.compute,
             .out = outputs[0].array(),
             .log_sums = outputs[1].array(),
-            .seed = c.seed};
+            .seed = c.seed,
+            .first_head = c.split.part * q.size(1) / head_size};
   }
 };
 

@@ -200,11 +200,12 @@ Tensor add_residual(const Tensor& stream, const Tensor& branch) {
 }
 
 Tensor detail::drop(const Tensor& x, double probability, Seed seed, const Format& format,
-                    int64_t width, int64_t first) {
+                    const Split& split, int64_t first_row) {
   const Tensor in = x.contiguous();
   Tensor out = empty_like(x, format);
   if (x.count() == 0) return out;
   const int64_t columns = x.rank() > 0 ? x.size(-1) : 1;
+  const int64_t width = columns * split.parts, first = first_row * width + columns * split.part;
   kernels(x).dropout(
       {in.array(), out.array(), x.count() / columns, columns, width, first, probability, seed});
   return out;
@@ -214,12 +215,11 @@ Tensor dropout(const Tensor& x, double probability) {
   if (!(probability >= 0 && probability < 1)) {
     refuse("dropout: the probability is {}, and must be at least 0 and below 1.", probability);
   }
-  const int64_t width = x.rank() > 0 ? x.size(-1) : 1;
   const auto forward = [=](const Call& c) {
-    return Tensors{detail::drop(c.inputs[0], probability, c.seed, c.output, width)};
+    return Tensors{detail::drop(c.inputs[0], probability, c.seed, c.output, c.split)};
   };
   const auto gradient = [=](const Call& c) {
-    return Tensors{detail::drop(c.dy, probability, c.seed, *c.wanted[0], width)};
+    return Tensors{detail::drop(c.dy, probability, c.seed, *c.wanted[0], c.split)};
   };
   return apply({.name = "dropout", .forward = forward, .gradient = gradient},
                {{x, Role::compute, false}})[0];

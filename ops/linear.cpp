@@ -14,6 +14,11 @@ bool is_read_flipped(const Tensor& weight, const MatmulFormats& f) {
          !rounds_apart(f.forward_weight) && !rounds_apart(f.dgrad_weight);
 }
 
+// A factor that every rank has all of.
+Factor whole(const Tensor& x, const Format& format, bool transposed = false) {
+  return {x, format, transposed};
+}
+
 void require_shape(std::string_view op, std::string_view what, const Tensor& x,
                    const Shape& shape) {
   if (x && x.shape() != shape) {
@@ -70,89 +75,99 @@ LinearMath::LinearMath(const Call& call, const LinearOptions& options, int64_t f
 
 Tensor LinearMath::dropped(const Tensor& x) const {
   if (options_.lora_dropout == 0) return x;
-  const LinearSplit& split = splits_inputs() ? options_.split : LinearSplit{};
-  const int64_t width = x.size(1) * split.parts;
-  return drop(x, options_.lora_dropout, seed_, x.format(), width,
-              first_token_ * width + x.size(1) * split.part);
+  const Split split = splits_inputs() ? options_.split.features : Split{};
+  return drop(x, options_.lora_dropout, seed_, x.format(), split, first_token_);
 }
 
-Factor LinearMath::input(const Tensor& x, const Format& format) const {
-  return {x, format, false, splits_inputs() ? 1 : -1};
+Factor LinearMath::with_inputs(int axis, const Tensor& x, const Format& format,
+                               bool transposed) const {
+  return {x, format, transposed, splits_inputs() ? axis : -1};
+}
+
+Factor LinearMath::with_outputs(int axis, const Tensor& x, const Format& format,
+                                bool transposed) const {
+  return {x, format, transposed, splits_outputs() ? axis : -1};
 }
 
 Factor LinearMath::weight(const Format& format, bool transposed) const {
-  return {weight_, format, transposed != is_flipped_,
-          splits_inputs() ? 1 : (splits_outputs() ? 0 : -1)};
+  transposed = transposed != is_flipped_;
+  return splits_inputs() ? with_inputs(1, weight_, format, transposed)
+                         : with_outputs(0, weight_, format, transposed);
 }
 
-Factor LinearMath::grad(const Tensor& dy, const Format& format, bool transposed) const {
-  return {dy, format, transposed, splits_outputs() ? 1 : -1};
-}
-
-void LinearMath::multiply(std::string_view what, const Tensor& out, bool across, const Term& main,
+void LinearMath::multiply(std::string_view what, const Tensor& out, const Term& main,
                           const Term& extra, const Matrix& addend) const {
   detail::multiply({main, extra, addend, formats_.accumulate, seed_.with(what).with(first_token_),
-                    &options_.split, across},
+                    &options_.split},
                    out);
 }
 
 Tensor LinearMath::forward(const Tensor& x, const Tensor& y) const {
   const MatmulFormats &base = formats_.matmul, &lora = formats_.unscaled_matmul;
-  const auto adapter = [&](const Tensor& in, const Tensor& factor, double scale = 1) {
-    return Term{{in, lora.forward_input}, {factor, lora.forward_weight, true}, scale};
-  };
   Tensor low;
   if (a_) low = Tensor::empty({x.size(0), a_.size(0)}, formats_.compute, x.device());
   if (x.count() == 0) return low;
-  if (a_) multiply("low", low, splits_inputs(), adapter(dropped(x), a_));
-  multiply("y", y, splits_inputs(),
-           {input(x, base.forward_input), weight(base.forward_weight, true)},
-           a_ ? adapter(low, b_, options_.lora_scale) : Term{},
-           bias_ ? matrix(bias_.broadcast(y.shape())) : Matrix{});
+  Term adapter;
+  if (a_) {
+    multiply("low", low,
+             {with_inputs(1, dropped(x), lora.forward_input),
+              with_inputs(1, a_, lora.forward_weight, true)});
+    adapter = {whole(low, lora.forward_input), with_outputs(0, b_, lora.forward_weight, true),
+               options_.lora_scale};
+  }
+  multiply("y", y, {with_inputs(1, x, base.forward_input), weight(base.forward_weight, true)},
+           adapter, bias_ ? matrix(bias_.broadcast(y.shape())) : Matrix{});
   return low;
 }
 
 void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, const Tensors& out,
                           bool adding) const {
   const MatmulFormats &base = formats_.matmul, &lora = formats_.unscaled_matmul;
-  const auto adapter_dgrad = [&](const Tensor& grad, const Tensor& factor, double scale = 1) {
-    return Term{{grad, lora.dgrad_grad}, {factor, lora.dgrad_weight}, scale};
-  };
-  const auto adapter_wgrad = [&](const Tensor& grad, const Tensor& in, double scale = 1) {
-    return Term{{grad, lora.wgrad_grad, true}, {in, lora.wgrad_input}, scale};
-  };
+  const double scale = options_.lora_scale;
   const auto wgrad = [&](std::string_view what, const Tensor& to, const Term& term) {
-    multiply(what, to, false, term, {}, adding ? matrix(to) : Matrix{});
+    multiply(what, to, term, {}, adding ? matrix(to) : Matrix{});
   };
 
   Tensor dlow;
   if (a_ && (out[input_x] || out[input_a])) {
     dlow = Tensor::empty({dy.size(0), a_.size(0)}, formats_.compute, dy.device());
-    multiply("dlow", dlow, splits_outputs(), adapter_dgrad(dy, b_, options_.lora_scale));
+    multiply("dlow", dlow,
+             {with_outputs(1, dy, lora.dgrad_grad), with_outputs(0, b_, lora.dgrad_weight), scale});
   }
-  if (out[input_b]) wgrad("db", out[input_b], adapter_wgrad(dy, low, options_.lora_scale));
-  if (out[input_a]) wgrad("da", out[input_a], adapter_wgrad(dlow, dropped(x)));
-  if (out[input_weight]) {
-    wgrad("dw", out[input_weight], {grad(dy, base.wgrad_grad, true), input(x, base.wgrad_input)});
+  if (const Tensor& db = out[input_b]) {
+    wgrad("db", db,
+          {with_outputs(1, dy, lora.wgrad_grad, true), whole(low, lora.wgrad_input), scale});
+  }
+  if (const Tensor& da = out[input_a]) {
+    wgrad("da", da,
+          {whole(dlow, lora.wgrad_grad, true), with_inputs(1, dropped(x), lora.wgrad_input)});
+  }
+  if (const Tensor& dw = out[input_weight]) {
+    wgrad("dw", dw,
+          {with_outputs(1, dy, base.wgrad_grad, true), with_inputs(1, x, base.wgrad_input)});
   }
   if (const Tensor& db = out[input_bias]) {
-    const Tensor column_sums = sum_to(dy, db.shape(), db.format());
+    // One column alone would be summed in another order than it is beside the other ranks' columns.
+    const int64_t columns = dy.size(1) == 1 && splits_outputs() ? 2 : 0;
+    const Tensor column_sums =
+        columns > 0
+            ? sum_to(dy.broadcast({dy.size(0), columns}), {columns}, db.format()).sliced(0, 0, 1)
+            : sum_to(dy, db.shape(), db.format());
     db.assign(adding ? db + column_sums : column_sums);
   }
 
   const Tensor& dx = out[input_x];
   if (!dx) return;
-  const Term through_base{grad(dy, base.dgrad_grad), weight(base.dgrad_weight, false)};
-  if (!a_ || options_.lora_dropout == 0) {
-    return multiply("dx", dx, splits_outputs(), through_base,
-                    a_ ? adapter_dgrad(dlow, a_) : Term{});
-  }
+  const Term through_base{with_outputs(1, dy, base.dgrad_grad), weight(base.dgrad_weight, false)};
+  Term through_adapter;
+  if (a_) through_adapter = {whole(dlow, lora.dgrad_grad), with_inputs(1, a_, lora.dgrad_weight)};
+  if (!a_ || options_.lora_dropout == 0) return multiply("dx", dx, through_base, through_adapter);
   // Dropout's mask applies to the adapter's term alone, so that term is computed first, unrounded,
   // and added to the base's.
   Tensor term = empty_like(dx, wide_for(formats_.accumulate));
-  multiply("masked", term, false, adapter_dgrad(dlow, a_));
+  multiply("masked", term, through_adapter);
   term = dropped(term);
-  multiply("dx", dx, splits_outputs(), through_base, {}, matrix(term));
+  multiply("dx", dx, through_base, {}, matrix(term));
 }
 
 }  // namespace detail
@@ -184,11 +199,14 @@ Tensor linear(const Tensor& x, const LinearWeights& weights, Role output) {
     }
     return gradients;
   };
+  std::optional<Split> split;
+  if (weights.split.features) split = weights.split.by_inputs ? Split{} : weights.split.features;
   return apply({.name = "linear",
                 .output = output,
                 .forward = forward,
                 .gradient = gradient,
-                .kind = OpKind::product},
+                .kind = OpKind::product,
+                .split = split},
                std::move(inputs))[0];
 }
 

@@ -9,9 +9,12 @@ namespace guardbit {
 /// One rank's part of a linear layer whose input or output features are split over ranks.
 struct LinearSplit {
   bool by_inputs = false;
-  int part = 0, parts = 1;
-  /// The sum of every rank's wide tensor, rounded once.
-  std::function<Tensor(const Tensor&, const Format&)> sum;
+  Split features;
+  /// Keeps `features.peers` alive.
+  std::shared_ptr<const Peers> peers;
+  /// Whether a sum across the ranks has one rank's order. Otherwise each rank sums its own terms
+  /// and their totals are added, as other trainers do it.
+  bool keeps_order = true;
 };
 
 /// The tensors of a linear layer. All but `weight` are optional.
@@ -29,8 +32,7 @@ struct LinearWeights {
 /// operands rounded to `matmul`. The result has the format of `output`.
 ///
 /// Backward has t = round(s dy B) and dx = round(dy W + dropout(t A)). dropout(x), round(x A')
-/// and t are rounded to `compute`. A split layer rounds in the same places, after summing over
-/// ranks.
+/// and t are rounded to `compute`. A split layer has the bits of a whole one.
 Tensor linear(const Tensor& x, const LinearWeights& weights, Role output = Role::compute);
 
 struct Loss {

@@ -33,15 +33,17 @@ class LinearMath {
 
  private:
   Tensor dropped(const Tensor& x) const;
-  /// A layer's x, W or dy as a factor, with the axis that tensor parallelism splits.
-  Factor input(const Tensor& x, const Format& format) const;
+  /// A matrix as a factor, given which of its axes has the layer's input features, or its outputs.
+  /// Those are the axes that tensor parallelism may split.
+  Factor with_inputs(int axis, const Tensor& x, const Format& format,
+                     bool transposed = false) const;
+  Factor with_outputs(int axis, const Tensor& x, const Format& format,
+                      bool transposed = false) const;
   Factor weight(const Format& format, bool transposed) const;
-  Factor grad(const Tensor& dy, const Format& format, bool transposed = false) const;
-  /// With `across`, each rank has a stretch of k.
-  void multiply(std::string_view what, const Tensor& out, bool across, const Term& main,
-                const Term& extra = {}, const Matrix& addend = {}) const;
-  bool splits_inputs() const { return options_.split.parts > 1 && options_.split.by_inputs; }
-  bool splits_outputs() const { return options_.split.parts > 1 && !options_.split.by_inputs; }
+  void multiply(std::string_view what, const Tensor& out, const Term& main, const Term& extra = {},
+                const Matrix& addend = {}) const;
+  bool splits_inputs() const { return options_.split.features && options_.split.by_inputs; }
+  bool splits_outputs() const { return options_.split.features && !options_.split.by_inputs; }
 
   const Formats& formats_;
   LinearOptions options_;

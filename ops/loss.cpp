@@ -125,7 +125,7 @@ Loss cross_entropy(const Tensor& logits, std::span<const int32_t> targets, doubl
 Loss head_loss(const Tensor& x, const LinearWeights& head, std::span<const int32_t> targets,
                double weight) {
   std::vector<Input> inputs = linear_inputs_for("head_loss", x, head);
-  if (head.split.parts > 1) refuse("head_loss: the head cannot be split over ranks.");
+  if (head.split.features) refuse("head_loss: the head cannot be split over ranks.");
   for (Input& input : inputs) input.keep = false;
   const Tensor on_device = checked_targets("head_loss", x, head.weight.size(0), targets);
   const LinearOptions options{head.lora_scale, head.lora_dropout};

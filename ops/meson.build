@@ -4,6 +4,7 @@ sources += files(
   'cpu/attention.cpp',
   'cpu/codec.cpp',
   'cpu/device.cpp',
+  'cpu/digest.cpp',
   'cpu/elements.cpp',
   'cpu/gemm/gemm.cpp',
   'cpu/gemm/integer_gemm.cpp',
@@ -28,6 +29,7 @@ sources += files(
   'norm.cpp',
   'product.cpp',
   'reductions.cpp',
+  'relay.cpp',
   'views.cpp',
 )
 if not get_option('engine_only')

@@ -38,8 +38,9 @@ inline void require_floating(std::string_view op, const Tensors& inputs) {
 /// Sums x over the axes along which `shape` was broadcast to it, wide, and rounds once.
 Tensor sum_to(const Tensor& x, const Shape& shape, const Format& format);
 
-/// Dropout on x as [rows, its last axis]: columns [first, ...) of a tensor that is `width` wide.
-Tensor drop(const Tensor& x, double probability, Seed seed, const Format& format, int64_t width,
-            int64_t first = 0);
+/// Dropout on x as [rows, its last axis], with the mask of a larger tensor: one that has
+/// `first_row` rows before these, and the other ranks' columns beside them.
+Tensor drop(const Tensor& x, double probability, Seed seed, const Format& format,
+            const Split& split, int64_t first_row = 0);
 
 }  // namespace guardbit::detail

@@ -3,38 +3,35 @@
 #include "ops/product.h"
 
 #include "engine/roles.h"
+#include "ops/kernels/sums.h"
 
 namespace guardbit::detail {
 namespace {
 
-// A factor as the kernel takes it, with the tensors that its description points into.
-struct Operand {
-  Tensor x;
-  Format format;
-  bool transposed = false;
-  Tensor scales;
+using Operand = KernelOperand;
 
-  Matrix elements() const {
-    Matrix m = matrix(x);
-    if (scales) m.scales = nullptr;
-    return transposed ? m.transposed() : m;
-  }
-  CodeScales code_scales() const {
-    if (!scales) return {};
-    return {static_cast<const float*>(scales.data()), scales.count() == 1 ? 0 : 1};
-  }
-};
+CodeScales code_scales(const Operand& x) {
+  if (!x.scales) return {};
+  return {static_cast<const float*>(x.scales.data()), x.scales.count() == 1 ? 0 : 1};
+}
 
 Product product(const Operand& a, const Operand& b, double scale) {
-  return {a.elements(), b.elements(), a.format, b.format, scale, a.code_scales(), b.code_scales()};
+  return {a.elements(), b.elements(), a.format, b.format, scale, code_scales(a), code_scales(b)};
 }
 
-// Each rank fills its own slot, so that the sum gathers them.
-Tensor largest_over_ranks(const LinearSplit& split, const Tensor& own) {
-  const Tensor slots = Tensor::zeros({split.parts, own.count()}, own.format(), own.device());
-  slots.sliced(0, split.part, split.part + 1).assign(own.reshaped({1, own.count()}));
-  return block_maxima(split.sum(slots, own.format()), split.parts, 1).reshaped(own.shape());
-}
+// This rank's part of each axis of the main product, [m, k] x [k, n]. At most one is split.
+struct Splits {
+  Split m, k, n;
+
+  explicit Splits(const Sum& sum) {
+    const auto of = [&](const Factor& f, int axis) {
+      return f.split_axis == (f.transposed ? 1 - axis : axis) ? sum.split->features : Split{};
+    };
+    m = of(sum.main.a, 0);
+    k = of(sum.main.a, 1);
+    n = of(sum.main.b, 1);
+  }
+};
 
 // The format of a code. Nothing rounds to it any more.
 Format code_format(Format f) {
@@ -80,9 +77,8 @@ class Operands {
     }
     if (!is_floating(x.format())) x = x.to(wide_);
     if (format.transform.hadamard > 0) x = rotated(x, format.transform.hadamard, down);
-    const auto largest = [this](const Tensor& own) { return largest_over_ranks(*sum_.split, own); };
     const Quantiser quantiser(
-        x, format, {down, f.split_axis, largest},
+        x, format, {down, f.split_axis, f.split_axis < 0 ? Split{} : sum_.split->features},
         format.transform.outliers > 0 ? format.transform.outliers : math::not_a_number<double>);
     if (!is_scaled(format)) return {quantiser.values(seed), format, f.transposed};
     if (!codes) return {quantiser.values(seed, 0, outliers), wide_, f.transposed};
@@ -97,24 +93,27 @@ class Operands {
 // LLM.int8's columns of the input that stay out of the quantised product.
 struct Outliers {
   Tensor flags;   // int32, [k]
-  Tensor picker;  // [outliers, k]: each row picks one column.
+  Tensor picker;  // [outliers, k]: each row picks one column, or none if another rank has it.
+  Split k;
 
-  explicit Outliers(const Factor& input) {
+  Outliers(const Factor& input, const Split& split) : k(split) {
     if (input.format.transform.outliers == 0) return;
     if (input.transposed) refuse("matmul: {} needs a contiguous input.", input.format.name);
     const Tensor& x = input.x;
-    const std::vector<double> maxima = block_maxima(x, x.size(0), 1).to_vector<double>();
-    std::vector<int32_t> marked(maxima.size());
+    const Tensor own = block_maxima(x, x.size(0), 1);
+    const std::vector<double> maxima = (k ? k.peers->gathered(own) : own).to_vector<double>();
+    const int64_t width = x.size(1), run = k ? k.run : width;
+    std::vector<int32_t> marked(width);
     std::vector<double> rows;
-    for (size_t j = 0; j < maxima.size(); ++j) {
-      if (!(maxima[j] >= input.format.transform.outliers)) continue;
-      marked[j] = 1;
-      rows.resize(rows.size() + maxima.size());
-      rows[rows.size() - maxima.size() + j] = 1;
+    for (int64_t place = 0; place < width * k.parts; ++place) {
+      const int64_t part = place / run % k.parts, j = place / run / k.parts * run + place % run;
+      if (!(maxima[part * width + j] >= input.format.transform.outliers)) continue;
+      rows.resize(rows.size() + width);
+      if (part == k.part) rows[rows.size() - width + j] = marked[j] = 1;
     }
     if (rows.empty()) return;
     flags = Tensor::indices(marked, x.device());
-    picker = Tensor::from(rows, {std::ssize(rows) / x.size(1), x.size(1)}, fp32, x.device());
+    picker = Tensor::from(rows, {std::ssize(rows) / width, width}, fp32, x.device());
   }
 
   // Their product with the dequantised weight, both in the input's own format, plus `addend`.
@@ -122,35 +121,70 @@ struct Outliers {
               const Format& wide) const {
     const Tensor& x = main.a.x;
     const Format& narrow = x.format();
-    const Tensor columns = Tensor::empty({x.size(0), picker.size(0)}, narrow, x.device());
-    const Tensor rows = Tensor::empty({picker.size(0), out.size(1)}, narrow, x.device());
+    const auto picked = [&](const Matrix& a, const Matrix& b) {
+      const Tensor own = Tensor::empty({a.rows, b.columns}, narrow, x.device());
+      kernels(x).gemm({.main = {a, b, narrow, narrow}, .out = matrix(own)});
+      // The other ranks add zeros.
+      return k ? k.peers->sum(own.to(wide_for(narrow)), narrow) : own;
+    };
+    const Tensor columns = picked(matrix(x), matrix(picker).transposed());
+    const Tensor rows = picked(matrix(picker), weight.elements());
     Tensor sum = empty_like(out, wide);
-    Kernels& k = kernels(x);
-    k.gemm(
-        {.main = {matrix(x), matrix(picker).transposed(), narrow, narrow}, .out = matrix(columns)});
-    k.gemm({.main = {matrix(picker), weight.elements(), narrow, narrow}, .out = matrix(rows)});
-    k.gemm({{matrix(columns), matrix(rows), narrow, narrow, main.scale},
-            {},
-            addend,
-            matrix(sum),
-            wide});
+    kernels(x).gemm({{matrix(columns), matrix(rows), narrow, narrow, main.scale},
+                     {},
+                     addend,
+                     matrix(sum),
+                     wide});
     return sum;
   }
 };
 
-void multiply_here(const Sum& sum, const Tensor& out, bool with_the_rest) {
+// A stochastic sum draws by its place in the whole result, which takes a Gemm for each run.
+void multiply_runs(const Gemm& whole, const Splits& splits, Kernels& kernels) {
+  const int64_t m = whole.out.rows, n = whole.out.columns;
+  const int64_t height = splits.m.adjoining(0, m), width = splits.n.adjoining(0, n);
+  for (int64_t i = 0; i < m; i += height) {
+    for (int64_t j = 0; j < n; j += width) {
+      Gemm run = tile_of(whole, i, height, j, width);
+      run.origin = {splits.m.whole(i), splits.n.whole(j), 0, n * splits.n.parts};
+      kernels.gemm(run);
+    }
+  }
+}
+
+// The usual way to sum over ranks: each sums its own stretch of k, and their totals are added.
+void add_totals(Gemm gemm, const Split& k, const Tensor& out) {
+  const Tensor total = empty_like(out, wide_for(gemm.accumulate));
+  gemm.out = matrix(total);
+  if (k.part > 0) gemm.extra = {}, gemm.addend = {};
+  kernels(out).gemm(gemm);
+  out.assign(k.peers->sum(total, out.format()));
+}
+
+}  // namespace
+
+void multiply(const Sum& sum, const Tensor& out) {
+  check_product(sum.main.a.format, sum.main.b.format, sum.accumulate);
+  if (sum.extra.a.x) check_product(sum.extra.a.format, sum.extra.b.format, sum.accumulate);
+  const Splits splits(sum);
+  if (is_stochastic(out.format())) {
+    const Tensor total = empty_like(out, wide_for(sum.accumulate));
+    multiply(sum, total);
+    return out.assign(rounded(total, out.format(), sum.seed.with(3), 0, splits.n));
+  }
+
   const Operands main(sum, sum.seed.with(0)), extra(sum, sum.seed.with(1));
   const bool codes = takes_codes(sum, out.device());
-  const Outliers outliers(sum.main.a);
+  const Outliers outliers(sum.main.a, splits.k);
   const Operand a = main.left(sum.main.a, codes, outliers.flags), b = main.right(sum.main.b, codes);
   Gemm gemm{.main = product(a, b, sum.main.scale),
-            .addend = with_the_rest ? sum.addend : Matrix{},
+            .addend = sum.addend,
             .out = matrix(out),
             .accumulate = sum.accumulate,
             .seed = sum.seed.with(2)};
 
   Operand extra_a, extra_b;
-  if (with_the_rest && sum.extra.a.x) {
+  if (sum.extra.a.x) {
     extra_a = extra.left(sum.extra.a);
     extra_b = extra.right(sum.extra.b);
     gemm.extra = product(extra_a, extra_b, sum.extra.scale);
@@ -161,21 +195,15 @@ void multiply_here(const Sum& sum, const Tensor& out, bool with_the_rest) {
                                 wide_for(sum.accumulate));
     gemm.addend = matrix(unquantised);
   }
-  kernels(out).gemm(gemm);
-}
 
-}  // namespace
-
-void multiply(const Sum& sum, const Tensor& out) {
-  check_product(sum.main.a.format, sum.main.b.format, sum.accumulate);
-  if (sum.extra.a.x) check_product(sum.extra.a.format, sum.extra.b.format, sum.accumulate);
-  const bool stochastic = is_stochastic(out.format());
-  if (!sum.across && !stochastic) return multiply_here(sum, out, true);
-
-  Tensor total = empty_like(out, wide_for(sum.accumulate));
-  multiply_here(sum, total, !sum.across || sum.split->part == 0);
-  if (sum.across) total = sum.split->sum(total, stochastic ? total.format() : out.format());
-  out.assign(rounded(total, out.format(), sum.seed.with(3)));
+  if (splits.k) {
+    // cuBLASLt's wide sums have no order that could be kept.
+    const bool has_order = &out.device().exact() == &out.device() || is_chain(sum.accumulate);
+    return has_order && sum.split->keeps_order ? relay(gemm, a, b, splits.k, out)
+                                               : add_totals(gemm, splits.k, out);
+  }
+  is_stochastic(sum.accumulate) ? multiply_runs(gemm, splits, kernels(out))
+                                : kernels(out).gemm(gemm);
 }
 
 }  // namespace guardbit::detail

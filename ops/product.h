@@ -29,13 +29,32 @@ struct Sum {
   Format accumulate;
   /// Distinct for each sum of an op.
   Seed seed;
-  /// Needed where a factor has a split axis.
+  /// Needed where a factor has a split axis. If that is the main product's k, the other two terms
+  /// are whole on every rank, and so is the result.
   const LinearSplit* split = nullptr;
-  /// Each rank has a stretch of the main product's k. Only the first adds the other two terms.
-  bool across = false;
+};
+
+/// A factor as the kernel takes it, with the tensors that its description points into.
+struct KernelOperand {
+  Tensor x;
+  Format format;
+  bool transposed = false;
+  /// Only if x holds codes: the scales that apply to the finished sum.
+  Tensor scales;
+
+  Matrix elements() const {
+    Matrix m = matrix(x);
+    if (scales) m.scales = nullptr;
+    return transposed ? m.transposed() : m;
+  }
 };
 
 /// Rounds the factors to their formats, and the sum once, to `out`'s.
 void multiply(const Sum& sum, const Tensor& out);
+
+/// Runs a Gemm whose k is split over ranks, in the order of a single rank. `a` and `b` are this
+/// rank's parts of the main product's operands. Every rank gets the result, which `out` holds.
+void relay(const Gemm& gemm, const KernelOperand& a, const KernelOperand& b, const Split& k,
+           const Tensor& out);
 
 }  // namespace guardbit::detail

@@ -104,15 +104,19 @@ void add_fsdp(Plan& plan, const Layout& layout, Activations passing, int64_t ran
                             plan.memory.temporaries;
 }
 
-// A split layer sums its outputs in forward, or its inputs' gradients in backward. They go out
+// A split layer sums its outputs in forward, or its inputs' gradients in backward. They travel
 // wide, and come back rounded.
-void add_tp(Plan& plan, const Layout& layout, double ranks, double tokens, bool training) {
-  for (const auto& [layer, by_inputs] : layout.split_layers) {
+void add_tp(Plan& plan, const Layout& layout, const Settings& s, double tokens, bool training) {
+  for (const auto& [layer, by_inputs, fused] : layout.split_layers) {
     if (!by_inputs && !training) continue;
     const Formats& f = layer->weight->formats;
-    const int64_t bytes = element_bytes(wide_for(f.accumulate)) + element_bytes(f.compute);
-    plan.tp_traffic +=
-        tokens * double(layer->weight->shape[by_inputs ? 0 : 1] * bytes) * (ranks - 1) / ranks;
+    const auto wide = double(element_bytes(wide_for(f.accumulate))),
+               narrow = double(element_bytes(f.compute));
+    // In a relay, a rank gets the running totals once for each of its runs. Of two ranks, the one
+    // that gets the most of those makes the result, and need not receive it.
+    const double bytes = s.has_cpu_bits() ? fused * wide + (s.tp > 2 ? narrow : 0)
+                                          : (wide + narrow) * double(s.tp - 1) / double(s.tp);
+    plan.tp_traffic += tokens * double(layer->weight->shape[by_inputs ? 0 : 1]) * bytes;
   }
 }
 
@@ -129,7 +133,7 @@ Plan size_up(const Workload& workload, const Recipe& recipe, const Settings& s, 
   plan.memory.temporaries = largest_passing(passing);
   plan.memory.overhead = passing.overhead + (s.device == "cpu" ? 25e6 : 100e6);
   if (s.fsdp > 1) add_fsdp(plan, layout, passing, s.fsdp, micro_steps, training);
-  add_tp(plan, layout, double(s.tp), micro_steps * tokens, training);
+  add_tp(plan, layout, s, micro_steps * tokens, training);
   // MPI's or NCCL's own buffers.
   if (s.mesh().ranks() > 1) plan.memory.overhead += s.device == "cpu" ? 8e6 : 500e6;
   return plan;

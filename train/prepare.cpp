@@ -49,15 +49,16 @@ void require_restartable(const fs::path& run, const RunInfo& info) {
   }
 }
 
-Origin find_origin(const TrainRequest& r) {
+Origin find_origin(const TrainRequest& r, std::optional<int64_t> before_step = {}) {
   check_resume_flags(r);
   if (r.resume) {
     if (checkpoint_folder.describes(r.out) || !fs::exists(r.out / "run.json")) {
       refuse("--resume: {} holds no run. Give the --out of the run to carry on.", r.out.string());
     }
     const RunInfo info = read_run_info(r.out / "run.json");
-    if (const auto own = latest_checkpoint(r.out)) return {info, *own};
-    require_restartable(r.out, info);
+    if (const auto own = latest_checkpoint(r.out, before_step.value_or(INT64_MAX)))
+      return {info, *own};
+    if (!before_step) require_restartable(r.out, info);
     return {info, info.from, !info.from.empty()};
   }
   if (r.from.empty()) return {};
@@ -137,11 +138,13 @@ void continue_from_checkpoint(Prepared& p, bool is_branching) {
   if (is_branching) return;
   const fs::path run = p.checkpoint->folder().parent_path().parent_path();
   if (at.best && !fs::exists(checkpoint_path(run, at.best->step))) at.best.reset();
-  if (s.tp != saved.settings.tp) {
+  const Settings& before = saved.settings;
+  if (s.has_cpu_bits() != before.has_cpu_bits() || (!s.has_cpu_bits() && s.tp != before.tp)) {
     p.workload.notes.emplace_back(
-        "A new --tp splits the products differently, which changes low bits.");
+        "Without --exact, a GPU's order of sums is its own and depends on --tp, so low bits "
+        "change.");
   }
-  if (s.micro_batch != saved.settings.micro_batch) {
+  if (s.micro_batch != before.micro_batch) {
     p.workload.notes.emplace_back(
         "A new --micro-batch orders the sums differently, which changes low bits.");
   }
@@ -171,8 +174,9 @@ void check_resume_flags(const TrainRequest& r) {
   }
 }
 
-Prepared prepare(const TrainRequest& request, const Worker& worker) {
-  const Origin origin = find_origin(request);
+Prepared prepare(const TrainRequest& request, const Worker& worker,
+                 std::optional<int64_t> before_step) {
+  const Origin origin = find_origin(request, before_step);
   const RunInfo* before = origin.info ? &*origin.info : nullptr;
   Prepared run{.info = {.settings = settings_after(origin.info, request),
                         .device = worker.device->description()}};
@@ -232,11 +236,13 @@ DiskUse disk_use(const Prepared& run, int64_t existing) {
   const Settings& s = run.info.settings;
   const auto size = [](const Format& format) { return double(element_bytes(carrier(format))); };
   // The JSON files and the report are allowed for roughly.
-  double checkpoint = 1e5, exported = 2e5 + run.workload.export_overhead;
+  double checkpoint = 1e5, exported = 2e5 + run.workload.export_overhead, hashes = 0;
   for (const Parameter* p : run.workload.model->parameters()) {
     if (!p->trainable) continue;
     const Formats& f = p->formats;
     checkpoint += double(p->count()) * (size(f.weights) + state_bytes(f, *s.optimizer().rule));
+    // Each step records two short hashes of the tensor.
+    hashes += 2.0 * StepHashes::digits * double(*s.steps - run.progress.step);
     exported += double(p->count()) * size(s.dtype.empty() ? f.weights : export_format(s.dtype));
   }
   const int64_t from = run.progress.step, to = *s.steps;
@@ -244,7 +250,7 @@ DiskUse disk_use(const Prepared& run, int64_t existing) {
   const int64_t saves = to > from ? between + 1 : 0;
   const int64_t best = s.eval_every > 0 && s.save_every > 0 ? 1 : 0;
   const int64_t kept = s.keep > 0 ? std::min(existing + saves, s.keep) : existing + saves;
-  const double added = double(kept + best - existing) * checkpoint;
+  const double added = double(kept + best - existing) * checkpoint + hashes;
   // A new checkpoint is whole before an old one goes.
   const double passing = kept < existing + saves || best > 0 ? checkpoint : 0;
   return {added + std::max(passing, exported), added + exported};

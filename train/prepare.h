@@ -20,7 +20,9 @@ struct Prepared {
 /// Refuses `resume` together with a setting that starts a new run.
 void check_resume_flags(const TrainRequest& request);
 
-Prepared prepare(const TrainRequest& request, const Worker& worker);
+/// With `before_step`, a resumed run goes back to its latest state before that step.
+Prepared prepare(const TrainRequest& request, const Worker& worker,
+                 std::optional<int64_t> before_step = {});
 
 /// For the model in `shards`, with the state of the run's checkpoint if it has one.
 Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards,

@@ -47,6 +47,7 @@ struct Settings {
 
   std::string precision;
   std::string device = "cpu";
+  bool exact = false;
   std::optional<int64_t> threads;
   int64_t fsdp = 1, tp = 1;
   /// In seconds: how long a rank may keep another waiting.
@@ -88,6 +89,8 @@ struct Settings {
   }
 
   bool holds_out() const { return !eval_data.empty() || eval_split > 0 || held_out_examples > 0; }
+  /// Whether the run gives the same bits on any machine and mesh.
+  bool has_cpu_bits() const { return device == "cpu" || exact; }
   MeshShape mesh() const { return {int(fsdp), int(tp)}; }
 };
 

@@ -191,7 +191,7 @@ class Loop {
       at_.eval_loss = record.eval_loss = work_.held_out_loss(run_.recipe, shards_);
     }
     try_writing([&] {
-      if (folder_) folder_->append(record);
+      if (folder_) folder_->append(record, StepHashes::of(record, s_, end - before_.position));
       if (callbacks_.on_step) callbacks_.on_step(record);
     });
     if (fatal) diverged(std::isfinite(record.loss) ? "a gradient" : "the loss");
@@ -266,7 +266,7 @@ class Loop {
 Summary train(const TrainRequest& request, const TrainCallbacks& callbacks) {
   const Settings s = settings_of(request);
   if (s.observe > 0 && !callbacks.probe) refuse("`observe` needs train_observed.");
-  return train(request, callbacks, join(s.mesh(), s.device, s.timeout));
+  return train(request, callbacks, join(s.mesh(), s.device, s.timeout, s.exact));
 }
 
 Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, const Worker& worker) {

@@ -22,11 +22,15 @@ Blocks blocks_for(const Tensor& x, const Format& f, bool down) {
   }
 }
 
+Tensor largest_over_ranks(const Tensor& own, const Split& split) {
+  return block_maxima(split.peers->gathered(own), split.parts, 1).reshaped(own.shape());
+}
+
 // In two steps, so that the rows can be shared out.
 Tensor overall_maximum(const Tensor& x, double ignored, const Placing& placing) {
   const Tensor of_rows = block_maxima(x, 1, x.size(1), ignored);
   const Tensor own = block_maxima(of_rows.reshaped({1, x.size(0)}), 1, x.size(0));
-  return placing.split_axis < 0 ? own : placing.largest(own);
+  return placing.split_axis < 0 ? own : largest_over_ranks(own, placing.split);
 }
 
 // A rotation multiplies by D and then by H, and is undone by H and then D: both are symmetric.
@@ -58,13 +62,15 @@ Tensor block_maxima(const Tensor& matrix, int64_t height, int64_t width, double 
 Quantiser::Quantiser(Tensor matrix, const Format& format, const Placing& placing, double ignored)
     : blocks(blocks_for(matrix, format, placing.down)),
       matrix_(std::move(matrix)),
-      format_(format) {
+      format_(format),
+      elements_(placing.split.with_run(placing.split.run *
+                                       (placing.split_axis == 0 ? blocks.columns : 1))) {
   if (!is_scaled(format)) return;
   Tensor maxima = format.scaling.extent == Scaling::tensor
                       ? overall_maximum(matrix_, ignored, placing)
                       : block_maxima(matrix_, blocks.height, blocks.width, ignored);
   if (format.scaling.extent == Scaling::row && placing.split_axis == (placing.down ? 0 : 1)) {
-    maxima = placing.largest(maxima);
+    maxima = largest_over_ranks(maxima, placing.split);
   }
   if (format.scaling.rule == ScaleRule::e4m3) overall = overall_maximum(maxima, ignored, placing);
   scales = Tensor::empty(maxima.shape(), fp32, maxima.device());
@@ -77,7 +83,7 @@ Tensor Quantiser::round(const Format& as, bool codes, Seed seed, int64_t first,
   Tensor out = Tensor::empty(matrix_.shape(), as, matrix_.device());
   out.device().round_blocks({blocks, format_, static_cast<const float*>(scales.array().data), seed,
                              first, out.array(), codes,
-                             static_cast<const int32_t*>(dropped.array().data)});
+                             static_cast<const int32_t*>(dropped.array().data), elements_});
   return out;
 }
 
@@ -97,32 +103,42 @@ Tensor rotated(const Tensor& matrix, int64_t length, bool down) {
   return out;
 }
 
+Tensor rounded_features(const Tensor& x, const Format& format, Seed seed, const Split& features) {
+  if (!features || x.rank() == 0 || x.count() == 0) return rounded(x, format, seed);
+  // The run is that of the layer that split the features. A tensor that has been narrowed since, as
+  // by taking a part of each head, is one run.
+  const int64_t width = x.count() / x.size(0);
+  return rounded(x, format, seed, 0,
+                 width % features.run == 0 ? features : features.with_run(width));
+}
+
 Tensor rounded_sum(const Tensor& total, const Tensor& term, const Format& format, Seed seed,
-                   int64_t first) {
-  if (!total) return rounded(term, format, seed, first).to(carrier(format));
+                   int64_t first, const Split& split) {
+  if (!total) return rounded(term, format, seed, first, split).to(carrier(format));
   const Format wide = wide_for(total.format()) == fp64 ? fp64 : wide_for(term.format());
   // Not in place: the total may be a tensor that the caller still holds.
   Tensor sum = Tensor::empty(term.shape(), rounds_apart(format) ? wide : format, term.device());
   if (sum.count() > 0) {
     term.device().add(std::array{total.array(), term.array()}, sum.array(), sum.count());
   }
-  return rounded_sum({}, sum, format, seed, first);
+  return rounded_sum({}, sum, format, seed, first, split);
 }
 
 }  // namespace detail
 
-Tensor rounded(const Tensor& x, const Format& format, Seed seed, int64_t first) {
+Tensor rounded(const Tensor& x, const Format& format, Seed seed, int64_t first,
+               const Split& split) {
   using namespace detail;
   if (format.accumulator != Accumulator{} || format.transform.outliers > 0) {
     refuse("{} says how a matrix product is done, and cannot round a tensor alone.", format.name);
   }
   if (x.format() == format && is_floating(format)) return x;
-  if (!is_floating(x.format())) return rounded(x.to(wide_for(format)), format, seed, first);
+  if (!is_floating(x.format())) return rounded(x.to(wide_for(format)), format, seed, first, split);
   if (!rounds_apart(format) || x.count() == 0) return x.to(carrier(format));
 
   const Tensor rows = x.rank() == 0 ? x.reshaped({1, 1}) : as_rows(x);
   if (format.transform.hadamard == 0)
-    return Quantiser(rows, format).values(seed, first).reshaped(x.shape());
+    return Quantiser(rows, format, {.split = split}).values(seed, first).reshaped(x.shape());
   const Tensor turned =
       Quantiser(rotated(rows, format.transform.hadamard, false), format).values(seed, first);
   return unrotated(turned, format.transform.hadamard)

@@ -2,8 +2,6 @@
 
 // Rounding that needs a scale, a random number or a rotation.
 
-#include <functional>
-
 #include "engine/tensor.h"
 
 namespace guardbit {
@@ -11,7 +9,9 @@ namespace guardbit {
 /// The values that x has in any format, as a tensor of x's shape in `carrier(format)`; for a scaled
 /// format, fp64 stays fp64. Rows and blocks run along the last axis. A rotation is undone
 /// afterwards. `first` is the index of x's first element, where x is a slice of a larger tensor.
-Tensor rounded(const Tensor& x, const Format& format, Seed seed = {}, int64_t first = 0);
+/// Where ranks share that tensor's elements, as `split` says, each draws the numbers of its place.
+Tensor rounded(const Tensor& x, const Format& format, Seed seed = {}, int64_t first = 0,
+               const Split& split = {});
 
 namespace detail {
 
@@ -25,9 +25,9 @@ inline Tensor as_rows(const Tensor& x) {
 struct Placing {
   /// The summed axis is the first, so a format's rows and blocks run down the columns.
   bool down = false;
-  /// Where other ranks hold more of one axis: which, and the elementwise maximum over the ranks.
+  /// Where other ranks hold more of one axis: which, and this rank's part of it.
   int split_axis = -1;
-  std::function<Tensor(const Tensor&)> largest;
+  Split split;
 };
 
 /// A floating matrix with the scales that a format gives it.
@@ -54,6 +54,7 @@ class Quantiser {
 
   Tensor matrix_;
   Format format_;
+  Split elements_;
 };
 
 /// The largest magnitude in each block of `height` x `width`, wide.
@@ -64,9 +65,12 @@ Tensor block_maxima(const Tensor& matrix, int64_t height, int64_t width,
 /// columns: wide, and padded with zeros to whole blocks.
 Tensor rotated(const Tensor& matrix, int64_t length, bool down);
 
+/// `rounded`, for an activation of [tokens, ...] whose features may be split over ranks.
+Tensor rounded_features(const Tensor& x, const Format& format, Seed seed, const Split& features);
+
 /// A running sum with one more term, rounded to `format`. `total` may be absent.
 Tensor rounded_sum(const Tensor& total, const Tensor& term, const Format& format, Seed seed,
-                   int64_t first = 0);
+                   int64_t first = 0, const Split& split = {});
 
 }  // namespace detail
 }  // namespace guardbit

@@ -60,9 +60,9 @@ CompareProgress resumed(const CompareRequest& request) {
   Settings& s = stored.train.settings;
   const Settings before = s;
   s = overlay(s, anchored(asked.settings), given, Changes::freely);
-  const std::set<std::string_view> fixed{"steps", "epochs", "eval-every", "micro-batch", "tp"};
+  const std::set<std::string_view> fixed{"steps", "epochs", "eval-every", "micro-batch", "exact"};
   for (const Field<Settings>& field : differences(before, s)) {
-    if (!fixed.contains(field.name)) continue;
+    if (!fixed.contains(field.name) && (field.name != "tp" || s.has_cpu_bits())) continue;
     refuse("--{} would make the runs to come unlike those that have ended. Drop the flag.",
            field.name);
   }

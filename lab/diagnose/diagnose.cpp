@@ -311,7 +311,7 @@ Diagnosis diagnose_external(const DiagnoseRequest& request) {
 
 Diagnosis diagnose_workload(const DiagnoseRequest& request) {
   const Settings given = settings_of(request);
-  const Worker worker{.device = &open_device(given.device)};
+  const Worker worker{.device = &open_device(given.device, given.exact)};
   std::optional<Prepared> run = prepare(for_one_step(state_to_examine(request.run)), worker);
   // These play no part in one step, but what `train` refuses must not pass for healthy.
   for (const fs::path& file : given.eval_data) const InputFile readable(file);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <condition_variable>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <numeric>
@@ -61,16 +62,10 @@ Transformer& prepare(Transformer& model, const Setup& setup) {
 
 // What the threads of one job share.
 struct Job {
-  // One group's collective. Each rank leaves a copy of what it sends, and the last to come hands
-  // them round.
-  struct Meeting {
-    std::map<int, std::string> arriving, complete;
-    int64_t held = 0;
-  };
-
   std::mutex mutex;
   std::condition_variable changed;
-  std::map<std::vector<int>, Meeting> meetings;  // By their members.
+  // Copies of what has been sent and not yet received, by group, sender and receiver.
+  std::map<std::tuple<std::vector<int>, int, int>, std::deque<std::string>> mail;
   std::exception_ptr failure;
 };
 
@@ -81,11 +76,20 @@ class Threads : public detail::Transport {
 
   int rank() const override { return rank_; }
   int size() const override { return int(members_.size()); }
-  Wait all_gather(const void* send, void* receive, int64_t bytes) override {
-    return exchange(send, bytes, receive, 0, bytes);
-  }
-  Wait all_to_all(const void* send, void* receive, int64_t bytes) override {
-    return exchange(send, size() * bytes, receive, rank_ * bytes, bytes);
+  Wait exchange(std::span<const Piece> sends, std::span<const Piece> receives) override {
+    std::unique_lock lock(job_.mutex);
+    for (const auto& [peer, data, bytes] : sends) {
+      job_.mail[{members_, rank_, peer}].emplace_back(static_cast<const char*>(data), bytes);
+    }
+    job_.changed.notify_all();
+    for (const auto& [peer, data, bytes] : receives) {
+      std::deque<std::string>& waiting = job_.mail[{members_, peer, rank_}];
+      job_.changed.wait(lock, [&] { return !waiting.empty() || job_.failure; });
+      if (job_.failure) fail("another rank has failed.");
+      std::memcpy(data, waiting.front().data(), bytes);
+      waiting.pop_front();
+    }
+    return [] {};
   }
   std::unique_ptr<Transport> subgroup(int first, int stride, int count) override {
     std::vector<int> members(count);
@@ -96,25 +100,6 @@ class Threads : public detail::Transport {
   void abort(int /*status*/) noexcept override {}
 
  private:
-  // Receives `bytes` bytes, from `offset` on, of what each rank sends.
-  Wait exchange(const void* send, int64_t sent, void* receive, int64_t offset, int64_t bytes) {
-    std::unique_lock lock(job_.mutex);
-    Job::Meeting& meeting = job_.meetings[members_];
-    const int64_t before = meeting.held;
-    meeting.arriving[rank_].assign(static_cast<const char*>(send), sent);
-    if (std::ssize(meeting.arriving) == size()) {
-      meeting.complete = std::exchange(meeting.arriving, {});
-      ++meeting.held;
-      job_.changed.notify_all();
-    }
-    job_.changed.wait(lock, [&] { return meeting.held > before || job_.failure; });
-    if (job_.failure) fail("another rank has failed.");
-    for (const auto& [rank, offer] : meeting.complete) {
-      std::memcpy(static_cast<char*>(receive) + rank * bytes, offer.data() + offset, bytes);
-    }
-    return [] {};
-  }
-
   Job& job_;
   std::vector<int> members_;
   int rank_;

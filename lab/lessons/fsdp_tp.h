@@ -5,9 +5,13 @@
 namespace guardbit::lesson {
 
 // The mistake: each rank rounds its part of a sum to fp16 before it sends it.
-inline Tensor sum_halves(const Group& ranks, const Tensor& part, const Format& result) {
-  return ranks.sum(part.to(fp16).to(fp32), result);
-}
+struct Halves : Group {
+  explicit Halves(const Group& ranks) : Group(ranks) {}
+
+  Tensor sum(const Tensor& part, const Format& result) const override {
+    return Group::sum(part.to(fp16).to(fp32), result);
+  }
+};
 
 inline void fsdp_tp(Board& board) {
   board.paragraph(
@@ -20,7 +24,7 @@ inline void fsdp_tp(Board& board) {
   on_ranks({.tp = 2}, [&](const Mesh& mesh) {
     const int r = mesh.tensor.rank();
     const Tensor half = matmul(x.sliced(1, r, r + 1).to(fp32), w.sliced(0, r, r + 1).to(fp32));
-    for (const Tensor& all : {sum_halves(mesh.tensor, half, fp16), mesh.tensor.sum(half, fp16)}) {
+    for (const Tensor& all : {Halves(mesh.tensor).sum(half, fp16), mesh.tensor.sum(half, fp16)}) {
       if (mesh.leads()) results.push_back(all.item<double>());
     }
   });
@@ -35,13 +39,17 @@ inline void fsdp_tp(Board& board) {
       steps));
   const Numbers one_rank = Student({.recipe = "fp16-mixed"}).features();
   board.table("mesh", {{"states that differ", "{:.1f}%"}, {"held-out loss", "{:.7f}"}});
-  const auto run = [&](std::string_view name, MeshShape shape, bool halves) {
+  enum class Way { fp16_halves, fp32_halves, relay };
+  const auto run = [&](std::string_view name, MeshShape shape, Way way) {
     Numbers row;
     on_ranks(shape, [&](const Mesh& mesh) {
       Student student({.recipe = "fp16-mixed", .mesh = mesh});
+      const Halves narrow(mesh.tensor);
       for (Module* module : student.model.modules()) {
         auto* layer = dynamic_cast<Linear*>(module);
-        if (halves && layer != nullptr) layer->split.sum = std::bind_front(sum_halves, mesh.tensor);
+        if (layer == nullptr) continue;
+        layer->split.keeps_order = way == Way::relay;
+        if (way == Way::fp16_halves) layer->split.features.peers = &narrow;
       }
       const double differ = 1 - share_equal(student.features(), one_rank);
       const double loss = student.train(steps).held_out_loss();
@@ -49,19 +57,19 @@ inline void fsdp_tp(Board& board) {
     });
     board.row(name, row);
   };
-  run("1x1", {1, 1}, false);
-  run("2x1", {2, 1}, false);
-  run("2x2, fp16 halves", {2, 2}, true);
-  run("2x2, fp32 halves", {2, 2}, false);
+  run("1x1", {1, 1}, Way::relay);
+  run("2x1", {2, 1}, Way::relay);
+  run("2x2, fp16 halves", {2, 2}, Way::fp16_halves);
+  run("2x2, fp32 halves", {2, 2}, Way::fp32_halves);
+  run("2x2, relayed", {2, 2}, Way::relay);
 
   board.paragraph(
-      "FSDP only moves tensors about, so it need change no bit, and in Guardbit it changes none. "
-      "Tensor parallelism must add in another order. With fp32 halves, that shows only where a "
-      "sum lies very near a tie between two fp16 numbers, and in what is computed from those. "
-      "Guardbit sends fp32 and rounds once, at the price of twice the bytes.");
+      "FSDP only moves tensors about, so it need change no bit. Adding up halves changes the order "
+      "of a sum. With fp32 halves, that shows only where a sum lies very near a tie between two "
+      "fp16 numbers, and in what is computed from those. Training then makes the difference grow.");
   board.paragraph(
-      "Training makes any difference grow, so do not expect equal losses across --tp. Ask instead "
-      "whether a mesh is about as close to an fp64 run as one rank is.");
+      "Guardbit relays the sum instead: the second rank goes on from the first one's running "
+      "total, in fp32. The terms are added in one rank's order, so every mesh has the same bits.");
   board.try_next("train on four real processes. Any text file will do as --data.",
                  "train --model tiny --data README.md --steps 10 --micro-batch 4 "
                  "--precision fp16-mixed --fsdp 2 --tp 2");

@@ -41,22 +41,12 @@ Recorder::Recorder(Module& model, const Shards& shards, bool with_frozen)
     if (p->trainable) trained_.push_back(p);
   }
   erased_.resize(2 * trained_.size());
-  for (Module* parent : model.modules()) {
-    for (const Module* child : parent->children()) {
-      const auto* layer = dynamic_cast<const Linear*>(child);
-      if (layer == nullptr || layer->split.parts == 1) continue;
-      // Between the split layers, each rank has its own heads or features.
-      for (const Module* inside : parent->modules()) split_.try_emplace(inside->path(), true, true);
-      split_[layer->path()] = {layer->split.by_inputs, !layer->split.by_inputs};
-    }
-  }
 }
 
 // A tensor that is whole on every rank of a tensor-parallel group is counted by the first.
 bool Recorder::is_own(const Event& event, bool on_input_side) const {
-  if (shards_.mesh().tensor.rank() == 0) return true;
-  const auto found = split_.find(event.scope);
-  return found != split_.end() && (on_input_side ? found->second.first : found->second.second);
+  return shards_.mesh().tensor.rank() == 0 ||
+         (on_input_side ? event.call.split_of(0) : event.call.split);
 }
 
 bool Recorder::is_own(const Parameter& p) const {
@@ -109,7 +99,7 @@ void Recorder::see_results(const Event& event) {
     unsure |= !event.op.is_loss && stats.zero > few_zeros &&
               (has_short_range(x.format()) || stats.subnormal > 0);
   }
-  if (event.op.kind == OpKind::product && !event.op.is_loss && !split_.empty()) {
+  if (event.op.kind == OpKind::product && !event.op.is_loss && shards_.mesh().tensor.size() > 1) {
     const std::vector<double> group = shards_.mesh().tensor.gather({double(unsure)});
     unsure = std::find(group.begin(), group.end(), 1) != group.end();
   }

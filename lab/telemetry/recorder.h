@@ -34,9 +34,6 @@ class Recorder {
   const Shards& shards_;
   bool with_frozen_;
   std::vector<const Parameter*> trained_;
-  // Under tensor parallelism: for each module whose tensors are split, whether those on the side
-  // of its input are, and those on the side of its result.
-  std::map<std::string, std::pair<bool, bool>, std::less<>> split_;
 
   std::vector<TensorStats> rows_;
   std::map<std::string, size_t> places_;

@@ -77,7 +77,7 @@ class Microscope {
 
 Summary train_observed(const TrainRequest& request, const TrainCallbacks& callbacks) {
   const Settings s = settings_of(request);
-  return train_observed(request, callbacks, join(s.mesh(), s.device, s.timeout));
+  return train_observed(request, callbacks, join(s.mesh(), s.device, s.timeout, s.exact));
 }
 
 Summary train_observed(const TrainRequest& request, const TrainCallbacks& callbacks,

@@ -154,9 +154,9 @@ Family like_llama(Family family) {
   family.embedding = "embed_tokens";
   family.blocks = "layers";
   family.final_norm = "norm";
-  family.tensor_parallel = {{"q_proj", outputs},  {"k_proj", outputs},    {"v_proj", outputs},
-                            {"q_norm", per_head}, {"k_norm", per_head},   {"o_proj", inputs},
-                            {"up_proj", outputs}, {"gate_proj", outputs}, {"down_proj", inputs}};
+  family.tensor_parallel = {{"q_proj", outputs},  {"k_proj", outputs},  {"v_proj", outputs},
+                            {"o_proj", inputs},   {"up_proj", outputs}, {"gate_proj", outputs},
+                            {"down_proj", inputs}};
   family.lora_targets = {"q_proj", "v_proj"};
   family.reads_window = family.read != read_llama;
   return family;

@@ -17,9 +17,6 @@ HWY_BEFORE_NAMESPACE();
 namespace guardbit::detail::HWY_NAMESPACE {
 namespace {
 
-// A constant, because it orders the sums of dk and dv.
-constexpr int64_t query_block = 24;
-
 // Products take this many keys at a time, which stay in L2 for all of a block's queries.
 constexpr int64_t key_block = 192;
 
@@ -188,17 +185,20 @@ class Head {
       // The mask selects: a later key's score is never read.
       const int64_t seen = visible + r;
       if (rounds) {
-        round_values(p, seen, a_.scores, p, a_.seed.with(task_.head * a_.q.rows + first_ + i + r),
-                     0);
+        const int64_t query = (a_.first_head + task_.head) * a_.q.rows + first_ + i + r;
+        round_values(p, seen, a_.scores, p, a_.seed.with(query), 0);
       }
       fill_tail(p, seen, end, p[0]);
       tops_[r] = largest(p, end);
     }
     for (int64_t r = 0; r < count; ++r) {
       T* const p = p_ + r * pitch_;
-      exponentials(p, round_up(visible + r, sum_lanes), tops_[r], scale_, p);
+      // A long sum is halved by its length. That must be the row's own and not its block's, or a
+      // token would get other bits when it is decoded alone.
+      const int64_t own = round_up(visible + r, sum_lanes);
+      exponentials(p, own, tops_[r], scale_, p);
       fill_tail(p, visible + r, end, T(0));
-      totals_[r] = sum_of(p, end);
+      totals_[r] = sum_of(p, own);
     }
     for (int64_t r = 0; r < count; ++r) {
       T* const p = p_ + r * pitch_;
@@ -215,7 +215,7 @@ class Head {
     T means[query_block];
     for (int64_t r = 0; r < count; ++r) {
       fill_tail(ds + r * pitch_, i + r + 1, end, T(0));
-      means[r] = dot<T>(p_ + r * pitch_, ds + r * pitch_, end);
+      means[r] = dot<T>(p_ + r * pitch_, ds + r * pitch_, round_up(i + r + 1, sum_lanes));
     }
     for (int64_t r = 0; r < count; ++r) {
       const T* const p = p_ + r * pitch_;

@@ -13,6 +13,7 @@
 #include "engine/error.h"
 #include "engine/text.h"
 #include "ops/cpu/isa.h"
+#include "ops/kernels/digest_math.h"
 #include "ops/kernels/sums.h"
 
 namespace guardbit {
@@ -71,7 +72,7 @@ HWY_EXPORT(attention);
 HWY_EXPORT(attention_gradient);
 HWY_EXPORT(softmax);
 HWY_EXPORT(cross_entropy);
-HWY_EXPORT(square_sums);
+HWY_EXPORT(digest);
 HWY_EXPORT(adamw);
 
 class Cpu final : public Kernels {
@@ -141,15 +142,16 @@ class Cpu final : public Kernels {
   }
   void softmax(const Softmax& s) override { HWY_DYNAMIC_DISPATCH(softmax)(s); }
   void cross_entropy(const CrossEntropy& c) override { HWY_DYNAMIC_DISPATCH(cross_entropy)(c); }
-  void square_sums(std::span<const Run> runs, double* sums) override {
-    HWY_DYNAMIC_DISPATCH(square_sums)(runs, sums);
+  void digest(std::span<const Run> runs) override { HWY_DYNAMIC_DISPATCH(digest)(runs); }
+  void round_sum(const double* digits, double* value) override {
+    *value = element::ExactSum::value(digits);
   }
   void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& settings,
              const element::StepTotals* totals) override {
     HWY_DYNAMIC_DISPATCH(adamw)(tensors, settings, totals);
   }
 
-  int64_t head_chunk() const override { return 256; }
+  int64_t head_chunk() const override { return exact_head_chunk; }
 };
 
 }  // namespace

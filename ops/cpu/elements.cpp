@@ -111,9 +111,9 @@ template <class T>
 void sum_rows(const ScatterRows& s, int64_t begin, int64_t end, T* total) {
   const Scratch<T> scratch(s.width);
   T* const buffer = scratch;
-  if (end - begin > longest_running_total) {
-    sum_rows(s, begin, (begin + end) / 2, total);
-    sum_rows(s, (begin + end) / 2, end, buffer);
+  if (const int64_t half = column_halving(end - begin)) {
+    sum_rows(s, begin, begin + half, total);
+    sum_rows(s, begin + half, end, buffer);
 #pragma omp simd
     for (int64_t j = 0; j < s.width; ++j) total[j] += buffer[j];
     return;
@@ -176,20 +176,6 @@ void adamw_strip(const AdamTensor& t, const element::AdamUpdate<T> update, int64
   if (t.value_shard) encode(read(t.weights + at, count, buffers[1]), count, t.value_shard + at);
 }
 
-// Calls body(tensor, first, count, place) for each unit of each tensor, across the threads.
-template <class Tensor, class Body>
-void for_units(std::span<const Tensor> tensors, const Body& body) {
-  std::vector<int64_t> starts{0};
-  for (const Tensor& t : tensors) starts.push_back(starts.back() + ceil_div(t.count, unit_size));
-  parallel_for(starts.back(), task_size / unit_size, [&](int64_t begin, int64_t end) HWY_ATTR {
-    for (int64_t unit = begin; unit < end; ++unit) {
-      const int64_t i = std::upper_bound(starts.begin(), starts.end(), unit) - starts.begin() - 1;
-      const int64_t first = (unit - starts[i]) * unit_size;
-      body(tensors[i], first, std::min(unit_size, tensors[i].count - first), unit);
-    }
-  });
-}
-
 }  // namespace
 
 void map(const Map& m) {
@@ -210,23 +196,15 @@ void dropout(const Dropout& d) {
   any_fp64({d.in, d.out}) ? dropout_as<double>(d) : dropout_as<float>(d);
 }
 
-void square_sums(std::span<const Run> runs, double* sums) {
-  for_units(runs, [&](const Run& run, int64_t first, int64_t count, int64_t unit) HWY_ATTR {
-    alignas(64) double buffer[unit_size];
-    const double* values = read(run.array + first, count, buffer);
-    sums[unit] = dot(values, values, count);
-  });
-}
-
 void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& settings,
            const element::StepTotals* totals) {
   if (!totals->finite()) return;
-  for_units(tensors, [&](const AdamTensor& t, int64_t first, int64_t count, int64_t) HWY_ATTR {
+  for_pieces(tensors, task_size, [&](const AdamTensor& t, int64_t begin, int64_t end) HWY_ATTR {
     const bool wide = any_fp64({t.weights, t.gradient, t.first, t.second, t.value_shard});
-    for (int64_t i = 0; i < count; i += strip) {
-      const int64_t n = std::min(strip, count - i);
-      wide ? adamw_strip<double>(t, {settings, *totals, t.decays}, first + i, n)
-           : adamw_strip<float>(t, {settings, *totals, t.decays}, first + i, n);
+    for (int64_t i = begin; i < end; i += strip) {
+      const int64_t n = std::min(strip, end - i);
+      wide ? adamw_strip<double>(t, {settings, *totals, t.decays}, i, n)
+           : adamw_strip<float>(t, {settings, *totals, t.decays}, i, n);
     }
   });
 }

@@ -12,11 +12,13 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "engine/parallel.h"
 #include "ops/cpu/gemm/tiles.h"
 #include "ops/cpu/memory.h"
 #include "ops/kernels/kernels.h"
+#include "ops/kernels/orders.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace guardbit::detail::HWY_NAMESPACE {
@@ -170,15 +172,23 @@ HWY_INLINE void prefetch(const Array& from, int64_t count) {
 
 /// Elementwise kernels widen this many elements at a time, which stay in L1.
 inline constexpr int64_t strip = 512;
-/// The most rows that a sum of rows adds one after another, as a lane does in a strip.
-inline constexpr int64_t longest_running_total = 16;
 /// Enough elements for a task to outweigh handing it to a thread.
 inline constexpr int64_t task_size = 8192;
 inline int64_t rows_per_task(int64_t width) { return ceil_div(task_size, width); }
 
-// rows.cpp: sums in 32 lanes and a fixed tree, whatever the vector width.
+/// Calls body(tensor, begin, end) for each `length` elements of each tensor, across the threads.
+template <class Tensor, class Body>
+void for_pieces(std::span<const Tensor> tensors, int64_t length, const Body& body) {
+  std::vector<int64_t> starts{0};
+  for (const Tensor& t : tensors) starts.push_back(starts.back() + ceil_div(t.count, length));
+  parallel_for(starts.back(), 1, [&](int64_t piece, int64_t) HWY_ATTR {
+    const int64_t i = std::upper_bound(starts.begin(), starts.end(), piece) - starts.begin() - 1;
+    const int64_t begin = (piece - starts[i]) * length;
+    body(tensors[i], begin, std::min(begin + length, tensors[i].count));
+  });
+}
 
-inline constexpr int sum_lanes = 32;
+// rows.cpp: sums in 32 lanes and a fixed tree, whatever the vector width.
 
 template <class T>
 T sum_of(const T* x, int64_t count);
@@ -194,8 +204,6 @@ void exponentials(const T* x, int64_t count, T top, T scale, T* to);
 
 // microkernel.cpp
 
-/// A sum along k is a chain of FMAs within a chunk, and the chunks' sums are added in order.
-inline constexpr int64_t k_chunk = 256;
 /// The block of the result that is held in registers.
 inline constexpr int tile_rows = 6;
 inline constexpr int tile_vectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
@@ -330,6 +338,15 @@ HWY_INLINE const T* offset_by(const T* base, int64_t bytes) {
 template <class T>
 void finish(const Gemm& g, const Place& place, T* sums, int64_t pitch);
 
+/// Copies the running totals of `g.start` to where the sums will grow, unless they lie there.
+template <class T>
+void start_sums(const Gemm& g, const Place& place, T* sums, int64_t pitch) {
+  for (int64_t i = 0; i < place.rows; ++i) {
+    const Array from = g.start.at(place.row + i, place.column);
+    if (from.data != sums + i * pitch) decode(from, place.columns, sums + i * pitch);
+  }
+}
+
 // one_row.cpp and thin.cpp: products in float whose time goes into reading one operand. Each gives
 // the bits of the general kernel, or returns false if the product is not of its kind.
 
@@ -352,7 +369,7 @@ void gemm(const Gemm& g);
 void modelled_gemm(const Gemm& g);
 void map(const Map& m);
 void dropout(const Dropout& d);
-void square_sums(std::span<const Run> runs, double* sums);
+void digest(std::span<const Run> runs);
 void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& settings,
            const element::StepTotals* totals);
 void reduce(const Reduce& r);

@@ -51,12 +51,11 @@ void norm_as(const Norm& n, Array out) {
 template <class T>
 void norm_gradient_as(const Norm& n, const NormGradient& g) {
   const int64_t width = n.width;
-  // Each group of rows has its own sums for the gain and bias, which are then added in order.
+  // Each group of tokens has its own sums for the gain and bias, which are then added in order.
   const bool has_sums = g.dgain || g.dbias;
-  const int64_t group =
-      has_sums ? std::max<int64_t>(16, ceil_div(16384, width)) : rows_per_task(width);
-  const int64_t groups = ceil_div(n.rows, group);
-  const Scratch<T> partials(has_sums ? 2 * groups * width : 0);
+  const int64_t group = has_sums ? norm_group(width) * g.heads : rows_per_task(width);
+  const int64_t groups = ceil_div(n.rows, group), sums_width = g.heads * width;
+  const Scratch<T> partials(has_sums ? 2 * groups * sums_width : 0);
 
   parallel_for(n.rows, group, [&](int64_t begin, int64_t end) HWY_ATTR {
     const Scratch<T> buffers(4 * width);
@@ -66,9 +65,9 @@ void norm_gradient_as(const Norm& n, const NormGradient& g) {
       const T inverse = normalise(n, i, unit);
       const T* dy = read<T>(g.dy + i * width, width, buffers + 2 * width);
       if (has_sums) {
-        T* const dgain = partials + begin / group * width;
-        T* const dbias = dgain + groups * width;
-        if (i == begin) std::fill_n(dgain, width, T(0)), std::fill_n(dbias, width, T(0));
+        T* const dgain = partials + begin / group * sums_width + i % g.heads * width;
+        T* const dbias = dgain + groups * sums_width;
+        if (i < begin + g.heads) std::fill_n(dgain, width, T(0)), std::fill_n(dbias, width, T(0));
 #pragma omp simd
         for (int64_t j = 0; j < width; ++j) {
           dgain[j] += dy[j] * unit[j];
@@ -87,8 +86,8 @@ void norm_gradient_as(const Norm& n, const NormGradient& g) {
     }
   });
   const Array sums{partials, format_of<T>};
-  if (g.dgain) reduce({sums, g.dgain, 1, groups, width});
-  if (g.dbias) reduce({sums + groups * width, g.dbias, 1, groups, width});
+  if (g.dgain) reduce({sums, g.dgain, 1, groups, sums_width});
+  if (g.dbias) reduce({sums + groups * sums_width, g.dbias, 1, groups, sums_width});
 }
 
 }  // namespace

@@ -14,9 +14,6 @@ namespace {
 
 constexpr auto plus = [](auto a, auto b) HWY_ATTR { return hn::Add(a, b); };
 
-// A longer sum is halved first, so that its error grows with the logarithm of its length.
-constexpr int64_t longest_fold = 2048;
-
 // Element i goes to lane i % 32, and the lanes are folded in halves. `step(lane, x, y)` takes in
 // one vector; a short last group is filled up with `neutral`.
 template <class T, class Step, class Join>
@@ -64,8 +61,7 @@ HWY_INLINE T fold(const T* x, const T* y, int64_t count, T neutral, const Step& 
 
 template <class T>
 T sum_of(const T* x, int64_t count) {
-  if (count > longest_fold) {
-    const int64_t half = round_up(count / 2, sum_lanes);
+  if (const int64_t half = row_halving(count)) {
     return sum_of(x, half) + sum_of(x + half, count - half);
   }
   const auto step = [](auto total, auto a, auto) HWY_ATTR { return hn::Add(total, a); };
@@ -74,8 +70,7 @@ T sum_of(const T* x, int64_t count) {
 
 template <class T>
 T dot(const T* x, const T* y, int64_t count) {
-  if (count > longest_fold) {
-    const int64_t half = round_up(count / 2, sum_lanes);
+  if (const int64_t half = row_halving(count)) {
     return dot(x, y, half) + dot(x + half, y + half, count - half);
   }
   const auto step = [](auto total, auto a, auto b)
@@ -174,25 +169,23 @@ void reduce_columns(const Reduce& r, Array in, int64_t rows, int64_t count, T* t
       total[j] = maximum ? math::maximum(total[j], row[j]) : total[j] + row[j];
     }
   };
-  if (rows > longest_running_total) {
-    reduce_columns(r, in, rows / 2, count, total);
-    reduce_columns(r, in + rows / 2 * r.inner, rows - rows / 2, count, buffer);
+  if (const int64_t half = column_halving(rows)) {
+    reduce_columns(r, in, half, count, total);
+    reduce_columns(r, in + half * r.inner, rows - half, count, buffer);
     return take(buffer);
   }
   decode(in, count, total);
   for (int64_t i = 1; i < rows; ++i) take(read(in + i * r.inner, count, buffer));
 }
 
-// Halves the run until it is one strip, so that a long sum's error grows with its logarithm.
 template <class T>
 T reduce_run(Array in, int64_t count, bool maximum) {
-  if (count > strip) {
-    const int64_t half = round_up(count / 2, strip);
+  if (const int64_t half = run_halving(count)) {
     const T a = reduce_run<T>(in, half, maximum);
     const T b = reduce_run<T>(in + half, count - half, maximum);
     return maximum ? math::maximum(a, b) : a + b;
   }
-  alignas(64) T buffer[strip];
+  alignas(64) T buffer[run_halving.longest];
   const T* values = read(in, count, buffer);
   if (!maximum) return sum_of(values, count);
   T top = values[0];

@@ -126,16 +126,15 @@ void round_blocks_as(const RoundBlocks& r) {
   parallel_for(b.rows * strips, grain, [&](int64_t begin, int64_t end) HWY_ATTR {
     const Rounder<T> round(r.format);
     T buffer[strip], scales[strip + lanes<T>], results[strip];
-    for (int64_t piece = begin; piece < end; ++piece) {
-      const int64_t i = piece / strips, column = piece % strips * strip;
-      const int64_t count = std::min(strip, b.columns - column), at = i * b.columns + column;
+    const auto round_strip = [&](int64_t i, int64_t column, int64_t count) HWY_ATTR {
+      const int64_t at = i * b.columns + column;
+      const auto first = uint32_t(r.split.whole(r.first + at));
       const T* x = read<T>(b.array + (i * b.row_stride + column), count, buffer);
       T* const out = staging<T>(r.out + at, results);
       if (r.scales == nullptr) {
-        round_values(x, count, r.format, out, r.seed, r.first + at);
+        round_values(x, count, r.format, out, r.seed, first);
       } else {
         spread_scales(r.scales + i / b.height * across, b.width, column, count, scales);
-        const auto first = uint32_t(r.first + at);
         r.format.grid.levels != nullptr
             ? quantise_strip(r, element::LevelRounder<T>(r.format), x, scales, count, first, out)
             : quantise_strip(r, round, x, scales, count, first, out);
@@ -144,6 +143,13 @@ void round_blocks_as(const RoundBlocks& r) {
         out[j] = r.dropped_columns[column + j] != 0 ? 0 : out[j];
       }
       store(out, count, r.out + at);
+    };
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t i = piece / strips, last = std::min((piece % strips + 1) * strip, b.columns);
+      for (int64_t column = piece % strips * strip, count = 0; column < last; column += count) {
+        count = r.split.adjoining(r.first + i * b.columns + column, last - column);
+        round_strip(i, column, count);
+      }
     }
   });
 }

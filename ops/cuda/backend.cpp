@@ -12,14 +12,26 @@
 namespace guardbit::detail::cuda {
 namespace {
 
+// What a GPU's two devices share.
+struct Gpu {
+  explicit Gpu(int index) : stream(index), blas(stream) {}
+
+  std::mutex mutex;
+  Stream stream;
+  Blas blas;
+};
+
 class Backend final : public Kernels {
  public:
-  explicit Backend(int gpu) : stream_(gpu), blas_(stream_) {}
+  // The fast device names the exact one, which names none.
+  Backend(Gpu& gpu, Backend* exact) : gpu_(gpu), stream_(gpu.stream), exact_(exact) {}
 
   std::string_view name() const override { return "cuda"; }
   std::string description() const override {
-    return fmt::format("{}, sm_{}", stream_.gpu_name(), stream_.capability());
+    return fmt::format("{}, sm_{}{}", stream_.gpu_name(), stream_.capability(),
+                       is_exact() ? ", exact" : "");
   }
+  Device& exact() override { return is_exact() ? *this : *exact_; }
 
   void* allocate(int64_t bytes) override {
     const auto turn = take_turn();
@@ -66,29 +78,34 @@ class Backend final : public Kernels {
     run(cuda::unpack, packed, rows, columns, out);
   }
   bool multiplies_codes(const Format& a, const Format& b) const override {
-    return cuda::multiplies_codes(stream_, a, b);
+    return is_exact() ? is_integer(a) && is_integer(b) : cuda::multiplies_codes(stream_, a, b);
   }
-  void gemm(const Gemm& g) override { run(cuda::gemm, blas_, g); }
+  void gemm(const Gemm& g) override { run(cuda::gemm, gpu_.blas, g, is_exact()); }
   void map(const Map& m) override { run(cuda::map, m); }
-  void reduce(const Reduce& r) override { run(cuda::reduce, r); }
+  void reduce(const Reduce& r) override { run(is_exact() ? exact_reduce : cuda::reduce, r); }
   void dropout(const Dropout& d) override { run(cuda::dropout, d); }
   void gather_rows(const GatherRows& g) override { run(cuda::gather_rows, g); }
   void scatter_rows(const ScatterRows& s) override { run(cuda::scatter_rows, s); }
-  void norm(const Norm& n, Array y) override { run(cuda::norm, n, y); }
+  void norm(const Norm& n, Array y) override { run(is_exact() ? exact_norm : cuda::norm, n, y); }
   void norm_gradient(const Norm& n, const NormGradient& g) override {
-    run(cuda::norm_gradient, n, g);
+    run(is_exact() ? exact_norm_gradient : cuda::norm_gradient, n, g);
   }
   void rope(const Rope& r) override { run(cuda::rope, r); }
   void attention(const Attention& a) override {
+    if (is_exact()) return run(exact_attention, a);
     run(can_fuse(stream_, a) ? fused_attention : plain_attention, a);
   }
   void attention_gradient(const Attention& a, const AttentionGradient& g) override {
+    if (is_exact()) return run(exact_attention_gradient, a, g);
     run(can_fuse(stream_, a, g) ? fused_attention_gradient : plain_attention_gradient, a, g);
   }
-  void softmax(const Softmax& s) override { run(cuda::softmax, s); }
-  void cross_entropy(const CrossEntropy& c) override { run(cuda::cross_entropy, c); }
-  void square_sums(std::span<const Run> runs, double* sums) override {
-    run(cuda::square_sums, runs, sums);
+  void softmax(const Softmax& s) override { run(is_exact() ? exact_softmax : cuda::softmax, s); }
+  void cross_entropy(const CrossEntropy& c) override {
+    run(is_exact() ? exact_cross_entropy : cuda::cross_entropy, c);
+  }
+  void digest(std::span<const Run> runs) override { run(cuda::digest, runs); }
+  void round_sum(const double* digits, double* value) override {
+    run(cuda::round_sum, digits, value);
   }
   void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& settings,
              const element::StepTotals* totals) override {
@@ -96,24 +113,33 @@ class Backend final : public Kernels {
   }
 
   // With fewer tokens, the product for the input's gradient has too few tiles to fill a large GPU.
-  int64_t head_chunk() const override { return 4096; }
+  int64_t head_chunk() const override { return is_exact() ? exact_head_chunk : 4096; }
 
  private:
+  bool is_exact() const { return exact_ == nullptr; }
+
   // Runs on other threads may share the GPU, and each thread has its own current one.
   std::unique_lock<std::mutex> take_turn() noexcept {
     cudaSetDevice(stream_.gpu());
-    return std::unique_lock(mutex_);
+    return std::unique_lock(gpu_.mutex);
   }
 
   template <class Work, class... Arguments>
-  void run(const Work& work, Arguments&... arguments) {
+  void run(const Work& work, Arguments&&... arguments) {
     const auto turn = take_turn();
     std::invoke(work, stream_, arguments...);
   }
 
-  std::mutex mutex_;
-  Stream stream_;
-  Blas blas_;
+  Gpu& gpu_;
+  Stream& stream_;
+  Backend* exact_;
+};
+
+struct Devices {
+  explicit Devices(int index) : gpu(index) {}
+
+  Gpu gpu;
+  Backend exact{gpu, nullptr}, fast{gpu, &exact};
 };
 
 Backend& open(int gpu) {
@@ -136,8 +162,8 @@ Backend& open(int gpu) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   // Never destroyed: tensors may outlive main, and the CUDA runtime may not.
-  static auto& backends = *new std::map<int, Backend>;
-  return backends.try_emplace(gpu, gpu).first->second;
+  static auto& backends = *new std::map<int, Devices>;
+  return backends.try_emplace(gpu, gpu).first->second.fast;
 }
 
 }  // namespace

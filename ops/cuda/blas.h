@@ -55,6 +55,6 @@ class Blas {
 bool multiplies_codes(const Stream& stream, const Format& a, const Format& b);
 
 /// Any Gemm, as copies and Multiplications.
-void gemm(Stream& stream, Blas& blas, const Gemm& g);
+void gemm(Stream& stream, Blas& blas, const Gemm& g, bool exact);
 
 }  // namespace guardbit::detail::cuda

@@ -1,4 +1,4 @@
-// Brings a Gemm into the forms that cuBLASLt takes, and keeps its one rounding.
+// Brings a Gemm into the forms that cuBLASLt or our own kernels take, and keeps its one rounding.
 
 #include <cmath>
 #include <cstdlib>
@@ -53,18 +53,34 @@ ExactScale split_scale(double scale, const Format& type) {
 
 class GemmRun {
  public:
-  GemmRun(Stream& stream, Blas& blas, const Gemm& g)
-      : stream_(stream), blas_(blas), g_(g), wide_(wide_format(g)) {}
+  GemmRun(Stream& stream, Blas& blas, const Gemm& g, bool exact)
+      : stream_(stream), blas_(blas), g_(g), wide_(wide_format(g)), exact_(exact) {}
 
   void run() {
-    if (is_plain(g_)) return run_plain();
-    const Matrix main = unscaled(g_.main, g_.seed, starts_from_addend(g_) ? g_.addend : Matrix{});
-    finish_gemm(stream_, g_, main, g_.extra.a ? unscaled(g_.extra, extra_seed(g_), {}) : Matrix{});
+    if (is_plain(g_)) return exact_ ? run_exactly() : run_plain();
+    const Matrix main =
+        unscaled(g_.main, main_draws(g_), starts_from_addend(g_) ? g_.addend : g_.start);
+    finish_gemm(stream_, g_, main, g_.extra.a ? unscaled(g_.extra, extra_draws(g_), {}) : Matrix{});
   }
 
  private:
-  // The product before any of its scales, wide or in int32.
-  Matrix unscaled(Product p, Seed seed, const Matrix& start) {
+  void run_exactly() {
+    const bool in_place = g_.out.array.format == wide_ && !g_.addend;
+    const Matrix sum = in_place ? g_.out : temporary(g_.out.rows, g_.out.columns, wide_);
+    if (g_.start && g_.start.array.data != sum.array.data) convert(stream_, g_.start, sum);
+    if (g_.extra.a) multiply_exactly(g_.extra, bool(g_.start), sum);
+    multiply_exactly(g_.main, g_.start || g_.extra.a, sum);
+    if (!in_place)
+      finish_gemm(stream_, {.addend = g_.addend, .out = g_.out, .accumulate = wide_}, sum, {});
+  }
+
+  void multiply_exactly(const Product& p, bool adds, const Matrix& sum) {
+    exact_product(stream_, prepared(p.a, p.a_format, wide_), prepared(p.b, p.b_format, wide_),
+                  p.scale, adds, sum);
+  }
+
+  // The product before any of its scales, wide or in int32. Only a chain takes `start`.
+  Matrix unscaled(Product p, const Draws& draws, const Matrix& start) {
     const int64_t m = g_.out.rows, n = g_.out.columns;
     p.scale = 1;
     if (has_integer_sums(p)) {
@@ -75,13 +91,13 @@ class GemmRun {
       return sum;
     }
     const bool chain = is_chain(g_.accumulate);
-    if (!chain && has_scales(p) && wide_ == fp32 && is_fp8(p.a_format) &&
+    if (!chain && !exact_ && has_scales(p) && wide_ == fp32 && is_fp8(p.a_format) &&
         multiplies_codes(stream_, p.a_format, p.b_format)) {
       return product_of_bytes(p, e4m3, fp32);
     }
     const Matrix sum = temporary(m, n, wide_);
     if (!chain) {
-      multiply(prepared(p), {}, sum);
+      exact_ ? multiply_exactly(p, false, sum) : multiply(prepared(p), {}, sum);
       return sum;
     }
     // Neighbouring threads share a row of a, and read neighbouring columns of b.
@@ -89,7 +105,7 @@ class GemmRun {
     p.b = rounded_rows(p.b, p.b_format);
     uses_own_instruction(stream_, p, g_.accumulate)
         ? instruction_sums(stream_, p, start, sum)
-        : chain_sums(stream_, p, g_.accumulate, seed, start, sum);
+        : chain_sums(stream_, p, g_.accumulate, draws, start, sum);
     return sum;
   }
 
@@ -221,6 +237,7 @@ class GemmRun {
   Blas& blas_;
   const Gemm& g_;
   Format wide_;
+  bool exact_;
   std::vector<Scratch> held_;
 };
 
@@ -233,6 +250,8 @@ bool multiplies_codes(const Stream& stream, const Format& a, const Format& b) {
          std::min(a.grid.exponent_bits, b.grid.exponent_bits) == 4;
 }
 
-void gemm(Stream& stream, Blas& blas, const Gemm& g) { GemmRun(stream, blas, g).run(); }
+void gemm(Stream& stream, Blas& blas, const Gemm& g, bool exact) {
+  GemmRun(stream, blas, g, exact).run();
+}
 
 }  // namespace guardbit::detail::cuda

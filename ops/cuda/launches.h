@@ -3,7 +3,7 @@
 // The host's side of each kernel. ops/kernels/kernels.h says what they compute.
 
 #include "ops/cuda/stream.h"
-#include "ops/kernels/kernels.h"
+#include "ops/kernels/sums.h"
 
 namespace guardbit::detail::cuda {
 
@@ -27,8 +27,8 @@ void unpack(Stream&, Array packed, int64_t rows, int64_t columns, Array out);
 
 /// out = start + a b in a modelled accumulator, for operands that are rounded already. No scale is
 /// applied, and `start` is optional.
-void chain_sums(Stream&, const Product&, const Format& accumulate, Seed, const Matrix& start,
-                const Matrix& out);
+void chain_sums(Stream&, const Product&, const Format& accumulate, const Draws&,
+                const Matrix& start, const Matrix& out);
 /// The same by the GPU's own mma.sync, for bf16 operands.
 void instruction_sums(Stream&, const Product&, const Matrix& start, const Matrix& out);
 /// Values of int8, e4m3 or e5m2 as their bytes. What `to` has beyond `from` is zeroed.
@@ -47,7 +47,8 @@ void norm_gradient(Stream&, const Norm&, const NormGradient&);
 void softmax(Stream&, const Softmax&);
 void cross_entropy(Stream&, const CrossEntropy&);
 
-void square_sums(Stream&, std::span<const Run> runs, double* sums);
+void digest(Stream&, std::span<const Run> runs);
+void round_sum(Stream&, const double* digits, double* value);
 void adamw(Stream&, std::span<const AdamTensor>, const element::AdamSettings&,
            const element::StepTotals*);
 
@@ -57,5 +58,18 @@ void fused_attention(Stream&, const Attention&);
 void fused_attention_gradient(Stream&, const Attention&, const AttentionGradient&);
 void plain_attention(Stream&, const Attention&);
 void plain_attention_gradient(Stream&, const Attention&, const AttentionGradient&);
+
+// With the CPU's bits. The kernels above that have no namesake here give those bits already.
+
+/// out = scale * a b, or with `adds`, out += scale * a b. All three are stored wide.
+void exact_product(Stream&, const Matrix& a, const Matrix& b, double scale, bool adds,
+                   const Matrix& out);
+void exact_reduce(Stream&, const Reduce&);
+void exact_norm(Stream&, const Norm&, Array y);
+void exact_norm_gradient(Stream&, const Norm&, const NormGradient&);
+void exact_softmax(Stream&, const Softmax&);
+void exact_cross_entropy(Stream&, const CrossEntropy&);
+void exact_attention(Stream&, const Attention&);
+void exact_attention_gradient(Stream&, const Attention&, const AttentionGradient&);
 
 }  // namespace guardbit::detail::cuda

@@ -46,6 +46,13 @@ struct Product {
   CodeScales a_scales, b_scales;
 };
 
+/// Where a Gemm lies in a larger one. Only stochastic sums depend on it.
+struct Origin {
+  int64_t row = 0, column = 0, term = 0;
+  /// Those of the larger result, or 0 if there is none.
+  int64_t columns = 0;
+};
+
 /// out = round(main + extra + addend): summed wide, rounded once.
 struct Gemm {
   Product main;
@@ -59,6 +66,10 @@ struct Gemm {
   Format accumulate = fp32;
   /// For an accumulator that rounds stochastically.
   Seed seed;
+  Origin origin;
+  /// Optional, row-major: the running total of earlier terms, from which the sum goes on. It may be
+  /// `out` itself. See `stretch_of` in sums.h.
+  Matrix start;
 };
 
 /// out = f(a[, b]); or with `dy`, out and out_b are the gradients of a and b, each optional.
@@ -116,6 +127,8 @@ struct Norm {
 /// Each of dx, dgain and dbias is optional. The statistics are computed again from x.
 struct NormGradient {
   Array dy, dx, dgain, dbias;
+  /// A token has this many rows, and each has its own sums: dgain and dbias are [heads, width].
+  int64_t heads = 1;
 };
 
 /// In each head, turns the pair (x[i], x[i + head_size / 2]) by its token's i-th angle.
@@ -147,8 +160,9 @@ struct Attention {
   /// [heads, tokens], the log of each softmax's denominator.
   Array out, log_sums;
   /// Stochastic scores: that of a head, a token and its row's j-th key draws
-  /// seed.with(head * tokens + token).noise(j), the same in both passes.
+  /// seed.with((first_head + head) * tokens + token).noise(j), the same in both passes.
   Seed seed;
+  int64_t first_head = 0;
 };
 
 /// In `compute`, or wide where that rounds stochastically, without gaps. The scores' gradient is
@@ -175,12 +189,22 @@ struct CrossEntropy {
   double weight = 1;
 };
 
-/// Tensors are sharded, and their squares summed, in units of this many elements.
+/// Tensors are sharded in units of this many elements.
 inline constexpr int64_t unit_size = 1024;
 
+/// Elements of a tensor, and the sums that they are added to. Both sums are optional, and are
+/// integers that doubles hold exactly. So their order is free, and ranks can add theirs up.
 struct Run {
   Array array;
   int64_t count = 0;
+  /// The digits of an element::ExactSum, for the elements' squares.
+  double* squares = nullptr;
+  /// For `times` x element::hashed of each element, modulo 2^32. The i-th has the index
+  /// split.whole(first + i).
+  double* hash = nullptr;
+  int64_t first = 0;
+  Split split;
+  uint32_t times = 1;
 };
 
 struct AdamTensor {
@@ -209,9 +233,9 @@ class Kernels : public Device {
   virtual void softmax(const Softmax&) = 0;
   virtual void cross_entropy(const CrossEntropy&) = 0;
 
-  /// One sum of squares, in double, for each unit of each run in turn. A run starts a new unit.
-  /// A unit's sum depends on its elements alone, not on where it lies or what else is passed.
-  virtual void square_sums(std::span<const Run> runs, double* sums) = 0;
+  virtual void digest(std::span<const Run> runs) = 0;
+  /// The value of an element::ExactSum.
+  virtual void round_sum(const double* digits, double* value) = 0;
   /// element::AdamUpdate on each tensor, in place. Unless the totals are finite, nothing changes.
   virtual void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& settings,
                      const element::StepTotals* totals) = 0;

@@ -21,7 +21,7 @@ int gpu_index(std::string_view name) {
   return gpu;
 }
 
-Device& open_device(std::string_view name) {
+Device& open_device(std::string_view name, bool exact) {
   const int gpu = gpu_index(name);
   if (gpu < 0) return cpu();
   // The driver first: it is quick to look for, and the plugin's libraries take hundreds of MB.
@@ -31,7 +31,7 @@ Device& open_device(std::string_view name) {
   }
   Device& device = *reinterpret_cast<Device* (*)(int)>(detail::load_plugin("cuda"))(gpu);
   detail::Profile::follow(device);
-  return device;
+  return exact ? device.exact() : device;
 }
 
 }  // namespace guardbit

@@ -1,5 +1,6 @@
-// Scales, rotations and random numbers leave a device no freedom, so here the CPU is the reference.
-// Its own rounding is tested against other libraries.
+// Scales, rotations and random numbers leave a device no freedom, and an exact device has none at
+// all. So here the CPU is the reference. Its own results are tested against fp64 and other
+// libraries.
 
 #include <fmt/format.h>
 
@@ -65,21 +66,33 @@ Tensors unpacked(const Format& format, Device& device) {
   return {packed.to(bf16), packed.to(fp32), packed.to(fp64)};
 }
 
+Check agreeing_case(const Case& c, const std::string& recipe, double tolerance = 0) {
+  const auto work = [&c, recipe](Device& device) {
+    Outcome outcome = evaluate(c, draw(c), Recipe(recipe), device);
+    outcome.gradients.insert(outcome.gradients.end(), outcome.results.begin(),
+                             outcome.results.end());
+    return outcome.gradients;
+  };
+  return agreeing(fmt::format("{} [{}]", c.name, recipe), elements_of(c), work, tolerance);
+}
+
 Check agreeing_case(std::string_view name, const std::string& recipe, double tolerance = 0) {
   const auto found = std::find_if(cases().begin(), cases().end(), [&](const Case& each) {
     return each.name.find(name) != std::string::npos;
   });
   if (found == cases().end()) fail("no case has \"{}\" in its name.", name);
-  const Case& c = *found;
-  const auto work = [&c, recipe](Device& device) {
-    Outcome outcome = evaluate(c, draw(c), Recipe(recipe), device);
-    outcome.gradients.push_back(outcome.results[0]);
-    return outcome.gradients;
-  };
-  return agreeing(fmt::format("{} [{}]", c.name, recipe), element_count(c.shape), work, tolerance);
+  return agreeing_case(*found, recipe, tolerance);
 }
 
 }  // namespace
+
+std::vector<Check> exact_checks() {
+  std::vector<Check> all;
+  for (const Case& c : cases()) {
+    for (const std::string& recipe : c.recipes) all.push_back(agreeing_case(c, recipe));
+  }
+  return all;
+}
 
 std::vector<Check> agreement_checks() {
   constexpr int64_t elements = 10'000;

@@ -55,6 +55,13 @@ struct Case {
 
 const std::vector<Case>& cases();
 
+/// Those of its operands and its result.
+inline int64_t elements_of(const Case& c) {
+  int64_t elements = element_count(c.shape);
+  for (const Operand& operand : c.operands) elements += element_count(operand.shape);
+  return elements;
+}
+
 /// fp64 tensors, seeded by the case's name.
 struct Draw {
   Tensors inputs;
@@ -107,5 +114,7 @@ const std::vector<Check>& kernel_checks();
 std::vector<Check> sum_checks();
 /// For a device other than the CPU, whose rounding to every kind of format it must repeat.
 std::vector<Check> agreement_checks();
+/// For an exact device other than the CPU, whose every case must have the CPU's bits.
+std::vector<Check> exact_checks();
 
 }  // namespace guardbit::reference

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ops/kernels/digest_math.h"
 #include "ops/kernels/kernels.h"
 #include "ops/reference/cases.h"
 
@@ -93,40 +94,49 @@ Comparisons add(const std::vector<Format>& formats, const Format& result, int64_
   return {{"the sum", out, Bounded(total, 1, fp64), result}};
 }
 
-Comparisons square_sums(const Format& format, Device& device) {
-  using detail::unit_size;
-  // Squares that overflow or vanish in the format itself.
-  const double large = std::min(largest_finite(format), 1e100);
-  const double small = std::max(smallest_normal(format), 1e-50);
-  Tensors tensors;
-  for (const auto& [count, size] : std::vector<std::pair<int64_t, double>>{
-           {1, 1}, {unit_size, large}, {unit_size + 1, small}, {7, 1}, {3 * unit_size - 5, 1}}) {
-    tensors.push_back(misaligned(uniform({count}, -size, size, Seed{3}), format, device));
-  }
+// The sum of the squares, and then the hash. `x` is digested in pieces of `length`.
+Tensor digested(const Tensor& x, int64_t length) {
+  constexpr int64_t digits = element::ExactSum::digits;
+  const Tensor sums = Tensor::zeros({digits + 2}, fp64, x.device());
+  auto* const squares = static_cast<double*>(sums.data());
   std::vector<detail::Run> runs;
-  Bounded expected = Bounded({0}, 1, fp64).zeros(8, 1);
-  int64_t unit = 0;
-  for (const Tensor& x : tensors) {
-    runs.push_back({x.array(), x.count()});
-    for (int64_t at = 0; at < x.count(); at += unit_size) {
-      const Bounded part = exactly(x.sliced(0, at, std::min(at + unit_size, x.count())));
-      place(expected, {unit++}, column_sums(part * part));
-    }
+  for (int64_t at = 0; at < x.count(); at += length) {
+    runs.push_back(
+        {x.array() + at, std::min(length, x.count() - at), squares, squares + digits + 1, at});
   }
-  const auto run = [&](std::span<const detail::Run> some, int64_t units) {
-    Tensor sums = Tensor::empty({units}, fp64, device);
-    detail::kernels(device).square_sums(some, static_cast<double*>(sums.data()));
-    return sums;
-  };
-  const Tensor sums = run(runs, unit);
+  detail::kernels(x.device()).digest(runs);
+  detail::kernels(x.device()).round_sum(squares, squares + digits);
+  const std::vector<double> found = sums.to_vector<double>();
+  return Tensor::from({found[digits], std::fmod(found[digits + 1], 0x1p32)}, {2}, fp64);
+}
 
-  const Tensor tail = tensors.back().sliced(0, unit_size, tensors.back().count()).clone();
-  const Tensor faulty = Tensor::from({1, -inf, 1, nan}, {4}, format, device);
-  const std::array alone{detail::Run{tail.array(), tail.count()}};
-  const std::array faults{detail::Run{faulty.array(), 2}, detail::Run{faulty.array() + 2, 2}};
-  return {{"the sums", sums, expected, fp64},
-          {"the last units alone", run(alone, 2), exactly(sums.sliced(0, unit - 2, unit)), fp64},
-          {"sums that are not finite", run(faults, 2), Bounded({inf, nan}, 1, fp64), fp64}};
+Comparisons digest(const Format& format, Device& device) {
+  Comparisons all;
+  const auto sum_of = [&](const Tensor& x) { return digested(x, x.count()).sliced(0, 0, 1); };
+  // Squares that overflow or vanish in the format itself.
+  for (const double size :
+       {std::min(largest_finite(format), 1e100), 1.0, std::max(smallest_normal(format), 1e-50)}) {
+    std::vector<double> values(1500);
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] = std::ldexp(size * (2 * Seed{3}.uniform(i) - 1), -int(i % 97));
+    }
+    const Tensor x = misaligned(Tensor::from(values, {std::ssize(values)}, fp64), format, device);
+    const Tensor whole = digested(x, x.count());
+    all.push_back({"the sum", whole.sliced(0, 0, 1), column_sums(exactly(x) * exactly(x)), fp64});
+    all.push_back({"in pieces", digested(x, 333), exactly(whole), fp64});
+    all.push_back({"on the CPU", digested(x.to(cpu()), 777), exactly(whole), fp64});
+  }
+  std::vector<double> uneven(1025, 0x1p-14);
+  uneven[0] = 0x1p14;
+  all.push_back({"terms that a running total in fp64 would drop",
+                 sum_of(Tensor::from(uneven, {1025}, format, device)),
+                 Bounded({0x1p28 + 0x1p-18}, 1, fp64), fp64});
+  for (const double fault : {inf, nan}) {
+    all.push_back({"a sum that is not finite",
+                   sum_of(Tensor::from({1, -fault}, {2}, format, device)),
+                   Bounded({fault}, 1, fp64), fp64});
+  }
+  return all;
 }
 
 struct Step {
@@ -208,8 +218,8 @@ std::vector<Check> make_kernel_checks() {
       all.push_back({fmt::format("convert {} to {}", from.name, to.name), 2000,
                      [=](Device& device) { return convert(from, to, device); }});
     }
-    all.push_back({fmt::format("square_sums {}", from.name), 6000,
-                   [=](Device& device) { return square_sums(from, device); }});
+    all.push_back({fmt::format("digest {}", from.name), 6000,
+                   [=](Device& device) { return digest(from, device); }});
   }
   all.push_back({"convert int32", 70, copy_indices});
 

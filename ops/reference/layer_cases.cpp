@@ -182,7 +182,7 @@ void add_losses(Cases& all) {
                      },
                  .output = Role::wide});
   all.push_back(cross_entropy_case(9, 37, 5, Layout::sliced));
-  all.push_back(cross_entropy_case(4, 2053, 12, Layout::plain));
+  all.push_back(cross_entropy_case(3, 4133, 12, Layout::plain));
   all.push_back(cross_entropy_case(7, 5, 300, Layout::transposed));
   all.push_back(cross_entropy_case(3, 1, 1, Layout::plain));
   all.push_back(also_under(narrow_operands(), head_loss_case({11, 16, 53}, 1.0 / 9)));
@@ -308,6 +308,7 @@ void add_attention(Cases& all) {
   }
   for (const bool is_causal : {false, true})
     all.push_back(also_under(narrow_scores, masked_attention_case(is_causal)));
+  all.push_back(attention_case({{2}, 1, 1, 2, 4200}));
   all.push_back(attention_case({{49, 1, 131}, 2, 1, 4}));
   all.push_back(attention_case({{48, 64, 97}, 1, 1, 32}));
   all.push_back(attention_case({{129, 65}, 2, 1, 64}));

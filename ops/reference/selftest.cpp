@@ -11,20 +11,24 @@ namespace {
 
 using reference::Check;
 
-// Each op's case under each of its recipes, then the kernels that have no op.
-std::vector<Check> all_checks(const Device& device) {
+std::vector<Check> case_checks() {
   std::vector<Check> checks;
   for (const reference::Case& c : reference::cases()) {
-    int64_t elements = element_count(c.shape);
-    for (const reference::Operand& operand : c.operands) elements += element_count(operand.shape);
     for (const std::string& text : c.recipes) {
       const auto run = [&c, &text](Device& device) {
         const Recipe recipe(text);
         return comparisons(c, evaluate(c, draw(c), recipe, device), recipe);
       };
-      checks.push_back({fmt::format("{} [{}]", c.name, text), elements, run});
+      checks.push_back({fmt::format("{} [{}]", c.name, text), elements_of(c), run});
     }
   }
+  return checks;
+}
+
+// Each op's case under each of its recipes, then the kernels that have no op.
+std::vector<Check> all_checks(Device& device) {
+  const bool repeats_cpu = &device != &cpu() && &device.exact() == &device;
+  std::vector<Check> checks = repeats_cpu ? reference::exact_checks() : case_checks();
   checks.insert(checks.end(), reference::kernel_checks().begin(), reference::kernel_checks().end());
   for (Check& check : reference::sum_checks()) checks.push_back(std::move(check));
   if (device.name() == "cuda") {

@@ -27,7 +27,8 @@ struct SelftestResult {
 };
 
 /// Checks every op, its gradient and the optimizer's kernels against fp64, under each recipe that
-/// changes their arithmetic. It goes on past a failure or an exception.
+/// changes their arithmetic. A GPU's exact ops must have the CPU's bits instead. It goes on past a
+/// failure or an exception.
 SelftestResult selftest(Device& device, const SelftestOptions& options = {});
 
 }  // namespace guardbit

@@ -166,6 +166,18 @@ def diagnose(**flags: object) -> Result:
     return _command(["diagnose"], flags)
 
 
+def replay(run: str | os.PathLike[str], **flags: object) -> Result:
+    """Runs `guardbit replay` on a run's folder, with keywords for flags.
+
+    A step that differs is a RuntimeError that names it. For a run of an `nn.Module`, give `model`,
+    `loss` and `data` as `train` had them; the module is left as it is.
+    """
+    words = ["replay", os.path.abspath(run)]
+    if isinstance(flags.get("model"), Module):
+        return _result(*_job.run(words, flags))
+    return _query(words, flags)
+
+
 def plan(**flags: object) -> Result:
     """Runs `guardbit plan`, with keywords for flags."""
     return _query(["plan"], flags)

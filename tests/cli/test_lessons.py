@@ -155,10 +155,12 @@ class Lessons(ProgramTest):
             f["dot product"], {"one rank": 300, "fp16 halves": None, "fp32 halves": 300}
         )
         self.assertEqual(f["2x1"], f["1x1"])
+        self.assertEqual(f["2x2, relayed"], f["1x1"])
         narrow, wide = f["2x2, fp16 halves"], f["2x2, fp32 halves"]
+        self.assertNotEqual(wide, f["1x1"])
         self.assertGreater(narrow["states that differ"], 4 * wide["states that differ"])
         split, whole = self.result(self.next), self.result(self.next + " --fsdp 1 --tp 1")
-        self.assertAlmostEqual(split["loss"], whole["loss"], delta=FP16 * whole["loss"])
+        self.assertEqual(split["fingerprint"], whole["fingerprint"])
 
     def test_ring_reduce_error_grows_with_ranks_and_the_owner_s_falls(self):
         f = self.lesson("ring-reduce")

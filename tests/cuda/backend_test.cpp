@@ -34,6 +34,11 @@ TEST_CASE("every op agrees with fp64 in both thread orders") {
   check_cases(hopper(), {});
 }
 
+TEST_CASE("with its exact kernels, every op has the CPU's bits") {
+  simulator::options().reversed = GENERATE(false, true);
+  check_cases(hopper().exact(), {.max_elements = simulator::options().reversed ? 5000 : INT64_MAX});
+}
+
 TEST_CASE("a GPU without bf16, tf32, fp8 or the fused attention gives the same answers") {
   check_cases(turing(), {.filter = GENERATE("linear", "attention", "accumulate=fp32 of"),
                          .max_elements = 5000});

@@ -76,6 +76,24 @@ class Commands(unittest.TestCase):
     def test_an_adapter_with_dropout_and_recomputation_agrees_with_the_cpu(self):
         self.compare(QWEN, "--lora-rank 1 --lora-dropout 0.2 --recompute")
 
+    def test_exact_gives_the_cpu_s_fingerprint_and_either_replays_the_other(self):
+        (self.root / "config.json").write_text(json.dumps(SIZES | QWEN))
+        train = "train --model config.json --data text.txt --seq-len 9 --batch 2 --steps 2"
+        for preset in ("fp32", "bf16-mixed", "fp16-mixed", "int8 --lora-rank 2", "fp8"):
+            flags = f"{train} --precision {preset} --overwrite"
+            on_gpu = self.guardbit(f"{flags} --out gpu --device cuda --exact")
+            self.assertEqual(
+                on_gpu["fingerprint"], self.guardbit(f"{flags} --out cpu")["fingerprint"]
+            )
+        self.assertTrue(self.guardbit("replay gpu")["same"])
+        self.assertTrue(self.guardbit("replay cpu --device cuda")["same"])
+        ask = "generate --model cpu --prompt the --max-tokens 4"
+        self.assertEqual(self.guardbit(f"{ask} --device cuda --exact"), self.guardbit(ask))
+
+        self.guardbit(f"{train} --out fast --device cuda")
+        self.assertTrue(self.guardbit("replay fast --device cuda")["same"])
+        self.assertIn("without --exact", self.call("replay fast").stderr)
+
     def test_a_profile_has_the_ops_that_ran_on_the_gpu(self):
         (self.root / "config.json").write_text(json.dumps(SIZES | GPT2))
         command = "eval --model config.json --data text.txt --seq-len 9 --device cuda"

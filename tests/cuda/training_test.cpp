@@ -6,7 +6,7 @@
 #include "ops/cuda/backend.h"
 #include "tests/cuda/simulator.h"
 #include "train/language/token_batch.h"
-#include "train/step.h"
+#include "train/run/step_hashes.h"
 
 using namespace guardbit;
 
@@ -25,14 +25,16 @@ class Training {
                        LossScaler(recipe_.loss_scaling()));
   }
 
-  double step() {
+  double step() { return record().loss; }
+
+  StepRecord record() {
     const Seed seed = Seed{3}.with(steps_++);
     TokenBatch batch{.lengths = {9, 4}};
     for (int i = 0; i < 13; ++i) {
       batch.inputs.push_back(int32_t(seed.bits(i) % 37));
       batch.targets.push_back(i == 2 ? -1 : (batch.inputs.back() + 1) % 37);
     }
-    return train_step(recipe_, *shards_, *optimizer_, std::array{batch.on(model_)}, seed).loss;
+    return train_step(recipe_, *shards_, *optimizer_, std::array{batch.on(model_)}, seed);
   }
 
   Losses run() {
@@ -73,6 +75,22 @@ TEST_CASE("the GPU trains at most 4 times as far from fp64 as the CPU does, in e
   const double allowed =
       preset == "fp64" ? 1e-10 : 4 * distance(Training(preset, rank, cpu()).run(), exact);
   CHECK(distance(Training(preset, rank, *guardbit_open_cuda(0)).run(), exact) <= allowed);
+}
+
+TEST_CASE("the exact GPU has the CPU's loss, weights and gradients at each step, in every preset") {
+  const std::string preset =
+      GENERATE(from_range(Recipe::presets()), "bf16-true,update=stochastic,scores=bf16/stochastic");
+  const int64_t rank =
+      preset.ends_with("int8") || preset == "nf4" || preset == "fp16-mixed" ? 2 : 0;
+  CAPTURE(preset);
+  const auto hashes = [&](Device& device) {
+    Training training(preset, rank, device);
+    std::string lines;
+    for (int i = 0; i < 3; ++i)
+      lines += StepHashes::of(training.record(), {.micro_batch = 1, .steps = 3}, 1).line();
+    return lines;
+  };
+  CHECK(hashes(guardbit_open_cuda(0)->exact()) == hashes(cpu()));
 }
 
 TEST_CASE("a step waits for the GPU once, and keeps no memory") {

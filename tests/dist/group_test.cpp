@@ -43,6 +43,20 @@ TEST_CASE("all-to-all gives each rank its piece of everyone's tensor") {
   }
 }
 
+TEST_CASE("ranks pass tensors to the next, with gaps and scales, while one takes no part") {
+  const int self = world().rank();
+  const auto matrix_of = [](int rank) { return held_by(rank, 15, fp32).reshaped({3, 5}).to(int8); };
+  const Tensor own = matrix_of(self).to(rank_device()),
+               room = Tensor::zeros({3, 4}, int8, rank_device());
+  std::vector<Message> sends, receives;
+  if (self < 2) sends = {{self + 1, own.sliced(1, 1, 3)}};
+  if (self == 1 || self == 2) receives = {{self - 1, room.sliced(1, 2, 4)}};
+  world().exchange(sends, receives);
+  const Values expected =
+      receives.empty() ? Values(6) : matrix_of(self - 1).sliced(1, 1, 3).to_vector<double>();
+  CHECK(room.sliced(1, 2, 4).to_vector<double>() == expected);
+}
+
 TEST_CASE("transfers on several groups can be under way at once, and be waited for in any order") {
   const Mesh& grid = mesh(2, 2);
   const double self = world().rank(), column = world().rank() % 2, first = self - column;

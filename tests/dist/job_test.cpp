@@ -130,10 +130,11 @@ TEST_CASE("with default flags, three ranks give one rank's metrics and export") 
   CHECK_THAT(three.err, Contains("some ranks will idle. --batch 6 --micro-batch 1 fills them."));
 }
 
-TEST_CASE("eval gives the same numbers on any --fsdp") {
+TEST_CASE("eval gives the same numbers on any mesh") {
   Job job;
   const std::string flags = "eval" + model + "--micro-batch 5 --precision int8 --reference fp32 ";
-  CHECK(job.run(flags + "--logprobs a").json() == job.run(flags + "--logprobs b --fsdp 2").json());
+  CHECK(job.run(flags + "--logprobs a").json() ==
+        job.run(flags + "--logprobs b --fsdp 2 --tp 2").json());
   CHECK(read_file(job / "a") == read_file(job / "b"));
 }
 
@@ -154,7 +155,7 @@ TEST_CASE("a checkpoint goes on with the next rows and the same state on another
 TEST_CASE("tensor-parallel shards are read back on any mesh, and a damaged one is refused") {
   Job job;
   const std::string flags = train + "--micro-batch 2 --lora-rank 2 --modules-to-save mlp ";
-  const Json unbroken = job.run(flags + "--steps 2 --out a --tp 2").json();
+  const Json unbroken = job.run(flags + "--steps 2 --out a").json();
   const Json saved = job.run(flags + "--steps 1 --out b --fsdp 2 --tp 2").json();
   const std::string adapter = hash_file(job / "b/adapter/adapter_model.safetensors");
   CHECK(job.run("train --resume --out b --fsdp 1 --tp 1").json()["fingerprint"] ==
@@ -162,6 +163,8 @@ TEST_CASE("tensor-parallel shards are read back on any mesh, and a damaged one i
   CHECK(hash_file(job / "b/adapter/adapter_model.safetensors") == adapter);
   CHECK(job.run("train --resume --steps 2 --out b --tp 2").json()["fingerprint"] ==
         unbroken["fingerprint"]);
+
+  CHECK(job.run("replay a --fsdp 2 --tp 2").json()["same"] == true);
 
   std::ofstream(job / "b/checkpoints/step-2/rank-1.safetensors", std::ios::app) << ' ';
   const Result damaged = job.run("train --resume --steps 3 --out b");

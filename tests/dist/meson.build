@@ -20,12 +20,14 @@ shared_tests = static_library(
   'group_test.cpp',
   'ranks.cpp',
   'shards_test.cpp',
+  'split_test.cpp',
   dependencies: [catch2, guardbit],
   override_options: test_options,
 )
 test_mpi = executable(
   'test_mpi',
   'over_mpi.cpp',
+  'replay_test.cpp',
   link_whole: shared_tests,
   dependencies: testing,
   override_options: test_options,

@@ -99,7 +99,7 @@ void release_until(Stream& stream, int64_t count) {
   }
 }
 
-// Piece r of `receives` gets what rank r has for this one in `sends`.
+// Pieces are paired in order, and each pair must agree in its kind of call and its size.
 ncclResult_t transfer(ncclComm_t comm, cudaStream_t handle, double kind,
                       const std::vector<Piece>& sends, const std::vector<Piece>& receives) {
   require_ready(comm);
@@ -107,22 +107,26 @@ ncclResult_t transfer(ncclComm_t comm, cudaStream_t handle, double kind,
   Stream* stream = side_stream(handle);
   rule(stream != nullptr && std::exchange(stream->ordered, false),
        "a transfer did not wait for the work that makes its buffers");
-  const auto ranks = size_t(comm->wire.size()), bytes = sends.at(0).bytes;
-  rule(sends.size() == ranks && receives.size() == ranks, "a peer has no send or no receive");
 
   const auto move = [=, wire = comm->wire] {
-    const std::vector<double> calls = wire.gather({kind, double(bytes)});
-    const Tensor out = Tensor::empty({int64_t(ranks * bytes)}, byte);
-    for (size_t i = 0; i < ranks; ++i) {
-      rule(calls[2 * i] == kind && calls[2 * i + 1] == double(bytes) && sends[i].bytes == bytes &&
-               receives[i].bytes == bytes,
+    std::vector<Message> out, in;
+    for (const Piece& piece : sends) {
+      out.push_back({piece.peer, Tensor::from({kind, double(piece.bytes)}, {2}, fp64)});
+    }
+    for (const Piece& piece : receives) in.push_back({piece.peer, Tensor::empty({2}, fp64)});
+    wire.exchange(out, in);
+    for (size_t i = 0; i < in.size(); ++i) {
+      rule(in[i].x.to_vector<double>() == std::vector{kind, double(receives[i].bytes)},
            "the ranks differ in their calls or their counts");
-      std::memcpy(static_cast<char*>(out.data()) + sends[i].peer * bytes, sends[i].data, bytes);
+      in[i].x = Tensor::empty({int64_t(receives[i].bytes)}, byte);
     }
-    const Tensor in = wire.all_to_all(out).get();
-    for (const Piece& piece : receives) {
-      std::memcpy(piece.data, static_cast<char*>(in.data()) + piece.peer * bytes, bytes);
+    for (size_t i = 0; i < out.size(); ++i) {
+      out[i].x = Tensor::empty({int64_t(sends[i].bytes)}, byte);
+      std::memcpy(out[i].x.data(), sends[i].data, sends[i].bytes);
     }
+    wire.exchange(out, in);
+    for (size_t i = 0; i < in.size(); ++i)
+      std::memcpy(receives[i].data, in[i].x.data(), receives[i].bytes);
     ++stream->finished;
   };
   ++stream->queued;
@@ -314,7 +318,7 @@ std::shared_ptr<detail::Transport> connect(double timeout,
 
 }  // namespace
 
-Device& testing::rank_device() { return *guardbit_open_cuda(0); }
+Device& testing::rank_device() { return guardbit_open_cuda(0)->exact(); }
 
 const Group& testing::world() {
   static const Group group(connect(300, simulator::violation), rank_device());

@@ -24,7 +24,8 @@ const Mesh& mesh(int fsdp, int tp) {
   const auto [found, fresh] = made.try_emplace({fsdp, tp});
   if (const int ranks = fsdp * tp; fresh && ranks > 1) {
     const int first = world().rank() / ranks * ranks;
-    found->second = Mesh(world().subgroup(first, 1, std::min(ranks, world_size - first)), tp);
+    const int count = std::min(ranks, world_size - first);
+    found->second = Mesh(world().subgroup(first, 1, count), std::min(tp, count));
   }
   return found->second;
 }

@@ -241,38 +241,30 @@ TEST_CASE("an overflow on one rank makes all four skip the step and halve the sc
   CHECK(largest_difference(trainer.weights(), before) == 0);
 }
 
-TEST_CASE("--fsdp changes no bit, whether or not it divides the tensors and micro-batches",
+TEST_CASE("the mesh changes no bit, whether or not it divides the tensors and micro-batches",
           "[cpu]") {
-  const Setup setup = GENERATE(
-      Setup{ModelType::llama, "bf16-mixed"}, Setup{ModelType::gpt2, "bf16-true"},
+  const std::string random =
+      "bf16-true,update=stochastic,compute=bf16/stochastic,residual=bf16/stochastic,"
+      "grads=bf16/stochastic,reduce=bf16/stochastic,moments=bf16/stochastic,scores=fp16/stochastic";
+  const Setup setup = GENERATE_COPY(
+      Setup{ModelType::llama, "bf16-mixed"}, Setup{ModelType::gpt2, "bf16-true", {}, true},
+      Setup{ModelType::qwen3, "fp32"}, Setup{ModelType::qwen3, random},
+      Setup{ModelType::gpt2, random, saving_lora}, Setup{ModelType::gpt_neox, random, {}, true},
       Setup{ModelType::qwen3, "fp16-mixed,frozen=int8,scale=64", saving_lora, true},
       Setup{ModelType::gpt2, "int8,*.wte:frozen=int8", plain_lora},
       Setup{ModelType::qwen2, "fp32,*.1.mlp:compute=bf16,*.0:grads=fp16,*.k_proj:reduce=bf16"});
-  CAPTURE(setup.recipe);
-  const Values one = Trainer(setup, {}).run(2, 5);
-  for (const int fsdp : {2, 3, 4}) {
-    CHECK(largest_difference(Trainer(setup, mesh(fsdp, 1)).run(2, 5), one) == 0);
-  }
-  CHECK(largest_difference(Trainer(setup, mesh(2, 2)).run(2, 5),
-                           Trainer(setup, mesh(1, 2)).run(2, 5)) == 0);
-}
-
-TEST_CASE("--tp agrees with one rank to fp64's precision", "[cpu]") {
-  const Setup setup =
-      GENERATE(Setup{ModelType::qwen3, "fp64"}, Setup{ModelType::gpt2, "fp64", {}, true},
-               Setup{ModelType::qwen2, "fp64,frozen=int8", saving_lora, true},
-               Setup{ModelType::gpt2, "fp64,frozen=int8", saving_lora});
   CAPTURE(int(setup.family), setup.recipe);
-  // Adam divides a gradient that is all rounding, such as a key bias's, by eps: 1e-16 / 1e-8 * lr.
-  const Values one = Trainer(setup, {}).run(2, 2), two = Trainer(setup, mesh(1, 2)).run(2, 2);
-  CHECK(largest_difference({one.begin(), one.begin() + 4}, {two.begin(), two.begin() + 4}) < 1e-10);
-  CHECK(largest_difference(one, two) < 1e-9);
+  const Values one = Trainer(setup, {}).run(2, 5);
+  for (const auto& [fsdp, tp] : {std::pair{2, 1}, {3, 1}, {4, 1}, {1, 2}, {2, 2}}) {
+    CAPTURE(fsdp, tp);
+    CHECK(largest_difference(Trainer(setup, mesh(fsdp, tp)).run(2, 5), one) == 0);
+  }
 }
 
 TEST_CASE("a rank holds its share between steps, and no gathered weight") {
   Trainer trainer({ModelType::llama, "bf16-mixed"}, mesh(2, 2));
   CHECK(largest_difference(trainer.run(1, 3),
-                           Trainer({ModelType::llama, "bf16-mixed"}, mesh(1, 2)).run(1, 3)) == 0);
+                           Trainer({ModelType::llama, "bf16-mixed"}, {}).run(1, 3)) == 0);
   for (const Parameter* parameter : trainer.model->parameters()) {
     CHECK_THROWS_WITH(parameter->value.data(), Contains("outside the module that gathers it"));
     const Values held = trainer.shards.mesh().data.gather({double(parameter->master.count())});

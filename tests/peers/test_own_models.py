@@ -21,6 +21,18 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def test_replay_confirms_a_module_s_run_and_finds_a_change_in_its_code():
+    run = gb.train(model=seeded(Mlp), **JOB, eval_data=points(2), steps=5, save_every=3)
+    net = seeded(Mlp)
+    start = weights(net)
+    found = gb.replay(run.out, model=net, **JOB)
+    assert (found["first_step"], found["last_step"], found["same"]) == (4, 5, True)
+    assert gb.replay(run.out, model=net, **JOB, step=2)["same"]
+    assert are_same(weights(net), start)
+    with pytest.raises(RuntimeError, match="Step 4 is the first that differs .* in its loss"):
+        gb.replay(run.out, model=net, data=JOB["data"], loss=lambda *x: classify(*x) * 1.01)
+
+
 # Every way of calling its stages that FSDP's one order of turns does not allow for.
 AWKWARD = """
 class Awkward(nn.Module):

@@ -86,6 +86,7 @@ nn
 no_grad()
 observe(observer)
 plan(**flags)
+replay(run, **flags)
 rope(input, base=10000.0)
 round(array, value, *, seed=None, differentiable=False)
 rows(**flags)
@@ -138,6 +139,7 @@ def test_train_gives_the_command_lines_bits_on_any_mesh(guardbit):
 def test_every_other_command_is_a_function_too(guardbit):
     rows = [{"prompt": "One", "completion": "fish"}]
     run = gb.train(**SMALL, steps=1, lora_rank=2)
+    assert gb.replay(run.out, tp=2)["same"]
     assert gb.merge(adapter=run.out, out="merged").out == Path("merged").resolve()
     text = {"model": "merged", "data": "text.txt"}
     for name in ("eval", "plan", "tokenize"):

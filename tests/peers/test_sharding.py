@@ -1,7 +1,6 @@
 """Sharded runs as real processes: every preset on every mesh, killed ranks, and two hosts."""
 
 import json
-import math
 import os
 import random
 import shutil
@@ -14,23 +13,25 @@ from pathlib import Path
 
 import pytest
 
-# Sizes that no mesh divides into whole units, and an odd vocabulary.
+# Sizes that no mesh divides into whole units, and an odd vocabulary. Every cut of a product's sum
+# falls inside a chunk of 256 terms, and some sums have several chunks.
 CONFIGS = {
     "llama": {
         "model_type": "llama",
         "vocab_size": 261,
         "hidden_size": 40,
-        "intermediate_size": 54,
+        "intermediate_size": 606,
         "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 6,
+        "head_dim": 4,
     },
     "gpt2": {
         "model_type": "gpt2",
         "vocab_size": 261,
-        "n_embd": 36,
+        "n_embd": 90,
         "n_layer": 2,
-        "n_head": 2,
+        "n_head": 6,
         "n_positions": 32,
     },
 }
@@ -51,8 +52,7 @@ MODES = {
     "saved": ["--lora-rank", 3, "--modules-to-save", "lm_head,mlp"],
     "full": [],
 }
-MESHES = [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (2, 2)]
-ACROSS_TP = {"fp64": 1e-10, "fp32": 1e-4, "fp16-mixed": 5e-3}
+MESHES = [(1, 1), (3, 1), (1, 2), (1, 3), (2, 2)]
 TRIALS = int(os.environ.get("GUARDBIT_KILL_TRIALS", "4"))
 
 
@@ -69,10 +69,6 @@ def metrics(run):
     return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
 
 
-def losses(run):
-    return [line["loss"] for line in metrics(run)]
-
-
 def same_bits_on(meshes, guardbit, flags, folder, statuses=(0,)):
     def outcome(mesh):
         out = folder / f"{mesh[0]}x{mesh[1]}"
@@ -83,9 +79,8 @@ def same_bits_on(meshes, guardbit, flags, folder, statuses=(0,)):
     # A job spends most of its time waiting for MPI to start and stop.
     with ThreadPoolExecutor(3) as pool:
         found = dict(zip(meshes, pool.map(outcome, meshes), strict=True))
-    for fsdp, tp in meshes:
-        assert found[fsdp, tp] == found[1, tp]
-    return found
+    assert found == dict.fromkeys(meshes, found[1, 1])
+    return found[1, 1]
 
 
 def test_the_matrix_covers_every_preset(guardbit):
@@ -93,58 +88,57 @@ def test_the_matrix_covers_every_preset(guardbit):
     assert sorted(listed.split(", ")) == sorted(PRESETS + SCALED_PRESETS)
 
 
+def in_whole_blocks(folder, family):
+    """Each rank's features are whole blocks of 64, and still no whole chunks."""
+    llama = {"hidden_size": 64, "intermediate_size": 384, "num_attention_heads": 6, "head_dim": 64}
+    gpt2 = {"n_embd": 384, "n_inner": 384, "n_layer": 1}
+    return training(
+        folder, family, **{"llama": llama | {"num_hidden_layers": 1}, "gpt2": gpt2}[family]
+    )
+
+
 @pytest.mark.parametrize("family", CONFIGS)
 @pytest.mark.parametrize(
-    ("preset", "mode"), [(p, m) for p in PRESETS for m in MODES if (p, m) != ("int8", "full")]
+    ("preset", "mode"),
+    [(preset, "lora") for preset in PRESETS + SCALED_PRESETS]
+    + [(p, "full") for p in PRESETS + SCALED_PRESETS if p not in ("int8", "nf4", "llm-int8")]
+    + [("fp16-mixed", "saved"), ("int8", "saved")],
 )
-def test_every_recipe_runs_on_every_mesh_with_the_same_bits(
-    guardbit, tmp_path, family, preset, mode
-):
-    flags = [*training(tmp_path, family), *MODES[mode], "--precision", preset, "--steps", 4]
+def test_every_preset_has_the_same_bits_on_every_mesh(guardbit, tmp_path, family, preset, mode):
+    flags = (training if preset in PRESETS else in_whole_blocks)(tmp_path, family)
+    flags += [*MODES[mode], "--precision", preset, "--steps", 3]
     same_bits_on(MESHES, guardbit, flags, tmp_path, (0, 3) if preset == "fp16-true" else (0,))
-    if preset in ACROSS_TP:
-        expected = pytest.approx(losses(tmp_path / "1x1"), abs=ACROSS_TP[preset], rel=0)
-        assert losses(tmp_path / "1x2") == expected
-
-
-def in_whole_blocks(folder, family):
-    sizes = {"llama": {"hidden_size": 128, "intermediate_size": 128}, "gpt2": {"n_embd": 128}}
-    return training(folder, family, **sizes[family])
 
 
 @pytest.mark.parametrize(("family", "mode"), [("llama", "full"), ("gpt2", "saved")])
-@pytest.mark.parametrize("recipe", SCALED_PRESETS + ROUNDINGS)
-def test_scaled_and_stochastic_recipes_keep_their_bits_on_a_mesh_and_through_a_resume(
+@pytest.mark.parametrize("recipe", ["nvfp4", *ROUNDINGS])
+def test_scaled_and_stochastic_recipes_keep_their_bits_through_a_resume_on_another_mesh(
     guardbit, tmp_path, recipe, family, mode
 ):
-    mode = "lora" if mode == "full" and recipe in ("nf4", "llm-int8") else mode
     mode = "full" if "moments.first=int8" in recipe else mode
     flags = [*in_whole_blocks(tmp_path, family), *MODES[mode], "--precision", recipe]
     flags += ["--steps", 4, "--save-every", 2]
-    found = same_bits_on([(1, 1), (3, 1), (1, 2), (2, 2)], guardbit, flags, tmp_path)
-    shutil.rmtree(tmp_path / "3x1" / "checkpoints" / "step-4")
-    resumed = guardbit("train", "--resume", "--out", tmp_path / "3x1", "--fsdp", 1, "--recompute")
-    assert (0, metrics(tmp_path / "3x1"), resumed["fingerprint"]) == found[1, 1]
+    unbroken = same_bits_on([(1, 1), (3, 1), (2, 2)], guardbit, flags, tmp_path)
+    out = tmp_path / "2x2"
+    shutil.rmtree(out / "checkpoints" / "step-4")
+    resumed = guardbit("train", "--resume", "--out", out, "--fsdp", 1, "--tp", 3, "--recompute")
+    assert (0, metrics(out), resumed["fingerprint"]) == unbroken
 
 
-@pytest.mark.parametrize("family", CONFIGS)
 @pytest.mark.parametrize(
-    "entries",
+    ("family", "entries"),
     [
-        "matmul=e4m3/tensor",
-        "matmul=int4",
-        "matmul=nvfp4/block16x16/hadamard",
-        "matmul=int4/outliers1",
-        "frozen=nvfp4",
-        "frozen=int4",
+        ("llama", "matmul=int4"),
+        ("gpt2", "matmul=nvfp4/block16x16/hadamard"),
+        ("gpt2", "matmul=int4/outliers1"),
+        ("gpt2", "frozen=nvfp4"),
+        ("llama", "frozen=int4"),
     ],
 )
 def test_scales_span_the_tensor_parallel_ranks(guardbit, tmp_path, family, entries):
-    """In fp64 the split changes no code, so a scale from one rank's part alone would show."""
-    flags = [*in_whole_blocks(tmp_path, family), "--precision", f"fp64,{entries}", "--steps", 3]
+    flags = [*in_whole_blocks(tmp_path, family), "--precision", f"fp32,{entries}", "--steps", 3]
     flags += MODES["lora" if "frozen" in entries else "full"]
     same_bits_on([(1, 1), (1, 2)], guardbit, flags, tmp_path)
-    assert losses(tmp_path / "1x2") == pytest.approx(losses(tmp_path / "1x1"), abs=1e-10, rel=0)
 
 
 def test_a_split_that_cuts_a_scale_block_is_refused(guardbit, tmp_path):
@@ -152,19 +146,6 @@ def test_a_split_that_cuts_a_scale_block_is_refused(guardbit, tmp_path):
     done = guardbit.run("plan", *flags, "--precision", "mxfp8", "--tp", 2)
     assert done.returncode == 2
     assert "cuts the blocks of 32" in done.stderr
-
-
-@pytest.mark.parametrize("family", CONFIGS)
-def test_tensor_parallelism_stays_about_as_near_to_fp64_as_one_rank(guardbit, tmp_path, family):
-    flags = [*training(tmp_path, family), "--steps", 24, "--lr", 1e-3]
-
-    def run(preset, tp):
-        guardbit(*flags, "--precision", preset, "--tp", tp, "--out", tmp_path / f"{preset}{tp}")
-        return losses(tmp_path / f"{preset}{tp}")
-
-    exact = run("fp64", 1)
-    for preset in ("fp32", "bf16-mixed", "fp16-mixed"):
-        assert math.dist(run(preset, 2), exact) <= 4 * math.dist(run(preset, 1), exact)
 
 
 def processes_in(folder):
@@ -184,11 +165,12 @@ def test_a_killed_job_ends_promptly_and_resumes_on_another_mesh(guardbit, tmp_pa
     if before * tp == 1:
         before, after = after, before
     flags = [*training(tmp_path, draw.choice(list(CONFIGS))), *MODES[draw.choice(list(MODES))]]
-    flags += ["--precision", "fp16-mixed", "--steps", steps, "--tp", tp]
+    flags += ["--precision", "fp16-mixed", "--steps", steps]
     unbroken = guardbit(*flags, "--out", tmp_path / "unbroken")
 
     out = tmp_path / "broken"
-    command = [guardbit.program, *flags, "--out", out, "--save-every", 1, "--fsdp", before]
+    command = [guardbit.program, *flags, "--out", out, "--save-every", 1]
+    command += ["--fsdp", before, "--tp", tp]
     job = subprocess.Popen(list(map(str, command)), cwd=tmp_path, stderr=subprocess.PIPE, text=True)
 
     def ranks():
@@ -216,7 +198,8 @@ def test_a_killed_job_ends_promptly_and_resumes_on_another_mesh(guardbit, tmp_pa
     assert not processes_in(tmp_path.resolve())
 
     again = ["train", "--resume", "--save-every", 0] if (out / "run.json").exists() else flags
-    assert guardbit(*again, "--out", out, "--fsdp", after)["fingerprint"] == unbroken["fingerprint"]
+    resumed = guardbit(*again, "--out", out, "--fsdp", after, "--tp", 1)
+    assert resumed["fingerprint"] == unbroken["fingerprint"]
     assert metrics(out) == metrics(tmp_path / "unbroken")
     assert not any(out.glob("checkpoints/*.partial"))
 

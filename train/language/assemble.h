@@ -60,7 +60,7 @@ struct Data {
 Data load_data(const Assembly& assembly, Settings& settings);
 
 /// The rows that fit a token budget, which depends on the kind of device alone.
-int64_t default_micro_batch(std::string_view device, int64_t longest_row);
+int64_t default_micro_batch(const Settings& settings, int64_t longest_row);
 /// Chooses `micro_batch` and `lr` if they are open, and checks the result.
 void choose_defaults(Settings& settings, const Assembly& assembly, int64_t longest_row);
 

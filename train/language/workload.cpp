@@ -42,7 +42,7 @@ Activations activations(const Assembly& a, const Recipe& recipe, const Settings&
   const Linear& head = a.model->head();
   const Formats f = recipe.at(head.path());
   const bool on_cpu = s.device == "cpu";
-  const double chunk = std::min(tokens, on_cpu ? 256.0 : 4096.0) * double(c.vocabulary);
+  const double chunk = std::min(tokens, s.has_cpu_bits() ? 256.0 : 4096.0) * double(c.vocabulary);
   const int64_t per_logit =
       element_bytes(f.logits) + (training && f.compute != f.logits ? element_bytes(f.compute) : 0);
   const auto wide_gradient = [&](const Parameter& p) {
@@ -59,6 +59,12 @@ Activations activations(const Assembly& a, const Recipe& recipe, const Settings&
                     2 * waiting + of_embedding * (1 - kept)};
   // On the CPU, gradient shards settle in the space of the first copy, which then cannot be reused.
   if (on_cpu && s.fsdp > 1) found.in_first_stage += waiting;
+  // A GPU's exact kernels keep attention's scores, and read a wide copy of each weight.
+  if (!on_cpu && s.exact) {
+    const auto wide = double(element_bytes(f.wide()));
+    found.in_block += 2 * wide * std::min(0x1p26, tokens * tokens * double(c.heads / s.tp));
+    found.in_last_stage += wide * double(head.weight->count());
+  }
   // A real tokenizer's tables take about 400 bytes a token.
   if (on_cpu && !a.spec.folder.empty()) found.overhead = 400 * double(c.vocabulary);
   return found;
@@ -127,12 +133,12 @@ Workload workload_of(const Assembly& assembly, const Settings& s, int64_t longes
   return w;
 }
 
-int64_t default_micro_batch(std::string_view device, int64_t longest_row) {
-  return std::max<int64_t>(1, (device == "cpu" ? 1024 : 16384) / longest_row);
+int64_t default_micro_batch(const Settings& s, int64_t longest_row) {
+  return std::max<int64_t>(1, (s.has_cpu_bits() ? 1024 : 16384) / longest_row);
 }
 
 void choose_defaults(Settings& s, const Assembly& a, int64_t longest_row) {
-  if (!s.micro_batch) s.micro_batch = default_micro_batch(s.device, longest_row);
+  if (!s.micro_batch) s.micro_batch = default_micro_batch(s, longest_row);
   if (!s.lr && a.is_pretrained) s.lr = a.lora ? 3e-4 : 2e-5;
   if (!s.lr) s.lr = a.spec.config.width <= 256 ? 3e-3 : 6e-4;
   check(s);

@@ -5,6 +5,7 @@
 
 #include "engine/parallel.h"
 #include "engine/profile.h"
+#include "ops/kernels/digest_math.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 
@@ -17,18 +18,13 @@ void add_up(const Tensor& terms, Array total) {
   kernels(terms).reduce({.in = terms.array(), .out = total, .length = terms.count()});
 }
 
-// Sums the squares of each unit, and adds those sums in order. That gives the same bits however the
-// tensors are sharded.
-void sum_squares(const Tensors& tensors, Array total) {
+void sum_squares(const Tensors& tensors, const Tensor& total) {
+  const Tensor sum = Tensor::zeros({element::ExactSum::digits}, fp64, total.device());
+  auto* const digits = static_cast<double*>(sum.data());
   std::vector<detail::Run> runs;
-  int64_t units = 0;
-  for (const Tensor& tensor : tensors) {
-    runs.push_back({tensor.array(), tensor.count()});
-    units += ceil_div(tensor.count(), detail::unit_size);
-  }
-  const Tensor partials = Tensor::empty({units}, fp64, tensors[0].device());
-  kernels(partials).square_sums(runs, static_cast<double*>(partials.data()));
-  add_up(partials, total);
+  for (const Tensor& tensor : tensors) runs.push_back({tensor.array(), tensor.count(), digits});
+  kernels(total).digest(runs);
+  kernels(total).round_sum(digits, static_cast<double*>(total.data()));
 }
 
 // A copy, which the rule may change in place.
@@ -73,7 +69,7 @@ void step_widened(const Optimizer::State& state, const OptimizerRule::Step& step
     const auto store = [&](const Tensor& to, const Tensor& exact, const Format& format,
                            std::string_view purpose) {
       const Seed seed = p.seed_for(purpose, step_seed);
-      part(to).assign(rounded(exact, format, seed, p.first + begin));
+      part(to).assign(rounded(exact, format, seed, p.first + begin, p.split));
     };
     OptimizerRule::Piece piece{
         .weights = widened(part(p.master), wide),
@@ -119,7 +115,7 @@ Update Optimizer::step(const Tensor& losses) {
     if (state.parameter->gradient) gradients.push_back(state.parameter->gradient);
   }
   const Tensor totals = Tensor::zeros({2}, fp64, losses.device());
-  if (!gradients.empty()) sum_squares(gradients, totals.array());
+  sum_squares(gradients, totals);
   add_up(losses, totals.array() + 1);
   const Update update = apply(totals);
   for (const State& state : states) state.parameter->gradient = {};
@@ -133,7 +129,7 @@ Update Optimizer::step(Shards& shards) {
   return update;
 }
 
-// `totals` is laid out as element::StepTotals.
+// `totals` starts with an element::StepTotals, and may go on with hashes.
 Update Optimizer::apply(const Tensor& totals) {
   const double lr = options_.schedule.rate(updates);
   // One fused pass serves all tensors that have had as many updates. It is queued before the host
@@ -151,12 +147,17 @@ Update Optimizer::apply(const Tensor& totals) {
 
   const std::vector<double> values = totals.to_vector<double>();
   const element::StepTotals seen{values[0], values[1]};
-  const Update update{.loss_sum = seen.loss,
-                      .gradient_norm = seen.gradient_norm(scaler.scale),
-                      .lr = lr,
-                      .loss_scale = scaler.scale,
-                      .skipped = !seen.finite(),
-                      .incurable = !seen.finite() && !scaler.can_back_off()};
+  Update update{.loss_sum = seen.loss,
+                .gradient_norm = seen.gradient_norm(scaler.scale),
+                .lr = lr,
+                .loss_scale = scaler.scale,
+                .skipped = !seen.finite(),
+                .incurable = !seen.finite() && !scaler.can_back_off()};
+  for (size_t i = 2; i < values.size(); i += 2) {
+    // The gradients of a skipped step are never used, and a NaN's bits differ between machines.
+    update.hashes.push_back(
+        {uint32_t(uint64_t(values[i])), update.skipped ? 0 : uint32_t(uint64_t(values[i + 1]))});
+  }
   for (size_t i = 0; i < states.size() && !update.skipped; ++i) {
     const Parameter& p = *states[i].parameter;
     if (!p.gradient) {
@@ -178,7 +179,7 @@ bool Optimizer::weights_are_finite() const {
   }
   if (masters.empty()) return true;
   const Tensor total = Tensor::empty({}, fp64, masters[0].device());
-  sum_squares(masters, total.array());
+  sum_squares(masters, total);
   return std::isfinite(total.item<double>());
 }
 

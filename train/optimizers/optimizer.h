@@ -7,6 +7,7 @@
 #include "train/optimizers/rule.h"
 
 namespace guardbit {
+
 struct Update {
   /// The sum of what was passed to `step`.
   double loss_sum = 0;
@@ -18,6 +19,13 @@ struct Update {
   bool skipped = false;
   /// Skipped, with no lower scale left to try.
   bool incurable = false;
+
+  struct Hashes {
+    /// Of the weights before the update, and of the gradient. They do not depend on the mesh.
+    uint32_t weights = 0, gradient = 0;
+  };
+  /// After a step on shards: for each trainable parameter, in the model's order.
+  std::vector<Hashes> hashes;
 };
 
 /// An update rule, AdamW by default, with its schedule, clipping and loss scaler, which must agree

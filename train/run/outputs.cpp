@@ -26,8 +26,8 @@ const FolderKind export_folder{
      "generation_config.json", "tokenizer.json", "tokenizer_config.json"}};
 const FolderKind run_folder{"run",
                             {{"run.json", "base_seed"}},
-                            {"metrics.jsonl", "summary.json", "report.html", "held_out.jsonl",
-                             "telemetry.jsonl", "first_nonfinite.json"},
+                            {"metrics.jsonl", "hashes.jsonl", "summary.json", "report.html",
+                             "held_out.jsonl", "telemetry.jsonl", "first_nonfinite.json"},
                             {{"model", &export_folder},
                              {"adapter", &export_folder},
                              {"diverged", &checkpoint_folder},

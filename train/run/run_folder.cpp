@@ -62,9 +62,10 @@ std::map<int64_t, fs::path> checkpoints_of(const fs::path& run) {
   return found;
 }
 
-std::optional<fs::path> latest_checkpoint(const fs::path& run) {
+std::optional<fs::path> latest_checkpoint(const fs::path& run, int64_t before) {
   const auto found = checkpoints_of(run);
-  return found.empty() ? std::nullopt : std::optional(found.rbegin()->second);
+  const auto after = found.lower_bound(before);
+  return after == found.begin() ? std::nullopt : std::optional(std::prev(after)->second);
 }
 
 fs::path weights_of_run(const fs::path& run) {
@@ -97,10 +98,17 @@ void RunFolder::begin(const RunInfo& info, int64_t step) {
     if (record["step"] <= step) kept += record.dump() + '\n';
   });
   write_file(path() / "metrics.jsonl", kept);
+  // A line at a time, since a long run's hashes can take hundreds of MB.
+  OutputFile hashes(path() / hashes_file);
+  for_each_step_hash(path(), [&](const StepHashes& each) {
+    if (each.step <= step) hashes.write(each.line());
+    return each.step < step;
+  });
+  hashes.commit();
   restore_permissions();
 }
 
-void RunFolder::append(const StepRecord& r) const {
+void RunFolder::append(const StepRecord& r, const StepHashes& hashes) const {
   Json line{{"step", r.step},
             {"loss", r.loss},
             {"grad_norm", r.update.gradient_norm},
@@ -108,12 +116,16 @@ void RunFolder::append(const StepRecord& r) const {
             {"loss_scale", r.update.loss_scale},
             {"skipped", r.update.skipped},
             {"tokens", r.tokens},
-            {"seconds", r.seconds}};
+            {"seconds", r.seconds},
+            {"hash", hashes.hash}};
   if (r.eval_loss) line["eval_loss"] = *r.eval_loss;
-  const fs::path file = path() / "metrics.jsonl";
-  if (!(std::ofstream(file, std::ios::app) << line.dump() + '\n' << std::flush)) {
-    throw WriteError(file, {errno, std::generic_category()});
-  }
+  const auto add = [](const fs::path& file, const std::string& text) {
+    if (!(std::ofstream(file, std::ios::app) << text << std::flush)) {
+      throw WriteError(file, {errno, std::generic_category()});
+    }
+  };
+  add(path() / "metrics.jsonl", line.dump() + '\n');
+  add(path() / hashes_file, hashes.line());
 }
 
 void RunFolder::prune(int64_t keep, const std::optional<Progress::Best>& best) {

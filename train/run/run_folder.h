@@ -5,7 +5,7 @@
 
 #include "train/run/checkpoint.h"
 #include "train/run/outputs.h"
-#include "train/step.h"
+#include "train/run/step_hashes.h"
 
 namespace guardbit {
 
@@ -38,8 +38,8 @@ fs::path checkpoint_path(const fs::path& run, int64_t step);
 
 /// A run's checkpoints, by their steps.
 std::map<int64_t, fs::path> checkpoints_of(const fs::path& run);
-/// The checkpoint in a run's folder with the highest step.
-std::optional<fs::path> latest_checkpoint(const fs::path& run);
+/// The checkpoint in a run's folder with the highest step below `before`.
+std::optional<fs::path> latest_checkpoint(const fs::path& run, int64_t before = INT64_MAX);
 
 /// Where a run's trained weights are: its export if it has finished, or else its latest checkpoint.
 fs::path weights_of_run(const fs::path& run);
@@ -52,9 +52,9 @@ class RunFolder : public LockedFolder {
  public:
   explicit RunFolder(fs::path path) : LockedFolder(std::move(path), run_folder) {}
 
-  /// Writes run.json, and cuts the metrics back to `step`.
+  /// Writes run.json, and cuts the metrics and the hashes back to `step`.
   void begin(const RunInfo& info, int64_t step);
-  void append(const StepRecord& record) const;
+  void append(const StepRecord& record, const StepHashes& hashes) const;
   /// Removes all but the best checkpoint and the newest `keep`; none, if that is 0.
   void prune(int64_t keep, const std::optional<Progress::Best>& best);
   void finish(const Summary& summary) const;

@@ -148,10 +148,12 @@ class TileProduct {
                                              : static_cast<T*>(tile_.sums()) + i * width_,
                    .c_row = in_place_ ? g_.out.row_stride : width_,
                    .wanted = &wanted};
+    const Place place{row, block.m, tile_.column, tile_.columns};
+    if (g_.start && packed_slab_ == 0) start_sums(g_, place, block.c, block.c_row);
     for (const Chunk& chunk : slabs_[packed_slab_]) {
       block.k = chunk.k;
       block.b = b_ + chunk.depth * width_;
-      block.add = packed_slab_ > 0 || chunk.depth > 0;
+      block.add = g_.start || packed_slab_ > 0 || chunk.depth > 0;
       block.scale = T(chunk.product->scale);
       load_a(chunk, i, block);
       block.paired = is_paired(chunk) && use_pairs(chunk, block);
@@ -159,7 +161,7 @@ class TileProduct {
       multiply(block);
     }
     if (!is_last_slab() || (in_place_ && !g_.addend)) return;
-    finish(g_, {row, block.m, tile_.column, tile_.columns}, block.c, block.c_row);
+    finish(g_, place, block.c, block.c_row);
   }
 
   // Rounded or packed, the block's A has no gaps.

@@ -198,7 +198,7 @@ class OneRow {
 
 bool multiply_one_row([[maybe_unused]] const Gemm& g) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  if (g.out.rows != 1) return false;
+  if (g.out.rows != 1 || g.start) return false;
   // Narrow weights arrive faster than one chain of FMAs can take them.
   return element_bytes(g.main.b.array.format) < 4 ? OneRow<2>::run(g) : OneRow<1>::run(g);
 #else

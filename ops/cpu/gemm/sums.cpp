@@ -119,13 +119,12 @@ bool floats_suffice(const Product& p, const Format& sum) {
 template <class T, class Real>
 class Chains {
  public:
-  // `product` is cut to the tile, whose place in a result of n columns decides its draws.
-  Chains(const Product& product, const Format& accumulate, Seed seed, const Place& place, int64_t n)
+  // `product` is cut to the tile, whose place decides its draws.
+  Chains(const Product& product, const Format& accumulate, const Draws& draws, const Place& place)
       : product_(product),
         accumulate_(accumulate),
-        seed_(seed),
+        draws_(draws),
         place_(place),
-        n_(n),
         width_(round_up(place.columns, lanes<float>)),
         sums_(place.rows * chain_width),
         a_(place.rows),
@@ -162,8 +161,8 @@ class Chains {
     decode<Real>({from, format_of<T>}, place_.rows * chain_width, sums_);
     for (int64_t i = 0; i < place_.rows; ++i) {
       Real* row = sums_ + i * chain_width;
-      round_values(row, width_, is_core ? fp32 : accumulate_, row, seed_.with(place_.row + i),
-                   place_.column);
+      round_values(row, width_, is_core ? fp32 : accumulate_, row, draws_.of_row(place_.row + i),
+                   draws_.index(0, place_.column));
     }
   }
 
@@ -189,8 +188,8 @@ class Chains {
     const Rounder<Real> round(accumulate_);
     for (int64_t i = 0; i < place_.rows; ++i) {
       kernel(round, a_.values + i * span + begin, b_.values + begin * chain_width, end - begin,
-             width_, sums_ + i * chain_width, seed_.with(place_.row + i),
-             (first + begin + 1) * n_ + place_.column, n_);
+             width_, sums_ + i * chain_width, draws_.of_row(place_.row + i),
+             draws_.index(first + begin + 1, place_.column), draws_.origin.columns);
     }
   }
 
@@ -210,9 +209,9 @@ class Chains {
 
   const Product& product_;
   const Format& accumulate_;
-  Seed seed_;
+  Draws draws_;
   Place place_;
-  int64_t n_, width_;
+  int64_t width_;
   Scratch<Real> sums_;
   Factors<Real, span> a_;
   Factors<Real, chain_width> b_;
@@ -226,8 +225,8 @@ class TileSums {
 
   void run() {
     const Scratch<T> extra(g_.extra.a ? place_.rows * pitch_ : 1);
-    sum(g_.main, g_.seed, starts_from_addend(g_), main_);
-    if (g_.extra.a) sum(g_.extra, extra_seed(g_), false, extra);
+    sum(g_.main, main_draws(g_), starts_from_addend(g_) ? g_.addend : g_.start, main_);
+    if (g_.extra.a) sum(g_.extra, extra_draws(g_), {}, extra);
     const Scratch<T> column_scales(pitch_);
     for (int64_t j = 0; j < place_.columns; ++j) {
       column_scales[j] = scale_at(g_.main.b_scales, place_.column + j);
@@ -239,14 +238,27 @@ class TileSums {
 #pragma omp simd
       for (int64_t j = 0; j < place_.columns; ++j) row[j] = row[j] * of_row * of_columns[j] * scale;
       if (g_.extra.a) add_to(row, extra + i * pitch_, T(g_.extra.scale));
-      if (g_.addend && !starts_from_addend(g_)) add_to(row, addend(i), 1);
+      if (g_.addend && !starts_from_addend(g_)) add_to(row, row_of<T>(g_.addend, i, buffer_), 1);
       encode(row, place_.columns, g_.out.at(place_.row + i, place_.column));
     }
   }
 
  private:
-  const T* addend(int64_t i) const {
-    return read<T>(g_.addend.at(place_.row + i, place_.column), place_.columns, buffer_);
+  template <class As>
+  const As* row_of(const Matrix& m, int64_t i, As* buffer) const {
+    return read<As>(m.at(place_.row + i, place_.column), place_.columns, buffer);
+  }
+
+  // The total so far is exact, and is rounded only together with these terms.
+  void add_integers(const Product& part, const Matrix& start, T* to) const {
+    const Scratch<double> sums(place_.rows * pitch_);
+    integer_sums<double>(part.a, part.b, sums, pitch_);
+    for (int64_t i = 0; i < place_.rows; ++i) {
+      const double *const before = row_of<double>(start, i, nullptr), *const own =
+                                                                          sums + i * pitch_;
+#pragma omp simd
+      for (int64_t j = 0; j < place_.columns; ++j) to[i * pitch_ + j] = T(before[j] + own[j]);
+    }
   }
 
   void add_to(T* row, const T* term, T scale) const {
@@ -255,21 +267,23 @@ class TileSums {
   }
 
   // The tile's part of a product, before any scale.
-  void sum(const Product& whole, Seed seed, bool from_addend, T* to) const {
+  void sum(const Product& whole, const Draws& draws, const Matrix& start, T* to) const {
     const Product part{rows_of(whole.a, place_.row, place_.rows),
                        columns_of(whole.b, place_.column, place_.columns), whole.a_format,
                        whole.b_format};
-    if (has_integer_sums(whole)) return integer_sums(part.a, part.b, to, pitch_);
+    if (has_integer_sums(whole)) {
+      return start ? add_integers(part, start, to) : integer_sums(part.a, part.b, to, pitch_);
+    }
     if (!is_chain(g_.accumulate)) {
       return gemm({.main = part, .out = {{to, format_of<T>}, place_.rows, place_.columns, pitch_}});
     }
     std::fill_n(to, place_.rows * pitch_, T(0));
-    for (int64_t i = 0; from_addend && i < place_.rows; ++i) {
-      std::copy_n(addend(i), place_.columns, to + i * pitch_);
+    for (int64_t i = 0; start && i < place_.rows; ++i) {
+      std::copy_n(row_of<T>(start, i, buffer_), place_.columns, to + i * pitch_);
     }
     floats_suffice(part, g_.accumulate)
-        ? Chains<T, T>(part, g_.accumulate, seed, place_, g_.out.columns).run(to)
-        : Chains<T, double>(part, g_.accumulate, seed, place_, g_.out.columns).run(to);
+        ? Chains<T, T>(part, g_.accumulate, draws, place_).run(to)
+        : Chains<T, double>(part, g_.accumulate, draws, place_).run(to);
   }
 
   const Gemm& g_;

@@ -45,21 +45,24 @@ class FewColumns {
     parallel_for(g.out.rows, grain, [&](int64_t begin, int64_t end) HWY_ATTR {
       const Scratch<float> buffer(height * k), sums(grain * width);
       const Runs<float> runs(product.a, product.a_format);
+      const Place place{begin, end - begin, 0, g.out.columns};
+      if (g.start) start_sums<float>(g, place, sums, width);
       for (int64_t i = begin; i < end; i += height) {
         const float* rows[height];
         for (int64_t r = 0; r < height; ++r) {
           rows[r] = runs(std::min(i + r, end - 1), 0, k, buffer + r * k);
         }
-        multiply_rows(product, rows, b, address(product.a, i + height), sums + (i - begin) * width);
+        multiply_rows(g, rows, b, address(product.a, i + height), sums + (i - begin) * width);
       }
-      finish<float>(g, {begin, end - begin, 0, g.out.columns}, sums, width);
+      finish<float>(g, place, sums, width);
     });
   }
 
  private:
-  HWY_NOINLINE static void multiply_rows(const Product& product, const float* const* rows,
-                                         const float* b, uintptr_t ahead, float* totals) {
+  HWY_NOINLINE static void multiply_rows(const Gemm& g, const float* const* rows, const float* b,
+                                         uintptr_t ahead, float* totals) {
     const D d;
+    const Product& product = g.main;
     const int64_t k = product.a.columns;
     // Eight steps use up 64 elements, and ask for as many of the next rows.
     const int64_t quarter = 16 * element_bytes(product.a.array.format);
@@ -91,7 +94,7 @@ class FewColumns {
       for (; a != end; ++a, b += width) step(0);
 #pragma GCC unroll 8
       for (int r = 0; r < height; ++r) {
-        add_chunk(d, sums[r], float(product.scale), p == 0, totals + r * width);
+        add_chunk(d, sums[r], float(product.scale), p == 0 && !g.start, totals + r * width);
       }
     }
   }
@@ -218,8 +221,8 @@ bool multiply_thin(const Gemm& g) {
   // vectors, and each sum is the same chain.
   const bool turned = g.out.columns < g.out.rows;
   const Product job = turned ? transposed(p) : p;
-  if (!has_consecutive_rows(p.b) || job.a.scales != nullptr || job.a.rows > FewRows::most ||
-      job.b.columns % lanes<float> != 0) {
+  if (g.start || !has_consecutive_rows(p.b) || job.a.scales != nullptr ||
+      job.a.rows > FewRows::most || job.b.columns % lanes<float> != 0) {
     return false;
   }
   FewRows::run(g, job, turned);

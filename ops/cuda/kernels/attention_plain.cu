@@ -39,6 +39,7 @@ struct Operands {
   unsigned slices;
   bool stochastic_scores;
   Seed seed;
+  int64_t first_query;  // Those of the heads that other ranks hold come before it.
 };
 
 __device__ __forceinline__ HeadRows head_rows(const AttentionLayout& a, const Slot& slot,
@@ -151,8 +152,9 @@ __device__ __forceinline__ void scaled_scores(Part<T>& scores, const HeadRows& q
     for (int at = 0; at < each<T> * each<T>; ++at) {
       const int i = at / each<T>, j = at % each<T>;
       T& score = tile[tile_row(i)][tile_column(j)];
-      score =
-          o.scores(score, o.seed.with(corner.query + query(i, j)).noise(corner.key + key(i, j)));
+      score = o.scores(
+          score,
+          o.seed.with(o.first_query + corner.query + query(i, j)).noise(corner.key + key(i, j)));
     }
     each_part<T>([&](int i, int j) { scores[i][j] = tile[tile_row(i)][tile_column(j)]; });
   } else if (o.scores.rounds()) {
@@ -296,7 +298,7 @@ void with_operands(const Attention& a, const AttentionGradient& g, const Visit& 
     visit(wide, Operands<T>{a.q.array, a.k.array, a.v.array, a.out, a.log_sums, g.dout, g.dq, g.dk,
                             g.dv, Rounder<T>(a.scores), Rounder<T>(a.compute),
                             unsigned(divide_up(a.head_size, tile_side<T>)), is_stochastic(a.scores),
-                            a.seed});
+                            a.seed, a.first_head * a.q.rows});
   });
 }
 

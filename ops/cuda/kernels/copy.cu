@@ -121,24 +121,6 @@ __global__ void gather(Slot table, const float* scales, int64_t stride, const in
   store(out, index, load_scaled<T, N>(table, source * stride + index % width, scales, source));
 }
 
-template <class T, int N>
-__global__ void scatter(Slot in, Slot out, const int32_t* targets, const int32_t* starts,
-                        const int32_t* order, int64_t groups, int64_t width) {
-  const int64_t index = thread_number() * N, group = index / width, column = index % width;
-  if (group >= groups) return;
-  // One thread adds all of a row's terms, and an fp32 total would drop digits of a row taken often.
-  double wide[N]{};
-  for (int32_t j = starts[group]; j < starts[group + 1]; ++j) {
-    const Pack<T, N> x = load<T, N>(in, order[j] * width + column);
-#pragma unroll
-    for (int i = 0; i < N; ++i) wide[i] += x[i];
-  }
-  Pack<T, N> sum;
-#pragma unroll
-  for (int i = 0; i < N; ++i) sum[i] = T(wide[i]);
-  store(out, targets[group] * width + column, sum);
-}
-
 }  // namespace
 
 void convert(Stream& stream, const View& from, const View& to) {
@@ -167,13 +149,6 @@ void gather_rows(Stream& stream, const GatherRows& g) {
         launch_threads(stream, gather<T, N>, g.count * table.columns / N, table.array, table.scales,
                        table.row_stride, g.indices, g.out, g.count, table.columns);
       });
-}
-
-void scatter_rows(Stream& stream, const ScatterRows& s) {
-  with_build({s.in, s.out}, {s.width}, [&]<class T, int N>(Build<T, N>) {
-    launch_threads(stream, scatter<T, N>, s.groups * s.width / N, s.in, s.out, s.targets, s.starts,
-                   s.order, s.groups, s.width);
-  });
 }
 
 }  // namespace guardbit::detail::cuda

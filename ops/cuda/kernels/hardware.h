@@ -33,6 +33,9 @@ __device__ __forceinline__ T exchange(T value, int mask) {
   return __shfl_xor_sync(0xffffffffU, value, mask);
 }
 
+/// For memory that other threads add to as well.
+__device__ __forceinline__ void add_atomically(double& sum, double x) { atomicAdd(&sum, x); }
+
 /// Two values in one word of fp16 or bf16 codes, the first in the low half.
 template <Storage S>
 __device__ __forceinline__ uint32_t encode_pair(float low, float high) {

@@ -1,9 +1,10 @@
-// The gradient norm and AdamW. A step has hundreds of tensors, many of them small, so one launch
-// works through a table of them.
+// The gradient norm, the hashes and AdamW. A step has hundreds of tensors, many of them small, so
+// one launch works through a table of them.
 
 #include <vector>
 
 #include "ops/cuda/kernels/elements.h"
+#include "ops/kernels/digest_math.h"
 
 namespace guardbit::detail::cuda {
 namespace {
@@ -48,35 +49,92 @@ struct JobList {
   }
 };
 
-struct SquareEntry {
+using element::ExactSum;
+
+struct DigestEntry {
   Slot slot;
-  int64_t count;
-  bool packed;
+  int64_t count, first;
+  Split split;
+  double *squares, *hash;
+  uint32_t times;
   int64_t first_job;
 };
 
-// A warp takes a unit. A lane has the same elements, in the same order, however they are aligned.
-__global__ void sum_squares(Table<SquareEntry> table, int64_t units, double* sums) {
-  const int64_t unit = thread_number() / warp_size;
-  if (unit >= units) return;
-  const SquareEntry run = table.owner(unit);
-  const int64_t start = (unit - run.first_job) * unit_size;
-  const int lane = threadIdx.x % warp_size;
-  double sum = 0;
-  for (int64_t j = start + lane * pack_size; j < start + unit_size; j += warp_size * pack_size) {
-    if (run.packed && j + pack_size <= run.count) {
-      const Pack<float, pack_size> x = load<float, pack_size>(run.slot, j);
+// A block's share, long enough for the blocks not to queue for the sums that they all add to.
+constexpr int64_t digest_stretch = 1 << 16;
+// A lane's terms of one extraction, which it holds in registers.
+constexpr int lane_terms = 16;
+static_assert(lane_terms * warp_size <= ExactSum::longest);
+
+struct BlockDigest {
+  double digits[ExactSum::digits], hash;
+};
+
+__device__ __forceinline__ void add_squares(double (&terms)[lane_terms], BlockDigest& sums) {
+  const auto largest = [&] {
+    double top = 0;
 #pragma unroll
-      for (int i = 0; i < pack_size; ++i) sum = std::fma(double(x[i]), double(x[i]), sum);
-    } else {
-      for (int64_t i = j; i < j + pack_size && i < run.count; ++i) {
-        const double x = load<double>(run.slot, i)[0];
-        sum = std::fma(x, x, sum);
-      }
+    for (const double term : terms) top = math::maximum(top, std::fabs(term));
+#pragma unroll
+    for (int mask = warp_size / 2; mask > 0; mask /= 2)
+      top = math::maximum(top, exchange(top, mask));
+    return top;
+  };
+  for (double top = largest(); top != 0; top = largest()) {
+    double sum = 0;
+#pragma unroll
+    for (double& term : terms) sum += ExactSum::split_off(term, ExactSum::shifter(top));
+    sum = ExactSum::fits(top) ? lane_sum(sum) : top * math::infinity<double>;
+    if (threadIdx.x % warp_size == 0) {
+      ExactSum::spread(sum, [&](int i, double amount) { add_atomically(sums.digits[i], amount); });
     }
+    if (!math::is_finite(sum)) return;
   }
-  sum = lane_sum(sum);
-  if (lane == 0) sums[unit] = sum;
+}
+
+// Every atomic addition here is of integers that doubles hold, so their order changes no bit.
+__global__ void digest_elements(Table<DigestEntry> table) {
+  const DigestEntry run = table.owner(blockIdx.x);
+  auto& sums = shared_memory<BlockDigest>();
+  if (threadIdx.x < ExactSum::digits) sums.digits[threadIdx.x] = 0;
+  if (threadIdx.x == 0) sums.hash = 0;
+  __syncthreads();
+
+  const int64_t begin = (blockIdx.x - run.first_job) * digest_stretch;
+  const int64_t end = std::min(run.count, begin + digest_stretch);
+  const int lane = threadIdx.x % warp_size;
+  uint32_t hash = 0;
+  for (int64_t at = begin + (threadIdx.x - lane) * lane_terms; at < end;
+       at += block_size * lane_terms) {
+    double terms[lane_terms];
+#pragma unroll
+    for (int i = 0; i < lane_terms; ++i) {
+      const int64_t j = at + i * warp_size + lane;
+      terms[i] = j < end ? load<double>(run.slot, j)[0] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < lane_terms; ++i) {
+      const auto index = uint32_t(run.split.whole(run.first + at + i * warp_size + lane));
+      hash += run.slot.storage == Storage::f64 ? element::hashed(terms[i], index)
+                                               : element::hashed(float(terms[i]), index);
+      terms[i] *= terms[i];
+    }
+    if (run.squares != nullptr) add_squares(terms, sums);
+  }
+  hash = lane_sum(hash);
+  if (lane == 0) add_atomically(sums.hash, hash);
+  __syncthreads();
+
+  if (threadIdx.x == 0 && run.hash != nullptr) {
+    add_atomically(*run.hash, uint32_t(uint64_t(sums.hash)) * run.times);
+  }
+  if (threadIdx.x < ExactSum::digits && sums.digits[threadIdx.x] != 0) {
+    add_atomically(run.squares[threadIdx.x], sums.digits[threadIdx.x]);
+  }
+}
+
+__global__ void round_digits(const double* digits, double* value) {
+  if (threadIdx.x == 0) *value = ExactSum::value(digits);
 }
 
 struct AdamEntry {
@@ -118,15 +176,19 @@ __global__ void update_weights(Table<AdamEntry> table, element::AdamSettings set
 
 }  // namespace
 
-void square_sums(Stream& stream, std::span<const Run> runs, double* sums) {
-  JobList<SquareEntry> list;
+void digest(Stream& stream, std::span<const Run> runs) {
+  JobList<DigestEntry> list;
   for (const Run& run : runs) {
-    list.add({run.array, run.count, packs({run.array}) && !any_fp64({run.array})},
-             divide_up(run.count, unit_size));
+    list.add({run.array, run.count, run.first, run.split, run.squares, run.hash, run.times},
+             divide_up(run.count, digest_stretch));
   }
-  list.run(stream, [&](Table<SquareEntry> table) {
-    launch_threads(stream, sum_squares, list.jobs * warp_size, table, list.jobs, sums);
+  list.run(stream, [&](Table<DigestEntry> table) {
+    launch(stream, digest_elements, list.jobs, block_size, sizeof(BlockDigest), table);
   });
+}
+
+void round_sum(Stream& stream, const double* digits, double* value) {
+  launch(stream, round_digits, 1, warp_size, 0, digits, value);
 }
 
 void adamw(Stream& stream, std::span<const AdamTensor> tensors,

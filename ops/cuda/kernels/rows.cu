@@ -122,9 +122,11 @@ __global__ void normalise_gradient(NormRows n, Slot dy, Slot dx, RowStatistics<T
 struct GainTerms {
   Slot x, dy;
   const void* statistics;
+  int64_t width, heads;
 
   template <class T, int N>
-  __device__ __forceinline__ Pack<T, N> at(int64_t row, int64_t index) const {
+  __device__ __forceinline__ Pack<T, N> at(int64_t token, int64_t index) const {
+    const int64_t row = heads == 1 ? token : index / width;
     const Fetched<N> raw = fetch<N>(x, index);
     const RowStatistics<T> s = static_cast<const RowStatistics<T>*>(statistics)[row];
     Pack<T, N> g = load<T, N>(dy, index);
@@ -260,9 +262,10 @@ void norm_gradient(Stream& stream, const Norm& n, const NormGradient& g) {
         const Scratch statistics(stream, n.rows * sizeof(RowStatistics<T>));
         launch_threads(stream, normalise_gradient<T, N>, n.rows * warp_size, n, g.dy, g.dx,
                        statistics.data<RowStatistics<T>>());
-        const Reduction over_rows{.length = n.rows, .inner = n.width};
+        const Reduction over_rows{.length = n.rows / g.heads, .inner = g.heads * n.width};
         if (g.dgain) {
-          reduce_terms<T, N>(stream, GainTerms{n.x, g.dy, statistics.data()}, g.dgain, over_rows);
+          reduce_terms<T, N>(stream, GainTerms{n.x, g.dy, statistics.data(), n.width, g.heads},
+                             g.dgain, over_rows);
         }
         if (g.dbias) reduce_terms<T, N>(stream, StoredTerms{g.dy}, g.dbias, over_rows);
       });

@@ -60,6 +60,7 @@ struct Quantisation {
   Seed seed;
   int64_t first;
   bool stochastic, codes;
+  Split split;
 };
 
 template <class T, class Round>
@@ -68,8 +69,9 @@ __global__ void quantise_elements(BlockGrid in, Round round, Quantisation q, Slo
   if (i >= in.rows) return;
   const T x = in.at<T>(i, j);
   const T scale = q.scales != nullptr ? q.scales[i / in.height * in.across + j / in.width] : 1;
-  T y = q.stochastic ? element::quantise(round, x, scale, q.seed.noise(q.first + index))
-                     : element::quantise(round, x, scale);
+  T y = q.stochastic
+            ? element::quantise(round, x, scale, q.seed.noise(q.split.whole(q.first + index)))
+            : element::quantise(round, x, scale);
   if (!q.codes) y *= scale;
   if (q.dropped_columns != nullptr && q.dropped_columns[j] != 0) y = 0;
   if (out.storage == Storage::i8) {
@@ -136,8 +138,8 @@ void block_scales(Stream& stream, const Format& format, Array maxima, Array over
 }
 
 void round_blocks(Stream& stream, const RoundBlocks& r) {
-  const Quantisation q{r.scales, r.dropped_columns,       r.seed,
-                       r.first,  is_stochastic(r.format), r.codes};
+  const Quantisation q{
+      r.scales, r.dropped_columns, r.seed, r.first, is_stochastic(r.format), r.codes, r.split};
   with_wide({r.in.array, r.out}, [&]<class T>(T) {
     const auto run = [&]<class Round>(const Round& round) {
       launch_threads(stream, quantise_elements<T, Round>, r.in.rows * r.in.columns, r.in, round, q,

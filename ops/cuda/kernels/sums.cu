@@ -39,15 +39,15 @@ struct Cells {
 
 struct NarrowLinks {
   Rounder<double> round;
-  Seed seed;
+  Draws draws;
   bool stochastic;
 
   // The sum from `start` over terms [begin, end). Without promotion, the start is rounded too.
   __device__ __forceinline__ double add(const Cells& a, const Cells& b, int64_t i, int64_t j,
                                         int64_t begin, int64_t end, double start) const {
-    const Seed draws = seed.with(i);
+    const Seed seed = draws.of_row(i);
     const auto rounded = [&](double x, int64_t term) {
-      return stochastic ? round(x, draws.noise(term * b.columns + j)) : round(x);
+      return stochastic ? round(x, seed.noise(draws.index(term, j))) : round(x);
     };
     double sum = rounded(start, 0);
 #pragma unroll 1
@@ -141,10 +141,14 @@ struct Factors {
 };
 
 template <class T>
-__global__ void finish_sums(Cells main, Cells extra, Cells addend, Factors by, Cells out) {
+__global__ void finish_sums(Cells main, Cells before, Cells extra, Cells addend, Factors by,
+                            Cells out) {
   const int64_t i = thread_number() / out.columns, j = thread_number() % out.columns;
   if (i >= out.rows) return;
-  T sum = main.at<T>(i, j) * T(scale_at(by.rows, i)) * T(scale_at(by.columns, j)) * T(by.main);
+  // An integer sum is exact, with any earlier ranks' part, until it is rounded here.
+  const bool is_exact = before.slot || main.slot.storage == Storage::f64;
+  T sum = is_exact ? T(before.at<double>(i, j) + main.at<double>(i, j)) : main.at<T>(i, j);
+  sum = sum * T(scale_at(by.rows, i)) * T(scale_at(by.columns, j)) * T(by.main);
   if (extra.slot) sum += T(by.extra) * extra.at<T>(i, j);
   if (addend.slot) sum += addend.at<T>(i, j);
   out.set(i, j, sum);
@@ -152,14 +156,14 @@ __global__ void finish_sums(Cells main, Cells extra, Cells addend, Factors by, C
 
 }  // namespace
 
-void chain_sums(Stream& stream, const Product& p, const Format& accumulate, Seed seed,
+void chain_sums(Stream& stream, const Product& p, const Format& accumulate, const Draws& draws,
                 const Matrix& start, const Matrix& out) {
   const auto run = [&]<class Links>(const Links& links) {
     launch_threads(stream, run_chains<Links>, out.rows * out.columns, links,
                    accumulate.accumulator.promote, p.a, p.b, start, out);
   };
   if (accumulate.accumulator.core == Core::none) {
-    return run(NarrowLinks{Rounder<double>(accumulate), seed, is_stochastic(accumulate)});
+    return run(NarrowLinks{Rounder<double>(accumulate), draws, is_stochastic(accumulate)});
   }
   const CoreModel& model = model_for(accumulate, p);
   run(CoreLinks{element::BlockSum(model), model.block, min_exponent(p.a_format),
@@ -178,10 +182,9 @@ void encode_codes(Stream& stream, const Matrix& from, const Format& format, cons
 void finish_gemm(Stream& stream, const Gemm& g, const Matrix& main, const Matrix& extra) {
   const Factors by{g.main.a_scales, g.main.b_scales, g.main.scale, g.extra.scale};
   const Matrix addend = starts_from_addend(g) ? Matrix{} : g.addend;
-  with_wide({main.array, extra.array, addend.array, g.out.array}, [&]<class T>(T) {
-    launch_threads(stream, finish_sums<T>, g.out.rows * g.out.columns, main, extra, addend, by,
-                   g.out);
-  });
+  launch_threads(stream, wide_format(g) == fp64 ? finish_sums<double> : finish_sums<float>,
+                 g.out.rows * g.out.columns, main, has_integer_sums(g.main) ? g.start : Matrix{},
+                 extra, addend, by, g.out);
 }
 
 }  // namespace guardbit::detail::cuda

@@ -60,6 +60,8 @@ T exchange(T value, int mask) {
   return WarpValues(value)[threadIdx.x % 32 ^ mask];
 }
 
+inline void add_atomically(double& sum, double x) { sum += x; }
+
 template <Storage S>
 uint32_t encode_pair(float low, float high) {
   const auto encode = [](float x) { return S == Storage::f16 ? encode_fp16(x) : encode_bf16(x); };
