@@ -11,11 +11,6 @@
 namespace guardbit {
 namespace {
 
-struct Choice {
-  int32_t id;
-  double logprob;
-};
-
 // Sets the mass of each token outside top-k and top-p to zero.
 void keep_likeliest(std::vector<double>& mass, const Sampling& sampling) {
   const bool limits_count = sampling.top_k > 0 && sampling.top_k < std::ssize(mass);
@@ -30,20 +25,20 @@ void keep_likeliest(std::vector<double>& mass, const Sampling& sampling) {
 }
 
 // `logits` is [1, vocabulary], `seen` has the text's ids, and `chance` is in [0, 1).
-Choice choose(const Tensor& logits, const std::set<int32_t>& seen, const Sampling& sampling,
-              double chance) {
+int32_t choose(const Tensor& logits, const std::set<int32_t>& seen, const Sampling& sampling,
+               double chance) {
   // Choosing is no part of the model, so it is done in fp64 whatever the recipe.
   const detail::Bare bare;
-  const Tensor wide = logits.to(cpu()).to(fp64);
-  const std::vector<double> logprobs = log_softmax(wide).to_vector<double>();
-  std::vector<double> scores = wide.to_vector<double>();
+  std::vector<double> scores = logits.to_vector<double>();
+  // Minus infinity only rules a token out.
+  const bool are_usable = std::ranges::all_of(scores, [](double x) { return x < INFINITY; });
   for (const int32_t id : seen) {
     const double penalty = sampling.repetition_penalty;
     scores[id] = scores[id] < 0 ? scores[id] * penalty : scores[id] / penalty;
   }
   scores.resize(std::min<size_t>(scores.size(), sampling.tokenizer_size));
   auto id = std::max_element(scores.begin(), scores.end()) - scores.begin();
-  if (!math::is_finite(logprobs[id])) {
+  if (!are_usable || !math::is_finite(scores[id])) {
     throw Diverged(
         "the model's logits are not finite. Use a recipe with more range, such as bf16-mixed or "
         "fp32; if they stay so, the weights hold a NaN.");
@@ -55,7 +50,7 @@ Choice choose(const Tensor& logits, const std::set<int32_t>& seen, const Samplin
     std::partial_sum(mass.begin(), mass.end(), mass.begin());
     id = std::upper_bound(mass.begin(), mass.end() - 1, chance * mass.back()) - mass.begin();
   }
-  return {int32_t(id), logprobs[id]};
+  return int32_t(id);
 }
 
 }  // namespace
@@ -96,10 +91,10 @@ Generation generate(const Transformer& model, std::span<const int32_t> prompt,
     const Rows rows({int32_t(count)}, model.device(), int32_t(past));
     const Tensor last = model.hidden(fresh, rows, &cache).sliced(0, count - 1, count);
     seen.insert(fresh.begin(), fresh.end());
-    const auto [id, logprob] =
-        choose(model.logits(last), seen, sampling, sampling.seed.uniform(step));
+    const Tensor logits = model.logits(last);
+    const int32_t id = choose(logits, seen, sampling, sampling.seed.uniform(step));
     result.ids.push_back(id);
-    result.logprobs.push_back(logprob);
+    result.logprobs.push_back(-model.losses(logits, {&id, 1}).item<double>());
     if (std::find(sampling.stop.begin(), sampling.stop.end(), id) != sampling.stop.end()) {
       result.end = Generation::End::stop_token;
       break;

@@ -32,7 +32,8 @@ struct Generation {
 
   /// The new tokens, with the stop token if one came.
   std::vector<int32_t> ids;
-  /// Each one's log-probability under the model itself, however it was chosen.
+  /// Each one's log-probability under the model itself, however it was chosen: minus the loss
+  /// that training gives that token.
   std::vector<double> logprobs;
   End end = End::max_tokens;
 };

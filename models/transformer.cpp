@@ -117,6 +117,11 @@ Tensor Transformer::logits(const Tensor& hidden) const {
   return (*head_)(hidden, Role::logits);
 }
 
+Tensor Transformer::losses(const Tensor& logits, std::span<const int32_t> targets) const {
+  const Scope scope(*this), of_head(*head_);
+  return cross_entropy(logits, targets).per_token;
+}
+
 ShardingPlan sharding_plan(Transformer& model) {
   const ModelConfig& c = model.config();
   ShardingPlan plan{.rules = c.family->tensor_parallel,

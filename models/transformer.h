@@ -50,6 +50,8 @@ class Transformer : public Module {
   Tensor hidden(std::span<const int32_t> ids, const Rows& rows, KvCache* cache = nullptr) const;
   /// [tokens, vocabulary], in `logits`.
   Tensor logits(const Tensor& hidden) const;
+  /// Each token's loss from its logits, with the bits that `loss` gives it.
+  Tensor losses(const Tensor& logits, std::span<const int32_t> targets) const;
 
   /// Whether Hugging Face's files hold this matrix as [in, out], as they do in GPT-2's blocks.
   bool is_stored_transposed(const Parameter& parameter) const;

@@ -105,6 +105,17 @@ class Commands(ProgramTest):
         sample = "generate --model llama.json --prompt Hi --temperature 1 --max-tokens 8"
         self.assertEqual(self.result(sample), self.result(sample))
 
+    def test_generate_reports_the_log_probabilities_of_eval(self):
+        flags = "--model llama.json --precision bf16-mixed"
+        ask = f"generate {flags} --template none --prompt H --temperature 1 --max-tokens 20"
+        sample = self.result(ask)
+        rows = [{"input_ids": ids} for ids in ([1, 2, 3], [72, *sample["ids"]])]
+        self.write("ids.json", json.dumps(rows))
+        for more in ("--micro-batch 1", "--micro-batch 2", "--reference fp32"):
+            self.result(f"eval {flags} --data ids.json --logprobs each.txt --overwrite {more}")
+            each = [float(line) for line in (self.folder / "each.txt").read_text().split()]
+            self.assertEqual(each[2:], sample["logprobs"])
+
     def test_a_merged_model_has_the_loss_of_its_adapter_on_an_int8_base(self):
         self.train(f"{TEXT} --steps 9 --lora-rank 2 --lr 0.01 --precision int8")
         self.assertIn(

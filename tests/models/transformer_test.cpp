@@ -2,6 +2,7 @@
 
 #include "engine/tape.h"
 #include "models/generate.h"
+#include "models/lora.h"
 #include "ops/ops.h"
 #include "tests/models/helpers.h"
 
@@ -196,6 +197,47 @@ TEST_CASE("greedy generation with a cache is what the whole row would give") {
     const Values expected = log_probabilities(logits, i + 2);
     CHECK(result.ids[i] == std::max_element(expected.begin(), expected.end()) - expected.begin());
     CHECK_THAT(result.logprobs[i], WithinAbs(expected[result.ids[i]], reordering));
+  }
+}
+
+TEST_CASE("a decoded token has the loss that training gives it, alone or among other rows") {
+  const std::string text =
+      GENERATE("fp64", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true", "int8",
+               "nf4", "mxfp8", "mxfp4", "fp16-mixed,scores=fp16,logits=fp16", "fp32,matmul=int8",
+               "fp32,lm_head:compute=fp64", "bf16-mixed,accumulate=h100");
+  const auto model = disturbed(GENERATE(from_range(families)), R"("num_hidden_layers": 1)");
+  CAPTURE(text, model->config().family->body);
+  add_lora(*model, {.rank = 2}, Seed{1});
+  disturb(*model, Seed{2});
+  const Recipe recipe(text);
+  fill(*model, recipe);
+  const Context context(recipe);
+  const Generation result = generate(*model, Ids{72, 101}, {.max_tokens = 40, .temperature = 1});
+
+  for (const int32_t others : {0, 7}) {
+    Ids inputs(others, 5), targets(others, 6);
+    inputs.insert(inputs.end(), {72, 101});
+    inputs.insert(inputs.end(), result.ids.begin(), result.ids.end() - 1);
+    targets.push_back(-1);
+    targets.insert(targets.end(), result.ids.begin(), result.ids.end());
+    const Rows rows(others > 0 ? Ids{others, 41} : Ids{41}, cpu());
+    const Tensor losses = model->loss(inputs, targets, rows).per_token;
+    Values logprobs = losses.sliced(0, others, others + 40).to_vector<double>();
+    for (double& each : logprobs) each = -each;
+    CHECK(logprobs == result.logprobs);
+  }
+}
+
+TEST_CASE(
+    "attention gives a token the same bits alone, in a row so long that its sums are halved") {
+  constexpr int32_t length = 2120;
+  const auto drawn = [](uint64_t seed) { return normal({length, 4}, 1, Seed{seed}).to(fp32); };
+  const Tensor q = drawn(1), k = drawn(2), v = drawn(3);
+  const Tensor all = causal_attention(q, k, v, Rows({length}, cpu()), 4);
+  for (int32_t i = 2030; i < length; ++i) {
+    const Tensor alone = causal_attention(q.sliced(0, i, i + 1), k.sliced(0, 0, i + 1),
+                                          v.sliced(0, 0, i + 1), Rows({1}, cpu(), i), 4);
+    CHECK(alone.to_vector<float>() == all.sliced(0, i, i + 1).to_vector<float>());
   }
 }
 

@@ -24,9 +24,9 @@ Tensor counted_states(const Runnable& r, const TokenBatch& batch) {
   return take_rows(r.model.hidden(batch.inputs, Rows(batch.lengths, r.model.device())), places);
 }
 
-Tensor wide_logits(const Runnable& r, const Tensor& states) {
+Tensor logits_of(const Runnable& r, const Tensor& states) {
   const Context context(r.recipe);
-  return r.model.logits(states).to(fp64);
+  return r.model.logits(states);
 }
 
 // Adds to the sum of the tokens' divergences, and returns their losses.
@@ -41,11 +41,12 @@ std::vector<double> compare(const Runnable& subject, const Runnable& reference,
   std::vector<double> losses;
   for (int64_t begin = 0; begin < ours.size(0); begin += chunk) {
     const int64_t end = std::min(ours.size(0), begin + chunk);
-    const Tensor logits = wide_logits(subject, ours.sliced(0, begin, end));
-    const Tensor log_p = log_softmax(wide_logits(reference, theirs.sliced(0, begin, end)));
-    divergence += sum(exp(log_p) * (log_p - log_softmax(logits))).item<double>();
-    const Loss loss = cross_entropy(logits, std::span(targets).subspan(begin, end - begin));
-    for (const double each : loss.per_token.to_vector<double>()) losses.push_back(each);
+    const Tensor logits = logits_of(subject, ours.sliced(0, begin, end));
+    const Tensor log_p = log_softmax(logits_of(reference, theirs.sliced(0, begin, end)).to(fp64));
+    divergence += sum(exp(log_p) * (log_p - log_softmax(logits.to(fp64)))).item<double>();
+    const Context context(subject.recipe);
+    const Tensor own = subject.model.losses(logits, std::span(targets).subspan(begin, end - begin));
+    for (const double each : own.to_vector<double>()) losses.push_back(each);
   }
   return losses;
 }
