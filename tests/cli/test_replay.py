@@ -78,6 +78,14 @@ class Replay(ProgramTest):
         self.write("text.txt", "other words " * 99)
         self.refused("replay run --step 2", "has changed since the run began")
 
+    def test_half_a_line_is_passed_over_only_at_the_end_where_a_kill_leaves_it(self):
+        self.train(f"{TEXT} --steps 3")
+        whole = (self.folder / "run/hashes.jsonl").read_text()
+        self.write("run/hashes.jsonl", whole[:-9])
+        self.assertEqual(self.stretch("run"), (1, 2))
+        self.write("run/hashes.jsonl", whole[:-9] + "\n")
+        self.refused("replay run", "hashes.jsonl, line 3 is damaged")
+
     def test_a_run_of_the_first_release_can_be_replayed_from_where_it_is_resumed(self):
         shutil.copytree(Path(__file__).parent / "format-1", self.folder, dirs_exist_ok=True)
         self.refused("replay run", "has recorded no step")

@@ -3,6 +3,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "engine/error.h"
+#include "engine/text.h"
 #include "io/hash.h"
 #include "io/json_object.h"
 
@@ -33,11 +35,15 @@ std::string StepHashes::line() const {
 
 void for_each_step_hash(const fs::path& run, const std::function<bool(const StepHashes&)>& visit) {
   std::ifstream file(run / hashes_file);
+  int64_t number = 0;
   for (std::string line; std::getline(file, line);) {
-    // A killed run may have left half a line.
+    const std::string where = fmt::format("{}, line {}", (run / hashes_file).string(), ++number);
     const Json json = Json::parse(line, nullptr, false);
-    if (!json.is_object()) continue;
-    const detail::JsonObject fields(json, (run / hashes_file).string());
+    // A killed run may have left half a line.
+    if (json.is_discarded() && (file.eof() || trim(line).empty())) continue;
+    if (!json.is_object())
+      refuse("{} is damaged. Remove it, at the cost of replaying that step.", where);
+    const detail::JsonObject fields(json, where);
     const auto count = [&](const char* key, int64_t least) {
       return fields.integer(key, least, int64_t{1} << 40);
     };
