@@ -93,8 +93,8 @@ Format elements_named(std::string_view name) {
                        name == "e8m0" ? Specials::positive : Specials::ieee}};
     }
   }
-  for (const Core core : {Core::v100, Core::a100, Core::h100}) {
-    if (name == name_of(core)) return {.grid = fp32.grid, .accumulator = {core}};
+  for (const CoreModel& model : core_models) {
+    if (name == name_of(model.core)) return {.grid = fp32.grid, .accumulator = {model.core}};
   }
   std::vector<std::string> names;
   names.reserve(named_formats.size());

@@ -28,7 +28,7 @@ enum class Specials : uint8_t {
 };
 
 /// A GPU whose tensor cores do the sum.
-enum class Core : uint8_t { none, v100, a100, h100 };
+enum class Core : uint8_t { none, v100, a100, ada, h100, b200 };
 
 /// A table of values in rising order, such as NF4's. The largest magnitude is 1.
 struct Levels {

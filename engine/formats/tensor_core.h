@@ -1,6 +1,6 @@
 #pragma once
 
-// Which tensor cores have a model, and its two numbers. After Khattak and Mikaitis.
+// Which tensor cores have a model, and its numbers. After Khattak and Mikaitis.
 
 #include "engine/formats/format.h"
 
@@ -11,6 +11,16 @@ struct CoreModel {
   Core core = Core::none;
   Format operand;
   int block = 0, kept_bits = 0;
+  /// Whether the block goes through the fp16 unit in two halves, of alternate pairs of terms. Their
+  /// sum starts from zero, and joins the running sum with an ordinary fp32 addition.
+  bool in_halves = false;
+
+  /// The least exponent by which an operand of this format is aligned.
+  constexpr int least_exponent(const Format& f) const { return min_exponent(in_halves ? fp16 : f); }
+  /// Where a half's p-th term lies in the block, counted from that half's first.
+  static constexpr int place_in_half(int p) { return p / 2 * 4 + p % 2; }
+  /// From the H100 on, no block is aligned below 2^-133.
+  constexpr bool has_floor() const { return core >= Core::h100; }
 };
 
 // clang-format off
@@ -19,16 +29,26 @@ inline constexpr auto core_models = std::to_array<CoreModel>({
     {Core::a100, fp16,  8, 24},
     {Core::a100, bf16,  8, 24},
     {Core::a100, tf32,  4, 24},
+    {Core::ada,  fp16,  8, 24},
+    {Core::ada,  bf16,  8, 24},
+    {Core::ada,  tf32,  4, 24},
+    {Core::ada,  e4m3, 16, 13},
+    {Core::ada,  e5m2, 16, 13},
     {Core::h100, fp16, 16, 25},
     {Core::h100, bf16, 16, 25},
     {Core::h100, tf32,  8, 25},
     {Core::h100, e4m3, 32, 13},
     {Core::h100, e5m2, 32, 13},
+    {Core::b200, fp16, 16, 25},
+    {Core::b200, bf16, 16, 25},
+    {Core::b200, tf32,  8, 25},
+    {Core::b200, e4m3, 32, 25, true},
+    {Core::b200, e5m2, 32, 25, true},
 });
 // clang-format on
 
 constexpr std::string_view name_of(Core core) {
-  return std::array{"none", "v100", "a100", "h100"}[size_t(core)];
+  return std::array{"none", "v100", "a100", "ada", "h100", "b200"}[size_t(core)];
 }
 
 /// The model for operands of these formats, however they were rounded or scaled; or null. Only the

@@ -40,7 +40,7 @@ class BlockSum {
  public:
   explicit BlockSum(const CoreModel& model)
       : kept_bits_(model.kept_bits),
-        least_top_(model.core == Core::h100 ? -133 : 2 * least_normal),
+        least_top_(model.has_floor() ? -133 : 2 * least_normal),
         result_mask_(~uint64_t{0} << (52 - (kept_bits_ < 23 ? kept_bits_ : 23))) {}
 
   GUARDBIT_HOST_DEVICE int32_t first_top(float c) const {

@@ -26,7 +26,7 @@ double core_block(Factors a, Factors b, double c, const Format& a_format, const 
   for (size_t p = 0; p < a.size(); ++p) plain += terms.emplace_back(a[p] * b[p]);
   if (!std::isfinite(plain)) return plain;
 
-  int top = model.core == Core::h100 ? -133 : -999;
+  int top = model.core == Core::h100 || model.core == Core::b200 ? -133 : -999;
   if (c != 0) top = std::max(top, exponent(c, fp32));
   for (size_t p = 0; p < a.size(); ++p) {
     if (terms[p + 1] != 0) top = std::max(top, exponent(a[p], a_format) + exponent(b[p], b_format));
@@ -58,6 +58,19 @@ double rounded_sum(double x, double y, const Format& f, double limit = 0.5) {
   return std::copysign(result > largest_finite(f) ? HUGE_VAL : result, sum);
 }
 
+// The B200's instruction for 8-bit operands.
+double block_in_halves(Factors a, Factors b, double c, const CoreModel& model) {
+  double sum = 0;
+  for (const bool first : {true, false}) {
+    std::vector<double> x, y;
+    for (size_t p = 0; p < a.size(); ++p) {
+      if ((p % 4 < 2) == first) x.push_back(a[p]), y.push_back(b[p]);
+    }
+    sum = core_block(x, y, sum, fp16, fp16, model);
+  }
+  return rounded_sum(c, sum, fp32);
+}
+
 // One element of a product. Its t-th rounding draws seed.noise(first_draw + t * draw_step).
 struct Dot {
   Factors a, b;
@@ -75,7 +88,9 @@ struct Dot {
     const CoreModel& model = *core_model(accumulate.accumulator.core, a_format, b_format);
     for (size_t p = begin; p < end; p += model.block) {
       const size_t terms = std::min<size_t>(model.block, end - p);
-      sum = core_block(a.subspan(p, terms), b.subspan(p, terms), sum, a_format, b_format, model);
+      const Factors x = a.subspan(p, terms), y = b.subspan(p, terms);
+      sum = model.in_halves ? block_in_halves(x, y, sum, model)
+                            : core_block(x, y, sum, a_format, b_format, model);
     }
     return sum;
   }

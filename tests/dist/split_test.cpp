@@ -92,6 +92,7 @@ TEST_CASE("a split layer has a whole one's bits, under every sum and wherever th
       {"fp32,matmul=int6/stochastic,accumulate=e6m20/stochastic", 1},
       {"bf16-mixed,accumulate=a100", 1},
       {"fp8,accumulate=h100/promote64", 1},
+      {"fp8,accumulate=b200", 1},
       {"fp32,compute=bf16/stochastic,reduce=bf16/stochastic,grads=bf16/stochastic", 1},
       {"nvfp4", 16},
   }));

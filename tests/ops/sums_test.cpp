@@ -88,7 +88,8 @@ TEST_CASE("each tensor core keeps its own bits below a block's largest term") {
     const double root = std::ldexp(1.0, exponent / 2), rest = std::ldexp(1.0, exponent) / root;
     return dot("matmul=fp16,accumulate=" + core, {1, -1, root}, {1, 1, rest}) != 0;
   };
-  for (const auto& [core, kept] : {std::pair{"v100", 23}, {"a100", 24}, {"h100", 25}}) {
+  for (const auto& [core, kept] :
+       {std::pair{"v100", 23}, {"a100", 24}, {"ada", 24}, {"h100", 25}, {"b200", 25}}) {
     CHECK(small_term_left(core, -kept));
     CHECK(!small_term_left(core, -kept - 1));
   }
@@ -142,7 +143,9 @@ TEST_CASE("linear layers give the dot products that were measured on GPUs", "[.m
                                     {"A100", "tf32"},
                                     {"H100", "fp16"},
                                     {"H100", "bf16"},
-                                    {"H100", "E4M3"}}) {
+                                    {"H100", "E4M3"},
+                                    {"Ada", "E4M3"},
+                                    {"B200", "E4M3"}}) {
     const auto read = [&](char name, std::string_view type, int base) {
       return read_words(fmt::format("{}/{}/{}/{}_{}_{}.txt", root, gpu, format, name, gpu, type),
                         base);
@@ -152,12 +155,13 @@ TEST_CASE("linear layers give the dot products that were measured on GPUs", "[.m
     const std::string recipe = fmt::format("matmul={},accumulate={}", format, gpu);
     int matches = 0;
     for (size_t i = 0; i < d.size(); ++i) {
-      // The 8-bit set was measured from zero.
-      const double got = dot(recipe, a[i], b[i], format == std::string("E4M3") ? 0 : c[i][0]);
+      // The H100's 8-bit set was measured from zero.
+      const double got =
+          dot(recipe, a[i], b[i], recipe == "matmul=E4M3,accumulate=H100" ? 0 : c[i][0]);
       matches += math::to_bits(got) == math::to_bits(d[i][0]);
     }
     CAPTURE(recipe);
-    CHECK(matches == 5000);
+    CHECK(matches == std::max<int>(1000, d.size()));
   }
 }
 

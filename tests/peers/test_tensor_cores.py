@@ -13,5 +13,5 @@ def test_the_measured_dot_products_match_bit_for_bit(guardbit, shared_data):
         check=False,
     )
     assert done.returncode == 0, done.stdout
-    # One for the folder, and one for each set of 5,000.
-    assert "7 assertions in 1 test case" in done.stdout
+    # One for the folder, and one for each set.
+    assert "9 assertions in 1 test case" in done.stdout

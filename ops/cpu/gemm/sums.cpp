@@ -48,8 +48,7 @@ class Factors {
     }
   }
 
-  void find_exponents(const Format& format, int64_t height, int64_t width) {
-    const int32_t least = min_exponent(format);
+  void find_exponents(int32_t least, int64_t height, int64_t width) {
     for (int64_t i = 0; i < height; ++i) {
       const Real* from = values + i * Pitch;
       int32_t* to = exponents + i * Pitch;
@@ -62,12 +61,13 @@ class Factors {
   Scratch<int32_t> exponents;
 };
 
-// One block more in each of a row's sums.
-template <int Terms>
+// One block more in each of a row's sums, or with `Half`, one of its halves.
+template <int Terms, bool Half = false>
 HWY_NOINLINE void add_block(const element::BlockSum unit, const double* a,
                             const int32_t* a_exponents, const double* b, const int32_t* b_exponents,
                             int64_t width, double* sums) {
   using element::BlockSum;
+  constexpr auto place = [](int p) { return Half ? CoreModel::place_in_half(p) : p; };
   // Two loops, each short enough for the processor to overlap its rounds.
   int32_t tops[chain_width];
 #pragma omp simd
@@ -75,7 +75,7 @@ HWY_NOINLINE void add_block(const element::BlockSum unit, const double* a,
     int32_t top = unit.first_top(float(sums[j]));
 #pragma GCC unroll 32
     for (int p = 0; p < Terms; ++p) {
-      top = BlockSum::raised(top, a_exponents[p] + b_exponents[p * chain_width + j]);
+      top = BlockSum::raised(top, a_exponents[place(p)] + b_exponents[place(p) * chain_width + j]);
     }
     tops[j] = top;
   }
@@ -84,9 +84,22 @@ HWY_NOINLINE void add_block(const element::BlockSum unit, const double* a,
     const double scale = unit.scale(tops[j]);
     double steps = BlockSum::steps(sums[j], scale);
 #pragma GCC unroll 32
-    for (int p = 0; p < Terms; ++p) steps += BlockSum::steps(a[p] * b[p * chain_width + j], scale);
+    for (int p = 0; p < Terms; ++p) {
+      steps += BlockSum::steps(a[place(p)] * b[place(p) * chain_width + j], scale);
+    }
     sums[j] = unit.result(steps, tops[j]);
   }
+}
+
+void add_halves(const element::BlockSum unit, const double* a, const int32_t* a_exponents,
+                const double* b, const int32_t* b_exponents, int64_t width, double* sums) {
+  double both[chain_width] = {};
+  for (const int64_t p : {0, 2}) {
+    add_block<16, true>(unit, a + p, a_exponents + p, b + p * chain_width,
+                        b_exponents + p * chain_width, width, both);
+  }
+#pragma omp simd
+  for (int64_t j = 0; j < width; ++j) sums[j] = float(sums[j]) + float(both[j]);
 }
 
 // `terms` more in each of a row's sums. A stochastic term's draws start `n` after the last one's.
@@ -174,8 +187,9 @@ class Chains {
                         padded);
     b_.template load<T>(rows_of(product_.b, first, terms), product_.b_format, padded, width_);
     if (!is_core) return;
-    a_.find_exponents(product_.a_format, place_.rows, padded);
-    b_.find_exponents(product_.b_format, padded, width_);
+    const CoreModel& model = model_for(accumulate_, product_);
+    a_.find_exponents(model.least_exponent(product_.a_format), place_.rows, padded);
+    b_.find_exponents(model.least_exponent(product_.b_format), padded, width_);
   }
 
   // Terms [begin, end) of the span that starts at `first`.
@@ -197,7 +211,8 @@ class Chains {
     const CoreModel& model = model_for(accumulate_, product_);
     const element::BlockSum unit(model);
     static constexpr std::array by_size{add_block<4>, add_block<8>, add_block<16>, add_block<32>};
-    const auto kernel = by_size.at(std::countr_zero(unsigned(model.block)) - 2);
+    const auto kernel =
+        model.in_halves ? add_halves : by_size.at(std::countr_zero(unsigned(model.block)) - 2);
     for (int64_t p = begin; p < end; p += model.block) {
       for (int64_t i = 0; i < place_.rows; ++i) {
         kernel(unit, a_.values + i * span + p, a_.exponents + i * span + p,

@@ -62,25 +62,35 @@ struct NarrowLinks {
 struct CoreLinks {
   element::BlockSum unit;
   int block, a_least, b_least;
+  bool in_halves;
+
+  // `sum` and the terms of one block, or of one half, that starts at `first`.
+  __device__ __forceinline__ float add_terms(const Cells& a, const Cells& b, int64_t i, int64_t j,
+                                             int64_t first, float sum) const {
+    using element::aligning_exponent;
+    const int terms = in_halves ? block / 2 : block;
+    const auto place = [&](int p) { return first + (in_halves ? CoreModel::place_in_half(p) : p); };
+    int32_t top = unit.first_top(sum);
+#pragma unroll 1
+    for (int p = 0; p < terms; ++p) {
+      top = unit.raised(top, aligning_exponent(float(a.at<double>(i, place(p))), a_least) +
+                                 aligning_exponent(float(b.at<double>(place(p), j)), b_least));
+    }
+    const double scale = unit.scale(top);
+    double steps = unit.steps(sum, scale);
+#pragma unroll 1
+    for (int p = 0; p < terms; ++p) {
+      steps += unit.steps(a.at<double>(i, place(p)) * b.at<double>(place(p), j), scale);
+    }
+    return unit.result(steps, top);
+  }
 
   __device__ __forceinline__ double add(const Cells& a, const Cells& b, int64_t i, int64_t j,
                                         int64_t begin, int64_t end, double start) const {
-    using element::aligning_exponent;
     auto sum = float(start);
     for (int64_t first = begin; first < end; first += block) {
-      int32_t top = unit.first_top(sum);
-#pragma unroll 1
-      for (int64_t p = first; p < first + block; ++p) {
-        top = unit.raised(top, aligning_exponent(float(a.at<double>(i, p)), a_least) +
-                                   aligning_exponent(float(b.at<double>(p, j)), b_least));
-      }
-      const double scale = unit.scale(top);
-      double steps = unit.steps(sum, scale);
-#pragma unroll 1
-      for (int64_t p = first; p < first + block; ++p) {
-        steps += unit.steps(a.at<double>(i, p) * b.at<double>(p, j), scale);
-      }
-      sum = unit.result(steps, top);
+      sum = in_halves ? sum + add_terms(a, b, i, j, first + 2, add_terms(a, b, i, j, first, 0))
+                      : add_terms(a, b, i, j, first, sum);
     }
     return sum;
   }
@@ -166,8 +176,8 @@ void chain_sums(Stream& stream, const Product& p, const Format& accumulate, cons
     return run(NarrowLinks{Rounder<double>(accumulate), draws, is_stochastic(accumulate)});
   }
   const CoreModel& model = model_for(accumulate, p);
-  run(CoreLinks{element::BlockSum(model), model.block, min_exponent(p.a_format),
-                min_exponent(p.b_format)});
+  run(CoreLinks{element::BlockSum(model), model.block, model.least_exponent(p.a_format),
+                model.least_exponent(p.b_format), model.in_halves});
 }
 
 void instruction_sums(Stream& stream, const Product& p, const Matrix& start, const Matrix& out) {
