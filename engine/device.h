@@ -108,8 +108,9 @@ class Device {
   /// `ignored` up do not count; a NaN there ignores none.
   virtual void block_maxima(const Blocks& in, double ignored, Array maxima) = 0;
   /// element::BlockScale of each maximum. `overall` is the largest, for ScaleRule::e4m3 alone.
-  virtual void block_scales(const Format& format, Array maxima, Array overall, float* scales,
-                            int64_t count) = 0;
+  /// Only four-over-six reads the blocks' elements.
+  virtual void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
+                            float* scales) = 0;
   virtual void round_blocks(const RoundBlocks&) = 0;
   /// Rotates each block, which is part of one row or of one column. `out` is wide and dense, and
   /// has whole blocks: the input is taken to end in zeros.

@@ -17,7 +17,9 @@ std::string scale_of(const Format& f) {
   const std::array rules{"fp32", "e8m0", "e8m0 (ceil)", "e4m3"};
   const std::array<std::string, 5> extents{"", "row", "tensor", fmt::to_string(f.scaling.length),
                                            fmt::format("{0}x{0}", f.scaling.length)};
-  return fmt::format("{} per {}", rules[size_t(f.scaling.rule)], extents[size_t(f.scaling.extent)]);
+  return fmt::format("{} per {}{}{}", rules[size_t(f.scaling.rule)],
+                     extents[size_t(f.scaling.extent)], f.scaling.four_over_six ? ", 4 or 6" : "",
+                     f.scaling.headroom ? ", headroom" : "");
 }
 
 std::string bits_of(const Format& f, double code) {

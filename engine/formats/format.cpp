@@ -118,7 +118,8 @@ void set_specials(Format& f, Specials specials) {
 constexpr auto switches = std::to_array<Switch>({
     {"nearest",    [](Format& f) { f.rounding.mode = Rounding::nearest; }},
     {"zero",       [](Format& f) { f.rounding.mode = Rounding::zero; }},
-    {"stochastic", [](Format& f) { f.rounding.mode = Rounding::stochastic; }},
+    {"stochastic", [](Format& f) { f.rounding.mode = Rounding::stochastic, f.scaling.headroom = false; }},
+    {"unbiased",   [](Format& f) { f.rounding.mode = Rounding::stochastic, f.scaling.headroom = true; }},
     {"saturate",   [](Format& f) { f.rounding.saturate = true; }},
     {"ftz",        [](Format& f) { f.rounding.flush = true; }, true},
     {"ieee",       [](Format& f) { set_specials(f, Specials::ieee); }, true},
@@ -132,6 +133,7 @@ constexpr auto switches = std::to_array<Switch>({
     {"floor",      [](Format& f) { f.scaling.rule = ScaleRule::e8m0_floor; }},
     {"ceil",       [](Format& f) { f.scaling.rule = ScaleRule::e8m0_ceil; }},
     {"e4m3",       [](Format& f) { f.scaling.rule = ScaleRule::e4m3; }},
+    {"4over6",     [](Format& f) { f.scaling.four_over_six = true; }},
     {"hadamard",   [](Format& f) { f.transform.hadamard = 16; }},
     {"outliers",   [](Format& f) { f.transform.outliers = 6; }},
 });
@@ -187,6 +189,12 @@ void check(const Format& f) {
   if (!is_scaled(f) && (f.scaling.rule != ScaleRule::fp32 || f.transform.outliers > 0)) {
     refuse("it has no scale yet. Add /tensor, /row or /block32.");
   }
+  if (f.scaling.four_over_six) {
+    if (f.scaling.length == 0 || f.grid != Grid{2, 1, Specials::none}) {
+      refuse("4over6 chooses between e2m1's two largest values, block by block. Use nvfp4/4over6.");
+    }
+    if (f.transform.outliers > 0) refuse("take either outliers or 4over6, not both.");
+  }
   if (f.transform.outliers > 0 && f.transform.hadamard > 0)
     refuse("take either outliers or hadamard, not both.");
   if (f.accumulator.core == Core::none) return;
@@ -224,6 +232,9 @@ Format parse(const std::vector<std::string_view>& given) {
   check(f);
   // These saturate anyway.
   if (is_scaled(f) || f.grid.specials == Specials::none) f.rounding.saturate = false;
+  // Nothing clips under the other rules.
+  const bool clips = f.scaling.rule == ScaleRule::e8m0_floor || f.scaling.rule == ScaleRule::e4m3;
+  f.scaling.headroom &= is_stochastic(f) && clips;
   f.storage = storage_for(f);
   return f;
 }

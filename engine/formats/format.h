@@ -76,6 +76,10 @@ struct Scaling {
   ScaleRule rule = ScaleRule::fp32;
   /// A block's length, or a tile's side.
   int16_t length = 0;
+  /// Whether the scale is made large enough for no value to clip, which would bias the mean.
+  bool headroom = false;
+  /// Whether a block also tries the scale that maps its largest value to 4, and not to e2m1's 6.
+  bool four_over_six = false;
 
   constexpr bool operator==(const Scaling&) const = default;
 };

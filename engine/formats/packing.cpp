@@ -19,7 +19,8 @@ void put_scale(const Format& f, float scale, float outer, uint8_t* row, int64_t 
     // The scale is an e4m3 number times `outer`, rounded. Rounding the quotient finds it again.
     row[4 + index] = magnitude_code(e4m3, scale > 0 ? Rounder<float>(e4m3)(scale / outer) : 0);
   } else {
-    row[4 + index] = math::to_bits(scale) >> 23;
+    // The same for a power of two. The quotient may lie just below it.
+    row[4 + index] = math::to_bits(scale / outer * 1.25F) >> 23;
   }
 }
 
@@ -73,7 +74,7 @@ Tensor pack(const Tensor& matrix, const Format& format, Seed seed, const Part& p
   cpu().convert({codes.array(), 1, {codes.count()}, {1}},
                 {wide_codes.array(), 1, {codes.count()}, {1}});
   const float outer =
-      quantiser.overall ? element::outer_scale(format, quantiser.overall.item<float>()) : 1;
+      element::outer_scale(format, quantiser.overall ? quantiser.overall.item<float>() : 0);
 
   const Blocks& blocks = quantiser.blocks;
   const element::PackedRow layout(format, part.shape[1]);

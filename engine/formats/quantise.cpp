@@ -74,8 +74,8 @@ Quantiser::Quantiser(Tensor matrix, const Format& format, const Placing& placing
   }
   if (format.scaling.rule == ScaleRule::e4m3) overall = overall_maximum(maxima, ignored, placing);
   scales = Tensor::empty(maxima.shape(), fp32, maxima.device());
-  maxima.device().block_scales(format, maxima.array(), overall.array(),
-                               static_cast<float*>(scales.data()), scales.count());
+  maxima.device().block_scales(blocks, format, maxima.array(), overall.array(),
+                               static_cast<float*>(scales.data()));
 }
 
 Tensor Quantiser::round(const Format& as, bool codes, Seed seed, int64_t first,

@@ -68,10 +68,23 @@ GUARDBIT_HOST_DEVICE float decode_e8m0(uint32_t code) {
   return math::from_bits<float>(code == 0 ? 1U << 22 : code << 23);
 }
 
-/// The one fp32 scale over a tensor's e4m3 block scales, which lets the largest of them be 448.
+/// The code that a block's largest magnitude is meant to get. Rounding a scale to e4m3 can shrink
+/// it to 16/17, and headroom allows for that.
+GUARDBIT_HOST_DEVICE double aimed_code(const Format& f) {
+  const bool leaves_room = f.scaling.headroom && f.scaling.rule == ScaleRule::e4m3;
+  return largest_finite(f) * (leaves_room ? 16.0 / 17 : 1);
+}
+
+/// The one fp32 factor of all a tensor's block scales, whose largest magnitude is `overall`.
 GUARDBIT_HOST_DEVICE float outer_scale(const Format& f, float overall) {
-  constexpr Format inner = e4m3;
-  return overall / float(largest_finite(inner) * largest_finite(f));
+  if (f.scaling.rule == ScaleRule::e4m3) {
+    // The largest e4m3 scale is 448. Four-over-six needs room for one that is half as large again.
+    return overall / float((f.scaling.four_over_six ? 256 : 448) * aimed_code(f));
+  }
+  if (!f.scaling.headroom) return 1;
+  // OCP's scale lets values reach the next power of two above the largest code: 8, for e2m1's 6.
+  const double largest = largest_finite(f);
+  return float(2 * math::from_bits<double>(math::to_bits(largest) >> 52 << 52) / largest);
 }
 
 /// A block's scale from its largest magnitude. It is NaN for a block that holds a NaN or an
@@ -81,18 +94,23 @@ class BlockScale {
  public:
   GUARDBIT_HOST_DEVICE BlockScale(const Format& f, float overall)
       : rule_(f.scaling.rule),
+        headroom_(f.scaling.headroom),
         largest_(T(largest_finite(f))),
+        aimed_(T(aimed_code(f))),
         top_exponent_(int(math::to_bits(float(largest_)) >> 23) - 127),
         outer_(outer_scale(f, overall)),
         to_e4m3_(saturating_e4m3()) {}
 
   GUARDBIT_HOST_DEVICE float operator()(T maximum) const {
-    const auto exact = float(maximum / largest_);
+    const auto exact = float(maximum / aimed_);
     const int floor = int(math::to_bits(float(maximum)) >> 23) - top_exponent_;
     const int ceil = exact > 0x1p-127F ? int((math::to_bits(exact) + 0x7fffffU) >> 23) : 0;
     const int code = rule_ == ScaleRule::e8m0_floor ? floor : ceil;
-    const float power = decode_e8m0(code < 0 ? 0 : (code > 254 ? 254 : code));
-    const float nested = (outer_ > 0 ? to_e4m3_(exact / outer_) : 0) * outer_;
+    const float power = decode_e8m0(code < 0 ? 0 : (code > 254 ? 254 : code)) * outer_;
+    const float inner = outer_ > 0 ? to_e4m3_(exact / outer_) : 0;
+    // A subnormal scale can shrink by more than the headroom, and then takes the next one up.
+    const bool clips = headroom_ & (inner < 0x1p-6F) & (inner * outer_ * largest_ < maximum);
+    const float nested = (clips ? inner + 0x1p-9F : inner) * outer_;
     const float scale =
         rule_ == ScaleRule::fp32 ? exact : (rule_ == ScaleRule::e4m3 ? nested : power);
     return math::is_finite(exact) ? scale : +math::not_a_number<float>;
@@ -107,11 +125,26 @@ class BlockScale {
   }
 
   ScaleRule rule_;
-  T largest_;
+  bool headroom_;
+  T largest_, aimed_;
   int top_exponent_;
   float outer_;
   Rounder<float> to_e4m3_;
 };
+
+/// Under four-over-six, a block's second scale is that of a maximum this much larger.
+inline constexpr float six_over_four = 1.5;
+
+/// How much less x's squared error is under the `second` scale than under the `first`, in units of
+/// the second's square, where it cannot overflow. A block takes the second if the sum of these,
+/// down each column and then across, is positive.
+template <class T>
+GUARDBIT_HOST_DEVICE T error_saved(const Rounder<T>& round, T x, T first, T second) {
+  const T scaled = x / second;
+  const T before = scaled - quantise(round, x, first) * (first / second),
+          after = scaled - round(scaled);
+  return before * before - after * after;
+}
 
 /// What a rotation of this length multiplies its i-th input by, before the butterflies
 /// (a, b) -> (a + b, a - b) at distances 1, 2, 4, ... The random signs are the same in every run.

@@ -111,9 +111,9 @@ class Cpu final : public Kernels {
   void block_maxima(const Blocks& in, double ignored, Array maxima) override {
     HWY_DYNAMIC_DISPATCH(block_maxima)(in, ignored, maxima);
   }
-  void block_scales(const Format& format, Array maxima, Array overall, float* scales,
-                    int64_t count) override {
-    HWY_DYNAMIC_DISPATCH(block_scales)(format, maxima, overall, scales, count);
+  void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
+                    float* scales) override {
+    HWY_DYNAMIC_DISPATCH(block_scales)(in, format, maxima, overall, scales);
   }
   void round_blocks(const RoundBlocks& r) override { HWY_DYNAMIC_DISPATCH(round_blocks)(r); }
   void hadamard(const Blocks& in, Array out) override { HWY_DYNAMIC_DISPATCH(hadamard)(in, out); }

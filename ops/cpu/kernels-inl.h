@@ -358,7 +358,8 @@ bool multiply_thin(const Gemm& g);
 void convert(const View& from, const View& to);
 void add(std::span<const Array> terms, Array out, int64_t count);
 void block_maxima(const Blocks& in, double ignored, Array maxima);
-void block_scales(const Format& format, Array maxima, Array overall, float* scales, int64_t count);
+void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
+                  float* scales);
 void round_blocks(const RoundBlocks& r);
 void hadamard(const Blocks& in, Array out);
 void unpack(Array packed, int64_t rows, int64_t columns, Array out);

@@ -6,6 +6,8 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/scaling.cpp"
 #include <hwy/foreach_target.h>
 
+#include <numeric>
+
 #include "engine/formats/scale_math.h"
 #include "ops/cpu/kernels-inl.h"
 
@@ -68,16 +70,6 @@ void block_maxima_as(const Blocks& b, T ignored, T* maxima) {
   });
 }
 
-template <class T>
-void block_scales_as(const Format& format, const T* maxima, const T* overall, float* scales,
-                     int64_t count) {
-  parallel_for(count, task_size, [=](int64_t begin, int64_t end) HWY_ATTR {
-    const element::BlockScale<T> scale_of(format, overall != nullptr ? float(*overall) : 0);
-#pragma omp simd
-    for (int64_t i = begin; i < end; ++i) scales[i] = scale_of(maxima[i]);
-  });
-}
-
 // The scale of each of `count` elements from `column` on. `to` has room for a vector more.
 template <class T>
 void spread_scales(const float* scales, int64_t width, int64_t column, int64_t count, T* to) {
@@ -89,6 +81,48 @@ void spread_scales(const float* scales, int64_t width, int64_t column, int64_t c
     for (; j < end; j += lanes<T>) hn::StoreU(scale, d, to + j);
     j = end;
   }
+}
+
+// Gives each block its second scale where that has the smaller error.
+template <class T>
+void choose_scales(const Blocks& b, const Format& format, const float* seconds, float* scales) {
+  for_stretches(b, [&](int64_t block_row, int64_t column, int64_t count) HWY_ATTR {
+    const Rounder<T> round(format);
+    const int64_t pitch = count + lanes<T>, at = block_row * b.across();
+    const Scratch<T> room(4 * pitch);
+    T *const first = room, *const second = first + pitch, *const saved = second + pitch;
+    spread_scales(scales + at, b.width, column, count, first);
+    spread_scales(seconds + at, b.width, column, count, second);
+    std::fill_n(saved, count, T(0));
+    for (int64_t i = block_row * b.height; i < std::min(b.rows, (block_row + 1) * b.height); ++i) {
+      const T* x = read<T>(b.array + (i * b.row_stride + column), count, saved + pitch);
+#pragma omp simd
+      for (int64_t j = 0; j < count; ++j)
+        saved[j] += element::error_saved(round, x[j], first[j], second[j]);
+    }
+    for (int64_t j = 0, block = at + column / b.width; j < count; j += b.width, ++block) {
+      const T total = std::accumulate(saved + j, saved + std::min(count, j + b.width), T(0));
+      scales[block] = total > 0 ? seconds[block] : scales[block];
+    }
+  });
+}
+
+template <class T>
+void block_scales_as(const Blocks& b, const Format& format, const T* maxima, const T* overall,
+                     float* scales) {
+  const int64_t count = b.down() * b.across();
+  const auto find = [&](T factor, float* to) HWY_ATTR {
+    parallel_for(count, task_size, [=](int64_t begin, int64_t end) HWY_ATTR {
+      const element::BlockScale<T> scale_of(format, overall != nullptr ? float(*overall) : 0);
+#pragma omp simd
+      for (int64_t i = begin; i < end; ++i) to[i] = scale_of(factor * maxima[i]);
+    });
+  };
+  find(1, scales);
+  if (!format.scaling.four_over_six) return;
+  const Scratch<float> seconds(count);
+  find(element::six_over_four, seconds);
+  choose_scales<T>(b, format, seconds, scales);
 }
 
 template <class T, class Round>
@@ -246,11 +280,12 @@ void block_maxima(const Blocks& in, double ignored, Array maxima) {
                      : block_maxima_as(in, float(ignored), static_cast<float*>(maxima.data));
 }
 
-void block_scales(const Format& format, Array maxima, Array overall, float* scales, int64_t count) {
-  any_fp64({maxima}) ? block_scales_as(format, static_cast<const double*>(maxima.data),
-                                       static_cast<const double*>(overall.data), scales, count)
-                     : block_scales_as(format, static_cast<const float*>(maxima.data),
-                                       static_cast<const float*>(overall.data), scales, count);
+void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
+                  float* scales) {
+  any_fp64({maxima}) ? block_scales_as(in, format, static_cast<const double*>(maxima.data),
+                                       static_cast<const double*>(overall.data), scales)
+                     : block_scales_as(in, format, static_cast<const float*>(maxima.data),
+                                       static_cast<const float*>(overall.data), scales);
 }
 
 void round_blocks(const RoundBlocks& r) {

@@ -68,9 +68,9 @@ class Backend final : public Kernels {
   void block_maxima(const Blocks& in, double ignored, Array maxima) override {
     run(cuda::block_maxima, in, ignored, maxima);
   }
-  void block_scales(const Format& format, Array maxima, Array overall, float* scales,
-                    int64_t count) override {
-    run(cuda::block_scales, format, maxima, overall, scales, count);
+  void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
+                    float* scales) override {
+    run(cuda::block_scales, in, format, maxima, overall, scales);
   }
   void round_blocks(const RoundBlocks& r) override { run(cuda::round_blocks, r); }
   void hadamard(const Blocks& in, Array out) override { run(cuda::hadamard, in, out); }

@@ -19,8 +19,8 @@ void gather_rows(Stream&, const GatherRows&);
 void scatter_rows(Stream&, const ScatterRows&);
 
 void block_maxima(Stream&, const Blocks& in, double ignored, Array maxima);
-void block_scales(Stream&, const Format&, Array maxima, Array overall, float* scales,
-                  int64_t count);
+void block_scales(Stream&, const Blocks& in, const Format&, Array maxima, Array overall,
+                  float* scales);
 void round_blocks(Stream&, const RoundBlocks&);
 void hadamard(Stream&, const Blocks& in, Array out);
 void unpack(Stream&, Array packed, int64_t rows, int64_t columns, Array out);

@@ -113,6 +113,10 @@ std::vector<Check> agreement_checks() {
                            "mxfp4/ceil",
                            "nvfp4",
                            "nvfp4/block16x16",
+                           "nvfp4/4over6",
+                           "mxfp4/block8x8/4over6",
+                           "nvfp4/unbiased",
+                           "mxfp8/unbiased",
                            "nvfp4/hadamard16/stochastic",
                            "bf16/hadamard256",
                            "nf4",
@@ -121,7 +125,8 @@ std::vector<Check> agreement_checks() {
       return rounded_every_way(parse_format(name), device);
     }));
   }
-  for (const char* name : {"nf4", "int4", "mxfp8", "mxfp4", "nvfp4", "e4m3/row"}) {
+  for (const char* name :
+       {"nf4", "int4", "mxfp8", "mxfp4", "nvfp4", "mxfp4/unbiased", "e4m3/row"}) {
     all.push_back(agreeing(fmt::format("unpack {}", name), elements,
                            [=](Device& device) { return unpacked(parse_format(name), device); }));
   }

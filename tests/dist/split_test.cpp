@@ -95,6 +95,7 @@ TEST_CASE("a split layer has a whole one's bits, under every sum and wherever th
       {"fp8,accumulate=b200", 1},
       {"fp32,compute=bf16/stochastic,reduce=bf16/stochastic,grads=bf16/stochastic", 1},
       {"nvfp4", 16},
+      {"bf16-mixed,matmul=nvfp4/4over6,matmul.grad=nvfp4/unbiased", 16},
   }));
   const Recipe recipe(text);
   const bool on_cpu = &rank_device() == &cpu();

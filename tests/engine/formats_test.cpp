@@ -54,8 +54,12 @@ TEST_CASE("two spellings of a format are equal, and a mistake is refused with it
   CHECK(parse_format("e4m3") == e4m3);
   CHECK(parse_format("e4m3/block32/e8m0/stochastic") == parse_format("mxfp8/stochastic"));
   CHECK(parse_format("mxfp8/ceil") != parse_format("mxfp8"));
+  CHECK(parse_format("mxfp4/ceil/unbiased") == parse_format("mxfp4/ceil/stochastic"));
+  CHECK(parse_format("nvfp4/unbiased/nearest") == parse_format("nvfp4"));
   for (const NamedFormat& row : named_formats) CHECK(parse_format(row.name).name == row.name);
   for (const auto& [text, fix] : {std::pair{"e12m3", "from 2 to 11"},
+                                  {"mxfp8/4over6", "nvfp4/4over6"},
+                                  {"e2m1/row/4over6", "block by block"},
                                   {"e8m24", "from 0 to 23"},
                                   {"int9", "from 2 to 8"},
                                   {"nvfp5", "nvfp4"},
@@ -173,10 +177,82 @@ TEST_CASE("stochastic rounding picks a neighbour, without bias or pattern") {
   }
 }
 
+TEST_CASE("4-bit formats have their published errors on normal numbers") {
+  const Tensor x = normal({1024, 1024}, 1, Seed{1}).to(fp32);
+  const Values exact = values(x);
+  // Mean squared errors x 1000. The first four are Quartet II's (arXiv 2601.22813).
+  for (const auto& [name, expected] : {std::pair{"nvfp4", 9.0},
+                                       {"nvfp4/block16x16", 12.4},
+                                       {"nvfp4/4over6", 7.6},
+                                       {"nvfp4/unbiased", 23.5},
+                                       {"nvfp4/stochastic", 18.8},
+                                       {"nvfp4/block16x16/4over6", 12.4},
+                                       {"mxfp4/unbiased", 28.2},
+                                       {"mxfp4/ceil/unbiased", 27.2}}) {
+    const Values y = values(rounded(x, parse_format(name), Seed{2}));
+    double squares = 0;
+    for (size_t i = 0; i < y.size(); ++i) squares += (y[i] - exact[i]) * (y[i] - exact[i]);
+    CAPTURE(name);
+    CHECK_THAT(1000 * squares / double(y.size()), Catch::WithinAbs(expected, 0.1));
+  }
+}
+
+TEST_CASE("four-over-six keeps the second scale only where its error is smaller") {
+  // The tensor's scale is 1, from the first block. The second fits 6, 4.5 and 1.5 only when 6 maps
+  // to 4, and the third fits either way.
+  Values x(48);
+  x[0] = 6 * 256;
+  std::tie(x[16], x[17], x[18], x[32], x[33]) = std::tuple(6, 4.5, -1.5, 6, 3);
+  const detail::Quantiser quantiser(Tensor::from(x, {1, 48}, fp32), parse_format("nvfp4/4over6"));
+  CHECK(values(quantiser.scales) == Values{256, 1.5, 1});
+  CHECK(values(quantiser.values({})) == x);
+}
+
+TEST_CASE(
+    "an unbiased format's mean is its input, for a block's largest value and a tiny block too") {
+  constexpr int64_t draws = 4000, width = 64 * 8;
+  // Blocks of such different sizes that some e4m3 scales are subnormal, or would round to zero.
+  Values row = values(uniform({width}, -1, 1, Seed{4}));
+  for (int64_t j = 0; j < width; ++j)
+    row[j] = std::ldexp(row[j] * (1 + double(j / 16 % 4) / 4), -3 * int(j / 64));
+  const Tensor x = Tensor::from(row, {1, width}, fp32).broadcast({draws, width}).contiguous();
+  row = values(x.sliced(0, 0, 1));
+  const auto count_biased = [&](const std::string& name) {
+    const Format format = parse_format(name);
+    const detail::Quantiser quantiser(x, format);
+    const Values y = values(quantiser.values(Seed{5})), scales = values(quantiser.scales);
+    int biased = 0;
+    for (int64_t j = 0; j < width; ++j) {
+      double sum = 0;
+      for (int64_t i = 0; i < draws; ++i) sum += y[i * width + j];
+      // A draw's deviation is at most half the gap between its two neighbours.
+      const double scale = scales[j / quantiser.blocks.width];
+      const double gap =
+          format.grid.levels != nullptr
+              ? 0.31 * scale
+              : std::max(scale * smallest_subnormal(format),
+                         is_integer(format) ? 0 : 2 * unit_roundoff(format) * std::fabs(row[j]));
+      biased += !(std::fabs(sum / draws - row[j]) <= 4.5 * gap / 2 / std::sqrt(draws));
+    }
+    return biased;
+  };
+  for (const std::string elements : {"e2m1", "e2m3", "e4m3", "e5m2", "int4", "int8", "nf4"}) {
+    for (const char* scale : {"block16/e4m3", "block16x16/e4m3", "block32/e8m0", "block32/ceil",
+                              "block64/fp32", "row/e8m0", "tensor"}) {
+      CAPTURE(elements, scale);
+      CHECK(count_biased(elements + "/" + scale + "/unbiased") == 0);
+    }
+  }
+  CHECK(count_biased("nvfp4/4over6/unbiased") == 0);
+  CHECK(count_biased("nvfp4/stochastic") > 0);
+  CHECK(count_biased("mxfp4/stochastic") > 0);
+}
+
 TEST_CASE("rounding gives the same bits on every machine, and for a slice alone") {
   const Tensor x = weights(70, 1100);
-  for (const char* name : {"bf16/stochastic", "e3m2/zero", "int5/stochastic", "mxfp6/ceil", "nf4",
-                           "nvfp4/block16x16/stochastic/hadamard32", "e5m2/tensor"}) {
+  for (const char* name :
+       {"bf16/stochastic", "e3m2/zero", "int5/stochastic", "mxfp6/ceil", "nf4",
+        "nvfp4/block16x16/stochastic/hadamard32", "e5m2/tensor", "nvfp4/4over6/unbiased"}) {
     const Format format = parse_format(name);
     const Tensor expected = rounded(x, format, Seed{5});
     for (const std::string& isa : cpu_isas()) {
@@ -192,7 +268,8 @@ TEST_CASE("rounding gives the same bits on every machine, and for a slice alone"
 
 TEST_CASE("scales down the columns are those along the rows of the transpose") {
   const Tensor x = weights(300, 37), turned = x.transposed().contiguous();
-  for (const char* name : {"int4", "mxfp4", "nvfp4", "nvfp4/block16x16", "e4m3/tensor"}) {
+  for (const char* name :
+       {"int4", "mxfp4", "nvfp4", "nvfp4/block16x16", "nvfp4/4over6", "e4m3/tensor"}) {
     const Format format = parse_format(name);
     CHECK(same_bits(detail::Quantiser(x, format, {.down = true}).values({}).transposed(),
                     rounded(turned, format)));
@@ -217,6 +294,10 @@ TEST_CASE("a packed matrix has its format's values in its format's bytes") {
                                    {"mxfp4", 4.25},
                                    {"nvfp4", 4.5},
                                    {"nvfp4/block16x16", 4.5},
+                                   {"nvfp4/4over6", 4.5},
+                                   {"nvfp4/unbiased", 4.5},
+                                   {"mxfp4/unbiased", 4.25},
+                                   {"nf4/e8m0/unbiased", 4.125},
                                    {"int4", 4},
                                    {"int3/block128", 4.25},
                                    {"e2m1", 4},

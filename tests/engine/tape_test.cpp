@@ -278,7 +278,7 @@ struct CountingDevice : Device {
     cpu().add(terms, out, n);
   }
   void block_maxima(const Blocks&, double, Array) override { FAIL(); }
-  void block_scales(const Format&, Array, Array, float*, int64_t) override { FAIL(); }
+  void block_scales(const Blocks&, const Format&, Array, Array, float*) override { FAIL(); }
   void round_blocks(const RoundBlocks&) override { FAIL(); }
   void hadamard(const Blocks&, Array) override { FAIL(); }
   void unpack(Array, int64_t, int64_t, Array) override { FAIL(); }

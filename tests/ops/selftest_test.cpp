@@ -63,7 +63,7 @@ struct FullDevice : Device {
   void convert(const View&, const View&) override {}
   void add(std::span<const Array>, Array, int64_t) override {}
   void block_maxima(const Blocks&, double, Array) override {}
-  void block_scales(const Format&, Array, Array, float*, int64_t) override {}
+  void block_scales(const Blocks&, const Format&, Array, Array, float*) override {}
   void round_blocks(const RoundBlocks&) override {}
   void hadamard(const Blocks&, Array) override {}
   void unpack(Array, int64_t, int64_t, Array) override {}

@@ -47,11 +47,26 @@ __global__ void find_maxima(BlockGrid in, int lanes, T ignored, T* maxima) {
 }
 
 template <class T>
-__global__ void find_scales(Format format, const T* maxima, const T* overall, float* scales,
-                            int64_t count) {
-  const int64_t i = thread_number();
-  if (i >= count) return;
-  scales[i] = element::BlockScale<T>(format, overall != nullptr ? float(*overall) : 0)(maxima[i]);
+__global__ void find_scales(BlockGrid in, Format format, Rounder<T> round, const T* maxima,
+                            const T* overall, float* scales) {
+  const int64_t block = thread_number();
+  if (block >= in.count) return;
+  const element::BlockScale<T> scale_of(format, overall != nullptr ? float(*overall) : 0);
+  const float first = scale_of(maxima[block]);
+  scales[block] = first;
+  if (!format.scaling.four_over_six) return;
+
+  const float second = scale_of(T(element::six_over_four) * maxima[block]);
+  const int64_t row = block / in.across * in.height, column = block % in.across * in.width;
+  T total = 0;
+  for (int64_t j = column; j < column + in.width; ++j) {
+    T saved = 0;
+    for (int64_t i = row; i < row + in.height; ++i) {
+      saved += element::error_saved<T>(round, in.at<T>(i, j), first, second);
+    }
+    total += saved;
+  }
+  if (total > 0) scales[block] = second;
 }
 
 struct Quantisation {
@@ -129,11 +144,11 @@ void block_maxima(Stream& stream, const Blocks& in, double ignored, Array maxima
   });
 }
 
-void block_scales(Stream& stream, const Format& format, Array maxima, Array overall, float* scales,
-                  int64_t count) {
+void block_scales(Stream& stream, const Blocks& in, const Format& format, Array maxima,
+                  Array overall, float* scales) {
   with_wide({maxima}, [&]<class T>(T) {
-    launch_threads(stream, find_scales<T>, count, format, static_cast<const T*>(maxima.data),
-                   static_cast<const T*>(overall.data), scales, count);
+    launch_threads(stream, find_scales<T>, in.down() * in.across(), in, format, Rounder<T>(format),
+                   static_cast<const T*>(maxima.data), static_cast<const T*>(overall.data), scales);
   });
 }
 
