@@ -49,6 +49,8 @@ const Variables one_host{
     // On a busy host, a rank that ended well can be gone before its farewell is read.
     {"OMPI_MCA_orte_allowed_exit_without_sync", "1"},
     {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
+    // When ranks abort, mpirun's libevent sometimes warns of a closed socket, if it uses epoll.
+    {"EVENT_NOEPOLL", "1"},
     {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
     {"PRTE_MCA_hwloc_default_binding_policy", "none"},
     // Or hwloc would spend its time probing for OpenCL and other devices.
