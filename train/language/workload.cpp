@@ -62,7 +62,7 @@ Activations activations(const Assembly& a, const Recipe& recipe, const Settings&
   // A GPU's exact kernels keep attention's scores, and read a wide copy of each weight.
   if (!on_cpu && s.exact) {
     const auto wide = double(element_bytes(f.wide()));
-    found.in_block += 2 * wide * std::min(0x1p26, tokens * tokens * double(c.heads / s.tp));
+    found.in_block += 2 * wide * std::min(0x1p26, tokens * tokens * double(c.heads) / double(s.tp));
     found.in_last_stage += wide * double(head.weight->count());
   }
   // A real tokenizer's tables take about 400 bytes a token.
