@@ -121,6 +121,10 @@ std::vector<double> Group::gather(const std::vector<double>& values) const {
       .to_vector<double>();
 }
 
+bool Group::any(bool condition) const {
+  return std::ranges::count(gather({double(condition)}), 1) > 0;
+}
+
 std::vector<std::string> Group::gather_text(const std::string& text) const {
   const std::vector<double> sizes = gather({double(text.size())});
   const size_t words = size_t(*std::max_element(sizes.begin(), sizes.end())) / sizeof(double) + 1;

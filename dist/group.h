@@ -49,6 +49,8 @@ class Group : public Peers {
   std::vector<double> gather(const std::vector<double>& values) const;
   /// Each rank's text. Their lengths may differ.
   std::vector<std::string> gather_text(const std::string& text) const;
+  /// Whether the condition holds on any rank.
+  bool any(bool condition) const;
   /// Returns when every rank has called it.
   void barrier() const { gather({0}); }
 

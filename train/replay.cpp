@@ -173,9 +173,8 @@ Replay replay(const ReplayRequest& request, const Worker& worker) {
       result.difference = difference(now, then, optimizer);
       return false;
     }
-    const bool goes_on = !request.on_step || request.on_step(then.step);
-    const std::vector<double> votes = worker.mesh.world.gather({double(goes_on)});
-    return then.step < last.step && std::ranges::count(votes, 0) == 0;
+    const bool stops = worker.mesh.world.any(request.on_step && !request.on_step(then.step));
+    return then.step < last.step && !stops;
   });
   return result;
 }

@@ -16,8 +16,6 @@ double largest(const Group& group, double value) {
   return *std::max_element(all.begin(), all.end());
 }
 
-bool on_any_rank(const Group& group, bool condition) { return largest(group, condition) != 0; }
-
 std::string fingerprint(const Shards& shards, const Optimizer& optimizer) {
   Hash hash;
   for (const Optimizer::State& state : optimizer.states) {
@@ -74,7 +72,7 @@ class Loop {
     while (at_.step < *s_.steps && !stop) {
       const std::optional<double> eval_loss = step();
       const bool is_asked = callbacks_.should_stop && callbacks_.should_stop();
-      stop = on_any_rank(world_, is_asked || !write_failure_.empty());
+      stop = world_.any(is_asked || !write_failure_.empty());
       const bool is_scheduled = stop || is_due(s_.save_every);
       const bool is_best = eval_loss && *eval_loss < (at_.best ? at_.best->eval_loss : INFINITY) &&
                            (is_scheduled || s_.save_every > 0);
@@ -208,7 +206,7 @@ class Loop {
   // Returns, on every rank, whether the checkpoint could be written.
   bool save(bool is_best, bool is_extra) {
     // A bad checkpoint would push the last good one out.
-    if (on_any_rank(world_, !optimizer_.weights_are_finite())) diverged("a weight");
+    if (world_.any(!optimizer_.weights_are_finite())) diverged("a weight");
     Progress saved = at_;
     if (is_best) saved.best = {at_.step, *at_.eval_loss, is_extra};
     lacks_checkpoint_ = !try_writing([&] {
@@ -229,7 +227,7 @@ class Loop {
     Divergence event{view(), fmt::format("step {}: {} is not finite under \"{}\", and {}.",
                                          at_.step, what, s_.precision, scale)};
     // With finite weights the step was skipped, so only the scaler has moved.
-    if (!on_any_rank(world_, !optimizer_.weights_are_finite())) {
+    if (!world_.any(!optimizer_.weights_are_finite())) {
       event.save = [this](const fs::path& folder) {
         optimizer_.scaler = scaler_before_;
         Checkpoint::save(folder, run_.info, before_, shards_, optimizer_);

@@ -99,10 +99,8 @@ void Recorder::see_results(const Event& event) {
     unsure |= !event.op.is_loss && stats.zero > few_zeros &&
               (has_short_range(x.format()) || stats.subnormal > 0);
   }
-  if (event.op.kind == OpKind::product && !event.op.is_loss && shards_.mesh().tensor.size() > 1) {
-    const std::vector<double> group = shards_.mesh().tensor.gather({double(unsure)});
-    unsure = std::find(group.begin(), group.end(), 1) != group.end();
-  }
+  if (event.op.kind == OpKind::product && !event.op.is_loss)
+    unsure = shards_.mesh().tensor.any(unsure);
   if (unsure) {
     Call wide = widened(event, call, call.formats.wide());
     for (size_t i = 0; i < wanted.size(); ++i) {
