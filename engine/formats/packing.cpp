@@ -65,14 +65,15 @@ uint64_t magnitude_code(const Format& f, double value) {
          (uint64_t(rebias) << f.grid.fraction_bits);
 }
 
-Tensor pack(const Tensor& matrix, const Format& format, Seed seed, const Part& part) {
+static Tensor pack(const Tensor& matrix, const Format& format, Seed seed, const Part& part,
+                   int64_t first, const Split& split) {
   Tensor out = Tensor::zeros(part.shape, format);
   if (out.count() == 0) return out;
   const Quantiser quantiser(as_rows(matrix), format);
-  const Tensor codes = quantiser.codes(seed);
-  const Tensor wide_codes = Tensor::empty(codes.shape(), fp32);
-  cpu().convert({codes.array(), 1, {codes.count()}, {1}},
-                {wide_codes.array(), 1, {codes.count()}, {1}});
+  const Tensor wide_codes = Tensor::empty(matrix.shape(), fp32);
+  cpu().round_blocks({quantiser.blocks, format,
+                      static_cast<const float*>(quantiser.scales.array().data), seed, first,
+                      wide_codes.array(), true, nullptr, split});
   const float outer =
       element::outer_scale(format, quantiser.overall ? quantiser.overall.item<float>() : 0);
 
@@ -91,6 +92,15 @@ Tensor pack(const Tensor& matrix, const Format& format, Seed seed, const Part& p
     }
   });
   return out;
+}
+
+Tensor pack(const Tensor& matrix, const Format& format, Seed seed, const Part& part) {
+  return pack(matrix, format, seed, part, 0, {});
+}
+
+Tensor pack(const Tensor& matrix, const Format& format, Seed seed, int64_t first,
+            const Split& split) {
+  return pack(matrix.to(cpu()), format, seed, {matrix.shape()}, first, split).to(matrix.device());
 }
 
 Tensor quantise(const Tensor& matrix, const Format& format) {

@@ -36,6 +36,10 @@ struct Part {
 /// kept, so no scale depends on the part. That must not cut a block.
 Tensor pack(const Tensor& matrix, const Format& format, Seed seed, const Part& part);
 
+/// A floating matrix on any device, in a packed format, with the values that `rounded` gives it.
+Tensor pack(const Tensor& matrix, const Format& format, Seed seed, int64_t first,
+            const Split& split);
+
 /// A floating matrix on the CPU, in int8 or a packed format.
 Tensor quantise(const Tensor& matrix, const Format& format);
 
