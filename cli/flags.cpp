@@ -36,6 +36,7 @@ const std::vector<Field<Options>> own_fields{
   {"reference", &Options::reference, "eval diagnose", "Output", "RECIPE", "The recipe to measure against; eval adds the KL divergence [for diagnose, fp64]"},
   {"tolerance", &Options::tolerance, "diagnose", "Output", "X", "The largest healthy relative error of the gradient [by preset; 0.1 for bf16]"},
   {"margin", &Options::margin, "compare", "Output", "X", "Call a recipe equivalent if its loss is shown to lie within X of the first's"},
+  {"no-weights", &Options::no_weights, "compare", "Output", "", "Remove each run's checkpoints and exported weights once it has ended"},
   {"logprobs", &Options::logprobs, "eval", "Output", "FILE", "Save each counted token's log-probability, one a line"},
   {"filter", &Options::filter, "selftest", "Output", "TEXT", "Run only the checks with this in their name"},
   {"profile", &Options::profile, "train eval generate", "Output", "", "End with each op's time and share of the CPU's peak"},
@@ -72,6 +73,9 @@ std::string as_decimal(std::string& text) {
   return {};
 }
 
+// A shell variable that was never set must not pass for zero, or for the default.
+std::string not_empty(const std::string& text) { return text.empty() ? "it is empty" : ""; }
+
 template <class T>
 CLI::Option* bind(CLI::App& app, const std::string& name, T& value) {
   if constexpr (std::is_same_v<T, bool>) {
@@ -83,9 +87,7 @@ CLI::Option* bind(CLI::App& app, const std::string& name, T& value) {
   } else if constexpr (std::is_same_v<T, int64_t> || std::is_same_v<T, std::optional<int64_t>>) {
     return app.add_option(name, value)->take_last()->transform(CLI::Validator(as_decimal, ""));
   } else if constexpr (std::is_same_v<T, double> || std::is_same_v<T, std::optional<double>>) {
-    // A shell variable that was never set must not pass for zero, or for the default.
-    const auto is_there = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
-    return app.add_option(name, value)->take_last()->check(is_there);
+    return app.add_option(name, value)->take_last()->check(not_empty);
   } else {
     // The last wins, so that a flag can be changed by adding it to the end of a command.
     return app.add_option(name, value)->take_last();
@@ -223,10 +225,15 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
     const auto add = [&](auto member) {
       return bind(app, flag, owner.*member)->description(with_default(field.help, owner.*member));
     };
-    CLI::Option* option = name == "compare" && flag == "--precision"
-                              ? app.add_option(flag, options.recipes,
-                                               "Give it for each recipe; the first is the baseline")
-                              : std::visit(add, field.member);
+    CLI::Option* option =
+        name == "compare" && flag == "--precision"
+            ? app.add_option(flag, options.recipes,
+                             "Give it for each recipe; the first is the baseline")
+        : name == "compare" && flag == "--lr"
+            ? bind(app, flag, options.rates)
+                  ->check(not_empty)
+                  ->description("Peak learning rate, or several to sweep [train's]")
+            : std::visit(add, field.member);
     option->group(std::string(field.group));
     if (!field.value.empty()) option->option_text(std::string(field.value));
   });

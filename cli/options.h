@@ -24,8 +24,10 @@ struct Options : TrainRequest {
   int64_t show = 0;
   std::string filter;
   std::vector<std::string> formats, numbers;
-  /// `compare` takes several recipes.
+  /// `compare` takes several recipes, and several learning rates.
   std::vector<std::string> recipes;
+  std::vector<double> rates;
+  bool no_weights = false;
   std::optional<int64_t> seeds, batches;
   std::optional<double> margin, tolerance;
   std::string lesson;

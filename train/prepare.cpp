@@ -236,7 +236,8 @@ DiskUse disk_use(const Prepared& run, int64_t existing) {
   const Settings& s = run.info.settings;
   const auto size = [](const Format& format) { return double(element_bytes(carrier(format))); };
   // The JSON files and the report are allowed for roughly.
-  double checkpoint = 1e5, exported = 2e5 + run.workload.export_overhead, hashes = 0;
+  constexpr double small_files = 2e5;
+  double checkpoint = 1e5, exported = small_files + run.workload.export_overhead, hashes = 0;
   for (const Parameter* p : run.workload.model->parameters()) {
     if (!p->trainable) continue;
     const Formats& f = p->formats;
@@ -253,7 +254,7 @@ DiskUse disk_use(const Prepared& run, int64_t existing) {
   const double added = double(kept + best - existing) * checkpoint + hashes;
   // A new checkpoint is whole before an old one goes.
   const double passing = kept < existing + saves || best > 0 ? checkpoint : 0;
-  return {added + std::max(passing, exported), added + exported};
+  return {added + std::max(passing, exported), added + exported, hashes + small_files};
 }
 
 }  // namespace detail

@@ -32,10 +32,11 @@ const FolderKind run_folder{"run",
                              {"adapter", &export_folder},
                              {"diverged", &checkpoint_folder},
                              {"checkpoints/step-+([0-9])", &checkpoint_folder}}};
-const FolderKind comparison_folder{"comparison",
-                                   {{"compare.json", "held_out"}, {"progress.json", "recipes"}},
-                                   {"report.html"},
-                                   {{"recipe-+([0-9])/seed-?(-)+([0-9])", &run_folder}}};
+const FolderKind comparison_folder{
+    "comparison",
+    {{"compare.json", "held_out"}, {"progress.json", "recipes"}},
+    {"report.html", "runs.csv"},
+    {{"recipe-+([0-9])/?(lr-+([-+.e0-9])-)seed-?(-)+([0-9])", &run_folder}}};
 const FolderKind diagnosis_folder{
     "diagnosis", {{"diagnosis.json", "first_nonfinite"}}, {"report.html"}};
 
