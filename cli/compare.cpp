@@ -42,20 +42,23 @@ std::string interval(const ComparedRecipe& row) {
 void print_table(const Comparison& c) {
   size_t width = 6;
   for (const ComparedRecipe& row : c.recipes) width = std::max(width, row.recipe.size());
-  const auto line = [&](auto&&... cells) {
+  const auto line = [&](const std::string& rate, auto&&... cells) {
+    if (c.is_sweep()) fmt::print("{:<10}  ", rate);
     fmt::print("{1:{0}}  {2:>13}  {3:>22}  {4:>8}  {5:>8}  {6:>7}  {7}\n", width, cells...);
   };
   fmt::print("{}\n\n", c.finding[0]);
-  line("recipe", c.held_out ? "held-out loss" : "training loss", "difference (95%)", "tokens/s",
-       "memory", "skipped", "verdict");
+  line("lr", "recipe", c.held_out ? "held-out loss" : "training loss", "difference (95%)",
+       "tokens/s", "memory", "skipped", "verdict");
   for (const ComparedRecipe& row : c.recipes) {
     const bool timed = row.tokens_per_second > 0;
-    line(row.recipe, row.loss ? fmt::format("{:.4f}", *row.loss) : "-", interval(row),
+    const char* mark = c.is_sweep() && row.is_best_lr ? "* " : "";
+    line(fmt::to_string(row.lr), row.recipe,
+         row.loss ? fmt::format("{}{:.4f}", mark, *row.loss) : "-", interval(row),
          timed ? fmt::format("{:.0f}", row.tokens_per_second) : "-",
          timed ? byte_size(double(row.peak_memory_bytes)) : "-",
          fmt::format("{:g}", std::round(10 * row.skipped_steps) / 10), row.verdict);
   }
-  fmt::print("\n");
+  fmt::print("{}\n", c.is_sweep() ? "* at the recipe's best rate\n" : "");
   for (size_t i = 1; i < c.finding.size(); ++i) fmt::print("{}\n", c.finding[i]);
   fmt::print("\nThe report is {}\n", (c.folder / "report.html").string());
 }
@@ -64,7 +67,8 @@ void print_table(const Comparison& c) {
 
 int compare_command(Options& o) {
   if (o.out.empty() && o.resume) refuse("--resume needs the --out of the comparison to carry on.");
-  CompareRequest request{o, split_recipes(o.recipes), o.seeds, o.margin};
+  CompareRequest request{o, split_recipes(o.recipes), o.seeds, o.margin, o.rates};
+  if (o.has("no-weights")) request.no_weights = o.no_weights;
   const Settings asked = settings_of(request);
   const std::optional<Worker> worker = join_or_launch(o, asked);
   if (!worker) return 0;
@@ -83,7 +87,8 @@ int compare_command(Options& o) {
   callbacks.train.should_stop = [&] { return stopping.is_asked(); };
   callbacks.on_begin = [&](const ComparedRun& run, int64_t number, int64_t count) {
     stopping.listen();
-    name = fmt::format("run {}/{}  {}, seed {}", number, count, run.recipe, run.seed);
+    name =
+        fmt::format("run {}/{}  {}, lr {}, seed {}", number, count, run.recipe, run.lr, run.seed);
   };
   callbacks.train.on_start = [&](const Settings& s, const Plan& plan, const Progress&) {
     steps = *s.steps;

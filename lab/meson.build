@@ -1,6 +1,7 @@
 subdir('report')
 sources += files(
   'compare/compare.cpp',
+  'compare/csv.cpp',
   'compare/progress.cpp',
   'compare/verdicts.cpp',
   'diagnose/diagnose.cpp',

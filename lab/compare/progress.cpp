@@ -20,6 +20,7 @@ constexpr std::string_view file_name = "progress.json";
 // A NaN is written as null.
 Json ComparedRun::json(const fs::path& out) const {
   return {{"recipe", recipe},
+          {"lr", lr},
           {"seed", seed},
           {"folder", folder.lexically_relative(out).string()},
           {"diverged", !failure.empty()},
@@ -28,6 +29,8 @@ Json ComparedRun::json(const fs::path& out) const {
           {"skipped_steps", skipped_steps},
           {"loss", loss.value_or(NAN)},
           {"eval_loss", eval_loss.value_or(NAN)},
+          {"bits", bits.value_or(NAN)},
+          {"seconds", seconds.value_or(NAN)},
           {"tokens_per_second", tokens_per_second},
           {"peak_memory_bytes", peak_memory_bytes},
           {"fingerprint", fingerprint}};
@@ -37,6 +40,9 @@ std::string Comparison::json() const {
   Json json{{"held_out", held_out}, {"finding", finding}, {"stopped", is_stopped}};
   for (const ComparedRecipe& row : recipes) {
     json["recipes"].push_back({{"recipe", row.recipe},
+                               {"lr", row.lr},
+                               {"best_lr", row.is_best_lr},
+                               {"bits", row.bits.value_or(NAN)},
                                {"loss", row.loss.value_or(NAN)},
                                {"difference", row.difference.value_or(NAN)},
                                {"margin", row.margin.value_or(NAN)},
@@ -52,6 +58,7 @@ std::string Comparison::json() const {
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
+// The rate and the bits follow from the request, so `compare` sets them afresh.
 ComparedRun ComparedRun::from_json(const Json& json, const fs::path& out) {
   const detail::JsonObject run(json, (out / file_name).string());
   return {.recipe = run.text("recipe"),
@@ -64,7 +71,8 @@ ComparedRun ComparedRun::from_json(const Json& json, const fs::path& out) {
           .eval_loss = optional_number(json.at("eval_loss")),
           .tokens_per_second = run.number("tokens_per_second", 0, INFINITY),
           .peak_memory_bytes = run.integer("peak_memory_bytes", 0, INT64_MAX),
-          .fingerprint = run.text("fingerprint")};
+          .fingerprint = run.text("fingerprint"),
+          .seconds = optional_number(json.value("seconds", Json()))};
 }
 
 namespace detail {
@@ -85,6 +93,8 @@ CompareProgress CompareProgress::read(const fs::path& out) {
     progress.request.recipes = fields.texts("recipes");
     progress.request.seeds = fields.integer("seeds", 1, INT32_MAX);
     progress.request.margin = optional_number(json.at("margin"));
+    progress.request.rates = json.value("rates", std::vector<double>());
+    progress.request.no_weights = fields.flag("no_weights", false);
     for (const Json& run : json.at("runs"))
       progress.runs.push_back(ComparedRun::from_json(run, out));
   });
@@ -97,6 +107,8 @@ void CompareProgress::write() const {
             {"recipes", request.recipes},
             {"seeds", *request.seeds},
             {"margin", request.margin.value_or(NAN)},
+            {"rates", request.rates},
+            {"no_weights", request.no_weights.value_or(false)},
             {"settings", settings_to_json(train.settings)},
             {"given", train.given},
             {"from", text_to_json(train.from)},

@@ -205,7 +205,7 @@ std::string loss_change(const char* what, double first, double last) {
                      last);
 }
 
-Sentences describe_run(const std::string& recipe, const Json& summary) {
+Sentences describe_run(const std::string& recipe, const fs::path& run, const Json& summary) {
   if (summary.is_null()) return {fmt::format("This run under {} has not finished.", recipe)};
   const std::string training =
       loss_change("Training loss", number_at(summary, "first_loss"), number_at(summary, "loss"));
@@ -222,7 +222,8 @@ Sentences describe_run(const std::string& recipe, const Json& summary) {
   Sentences finding{fmt::format("{} {} under {}.",
                                 held_out ? loss_change("Held-out loss", before, after) : training,
                                 when, recipe)};
-  if (const double best = number_at(summary, "best_eval_loss"); std::isfinite(best)) {
+  if (const double best = number_at(summary, "best_eval_loss");
+      std::isfinite(best) && is_there(run / summary["best_checkpoint"].get<std::string>())) {
     const bool is_last = summary["best_step"] == steps;
     finding.push_back(fmt::format("The best checkpoint is {}{}.",
                                   summary["best_checkpoint"].get<std::string>(),
@@ -262,7 +263,7 @@ fs::path write_train_report(const fs::path& run, std::string_view failure) {
   const Settings& settings = info.settings;
   const Json summary = fs::exists(run / "summary.json") ? read_json(run / "summary.json") : Json();
   const Json curves = read_curves(run, most_points);
-  Sentences finding = failure.empty() ? describe_run(settings.precision, summary)
+  Sentences finding = failure.empty() ? describe_run(settings.precision, run, summary)
                                       : describe_failure(settings.precision, run, curves["step"]);
 
   const std::vector<Observation> observations = read_telemetry(run, most_observations);

@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from . import _program, _rows
 from ._arrays import is_torch_module
 from ._engine import InputError
@@ -152,7 +154,12 @@ def train(**flags: object) -> Result:
 
 
 def compare(*, precision: list[str] | tuple[str, ...] = (), **flags: object) -> Result:
-    """Runs `guardbit compare` on the recipes in `precision`, with keywords for its other flags."""
+    """Runs `guardbit compare` on the recipes in `precision`, with keywords for its other flags.
+
+    `lr` may be a list, such as `[1e-3, 3e-3, 1e-2]`: each recipe then runs at each rate.
+    """
+    if isinstance(rates := flags.get("lr"), np.ndarray):
+        flags["lr"] = rates.tolist()
     recipes = [precision] if isinstance(precision, str) else precision
     return _command(["compare", *(f"--precision={recipe}" for recipe in recipes)], flags)
 

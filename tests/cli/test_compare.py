@@ -1,5 +1,7 @@
 """The command compare, and what the reports hold. tests/peers has them in a browser."""
 
+import csv
+import json
 import math
 import re
 import statistics
@@ -127,6 +129,9 @@ class Compare(ProgramTest):
         self.refused(f"{command} --precision fp32,nowhere:compute=bf16", "nowhere")
         self.refused(f"{command} --precision bf16 --seeds 0", "--seeds is 0")
         self.refused(f"{command} --precision bf16 --resume", "--resume")
+        for rates in ("1e-3,0.001", "0,1e-3", "1e-3,-1", "1e-3,nan", "1e-3,x"):
+            self.refused(f"{command} --lr {rates}", "--lr")
+        self.refused(f"{command} --lr 1e-2,1e-4 --min-lr 1e-3", "--min-lr")
         self.assertFalse((self.folder / "c").exists())
 
     def test_overwriting_removes_an_earlier_comparison_and_nothing_else(self):
@@ -138,14 +143,108 @@ class Compare(ProgramTest):
         self.refused(f"compare {HELD_OUT} --config flags.toml --out c", "--overwrite")
         self.compare(f"{HELD_OUT} --seeds 1", "fp32", "bf16")
         names = sorted(path.name for path in (self.folder / "c").iterdir())
-        self.assertEqual(
-            names,
-            ["compare.json", "notes.txt", "progress.json", "recipe-1", "recipe-2", "report.html"],
-        )
+        expected = "compare.json notes.txt progress.json recipe-1 recipe-2 report.html runs.csv"
+        self.assertEqual(names, expected.split())
 
         self.refused(f"train {HELD_OUT} --out c", "holds a comparison")
         self.train(HELD_OUT)
         self.refused(f"compare {HELD_OUT} --config flags.toml --out run --overwrite", "holds a")
+
+
+class Sweeps(ProgramTest):
+    def results(self, comparison):
+        return [(run["folder"], run["lr"], run["fingerprint"]) for run in comparison["runs"]]
+
+    def weights(self, folder):
+        return [name for name in self.files(folder) if name.endswith(".safetensors")]
+
+    def test_each_recipe_runs_at_each_rate_and_meets_the_first_there(self):
+        flags = f"{HELD_OUT} --precision fp32 bf16-true,update=kahan --seeds 2"
+        table = self.call(f"compare {flags} --lr 1e-2 1e-3 --out c")[0]
+        result = self.read("c/compare.json")
+        losses = {}
+        for run in result["runs"]:
+            recipe, lr, seed = run["recipe"], run["lr"], run["seed"]
+            alone = self.train(f"{HELD_OUT} --precision {recipe} --lr {lr} --seed {seed}")
+            self.assertEqual(run["fingerprint"], alone["fingerprint"])
+            losses.setdefault((recipe, lr), []).append(alone["eval_loss"])
+        self.assertEqual([row["lr"] for row in result["recipes"]], [1e-3, 1e-3, 1e-2, 1e-2])
+        means = {key: statistics.mean(each) for key, each in losses.items()}
+        for row in result["recipes"]:
+            own = means[row["recipe"], row["lr"]]
+            self.assertAlmostEqual(row["difference"] or 0, own - means["fp32", row["lr"]], 12)
+            lowest = min(means[row["recipe"], lr] for lr in (1e-3, 1e-2))
+            self.assertEqual(row["best_lr"], own == lowest)
+            self.assertEqual(f"* {own:.4f}" in table, own == lowest)
+
+        self.write("flags.toml", "[compare]\nlr = [1e-3, 1e-2]")
+        for rates in ("--config flags.toml", "--lr 1e-3,1e-2", "--lr 1e-3 --lr 1e-2"):
+            again = self.result(f"compare {flags} --seeds 1 {rates} --out c --overwrite")
+            self.assertEqual(self.results(again), self.results(result)[:4])
+        self.assertFalse((self.folder / "c" / result["runs"][-1]["folder"]).exists())
+
+    def test_a_branch_of_one_recipe_can_be_swept(self):
+        self.train(f"{HELD_OUT} --precision fp32")
+        flags = "--from run --steps 6 --precision fp32"
+        result = self.result(f"compare {flags} --lr 1e-5,1e-2 --seeds 1 --out c")
+        alone = self.train(f"{flags} --lr 1e-2", "branch")
+        self.assertEqual(result["runs"][1]["fingerprint"], alone["fingerprint"])
+
+    def test_a_stopped_sweep_goes_on_at_its_own_rates(self):
+        flags = f"compare {TEXT} --steps 60 --precision fp32 bf16 --lr 1e-3,3e-3,1e-2 --seeds 1"
+        process = self.start(f"{flags} --no-weights --out c")
+        self.wait_for("c/recipe-2/lr-0.003-seed-0/metrics.jsonl", process, lines=1)
+        process.terminate()
+        process.communicate()
+        self.assertEqual(len(self.read("c/compare.json")["runs"]) % 2, 0)
+        for rates in ("1e-3", "1e-3,3e-3"):
+            self.refused(f"compare --resume --out c --lr {rates}", "--lr", "0.001,0.003,0.01")
+        resumed = self.result("compare --resume --out c --exact")
+        whole = self.result(f"{flags} --out whole")
+        self.assertEqual(self.results(resumed), self.results(whole))
+        self.assertEqual(resumed["finding"], whole["finding"])
+        self.assertEqual(self.weights("c"), [])
+
+        self.assertNotEqual(self.weights("whole"), [])
+        self.result(f"{flags} --out whole --resume --no-weights")
+        self.assertEqual(self.weights("whole"), [])
+
+    def test_without_weights_the_records_stay_and_a_diverged_run_is_a_row(self):
+        flags = f"{HELD_OUT} --lora-rank 2 --precision fp32 {DIVERGES} --lr 1e-3,1e-2"
+        result = self.result(f"compare {flags} --seed -1 --seeds 1 --no-weights --out c")
+        self.assertEqual(self.weights("c"), [])
+        run = "c/" + result["runs"][0]["folder"]
+        self.assertNotIn("The best checkpoint", (self.folder / run / "report.html").read_text())
+        with open(self.folder / "c/runs.csv", newline="") as file:
+            rows = list(csv.DictReader(file))
+        self.assertEqual(
+            [(row["recipe"], row["lr"], row["seed"], row["status"]) for row in rows],
+            [
+                (recipe, lr, "-1", status)
+                for lr in ("0.001", "0.01")
+                for recipe, status in [("fp32", "finished"), (DIVERGES, "diverged")]
+            ],
+        )
+        self.assertEqual(float(rows[0]["eval_loss"]), self.read(f"{run}/summary.json")["eval_loss"])
+        lines = (self.folder / run / "metrics.jsonl").read_text().splitlines()
+        seconds = sum(json.loads(line)["seconds"] for line in lines)
+        self.assertAlmostEqual(float(rows[0]["seconds"]), seconds)
+        self.assertEqual(rows[1]["loss"], "")
+        self.assertRegex(rows[1]["failure"], r"^step 1: .* not finite.*\.$")
+
+    def test_bits_are_the_mean_width_of_the_forward_operands(self):
+        # A block has 3,072 weights in attention and 4,608 in its MLP, which is 60% of them.
+        bits = {
+            "fp32": 32,
+            "bf16-mixed": 16,
+            "fp32,matmul.wgrad=bf16": 32,
+            "int8": (16 + 8) / 2,
+            "mxfp4": 4 + 8 / 32,
+            "fp32,*.mlp:matmul=bf16": 0.4 * 32 + 0.6 * 16,
+        }
+        flags = f"{TEXT} --steps 1 --seeds 1 --lora-rank 2 --precision {' '.join(bits)}"
+        for row in self.result(f"compare {flags} --out c")["recipes"]:
+            self.assertAlmostEqual(row["bits"], bits[row["recipe"]], msg=row["recipe"])
 
 
 class Reports(ProgramTest):

@@ -189,6 +189,12 @@ class SmallDisk(ProgramTest):
         launcher = self.on_disk_of(41, '"$@"')
         self.call(f"train {self.TINY} --steps 3 --save-every 1 --out disk/out", launcher=launcher)
 
+    def test_a_comparison_with_no_weights_needs_room_for_one_run(self):
+        command = f"compare {self.TINY} --steps 1 --precision fp32 fp32 --seeds 2 --no-weights"
+        command += " --out disk/out"
+        self.refused(command, "is free", launcher=self.on_disk_of(16, '"$@"'))
+        self.call(command, launcher=self.on_disk_of(18, '"$@"'))
+
     def test_a_disk_that_fills_later_still_gets_the_export(self):
         fill = "until [ -s disk/run/metrics.jsonl ]; do sleep 0.01; done; fallocate -l 32M disk/x"
         script = f'{{ {fill}; }} & "$@"; status=$?; cp -r disk/run .; exit $status'

@@ -84,6 +84,55 @@ TEST_CASE("Holm's method steps down, and a margin can show equivalence") {
   CHECK(near.recipes[4].verdict == "equivalent");
 }
 
+// Two recipes at the rates 1, 2, ..., with three seeds. A loss that is NaN is a run that diverged.
+Comparison swept(int rates, const std::function<double(int, int, int)>& loss) {
+  std::vector<ComparedRun> runs;
+  for (int i = 0; i < 3 * rates * 2; ++i) {
+    const int recipe = i % 2, rate = i / 2 % rates + 1;
+    ComparedRun& run =
+        runs.emplace_back(ComparedRun{.recipe = recipe ? "b" : "a", .lr = 1. * rate});
+    if (const double value = loss(recipe, rate, i / 2 / rates); !std::isnan(value))
+      run.loss = value;
+  }
+  return summarise(runs, 2, false);
+}
+
+TEST_CASE("a sweep pairs runs of one rate, and allows for its tests at all rates") {
+  // As above, differences of m - 1, m and m + 1 have a p-value of 1 - m sqrt(3 / (2 + 3 m^2)).
+  const auto p = [](double m) { return 1 - m * std::sqrt(3 / (2 + 3 * m * m)); };
+  const std::vector<double> baseline{0, 50, 30, 31, 70}, gap{0, 20, 3, -1, NAN};
+  const Comparison c = swept(4, [&](int recipe, int rate, int seed) {
+    return baseline[rate] + 5 * seed + (recipe == 1 ? gap[rate] + seed - 1 : 0);
+  });
+  REQUIRE(c.recipes.size() == 8);
+  CHECK_THAT(*c.recipes[1].p_value, WithinAbs(3 * p(20), 1e-12));
+  CHECK_THAT(*c.recipes[3].p_value, WithinAbs(2 * p(3), 1e-12));
+  REQUIRE(p(3) < 0.05);
+  const std::vector<std::string> finding{
+      "The rate with the lowest training loss is 2 for a; 3 for b.",
+      "b diverged at rate 4 with 3 of 3 seeds.",
+      // Student's t on two degrees of freedom at 5% / 3 is 7.65, and 7.65 / sqrt(3) is 4.4.
+      "b trails a by 20 ± 4.4 in training loss at rate 1.",
+      "b is within seed noise of a at rates 2 and 3.",
+      "For scale, the seed alone moves the loss of a at its best rate by 5 (standard deviation)."};
+  CHECK(std::vector(c.finding.begin(), c.finding.end() - 1) == finding);
+}
+
+TEST_CASE("a rate at which one seed diverged is not the best, and a best at the end is flagged") {
+  const Comparison c = swept(3, [](int recipe, int rate, int seed) {
+    return recipe == 1 && rate == 3 && seed == 1 ? NAN : 10.0 - rate;
+  });
+  CHECK(c.finding[0] == "The rate with the lowest training loss is 3 for a; 2 for b.");
+  CHECK(c.finding[1] == "A higher rate than any in this sweep may be better still for a.");
+}
+
+TEST_CASE("in runs.csv no text can become a formula, and a negative number stays one") {
+  const std::string start = GENERATE("=", "+", "-", "@", "\t", "\r");
+  const ComparedRun run{.recipe = start + "f(\"x\",1)", .seed = -2, .loss = -1.5, .lr = 0.5};
+  CHECK_THAT(Comparison{.runs = {run}}.csv(),
+             Contains("\n\"'" + start + R"csv(f(""x"",1)",0.5,-2,"finished",-1.5,,)csv"));
+}
+
 TEST_CASE("a fix for an overflow also covers what comes within a factor of two of the limit") {
   Patient patient(ModelType::gpt2, Seed{21});
   // A unit of the MLP grows by this factor, and what it adds to the stream stays as it was.
