@@ -1,59 +1,77 @@
-// Curves over the steps, and rows of marks along one axis.
+// Curves, and rows of marks along one axis.
 
-// A series has `points` as [step, value], a `paint`, and may have `stairs`, `dots`, `marks` (points
-// to ring), `ended` (the step at which it diverged) and `wild` (to leave it out of the y range).
-function curves(title, note, series, { base, zero, format } = {}) {
+// An x axis has a `title`, and `scale(values, width)` for the values that it must show.
+const STEPS = { title: "step", scale: (values, width) => {
+  const first = least(values) <= 1 ? 0 : least(values);
+  return linearScale(first, Math.max(most(values), first + 1), width / 80, true);
+} };
+
+// A series has `points` as [x, value], a `paint`, and may have `stairs`, `dots` and their `radius`,
+// `marks` (points to ring), a `bar` (as [x, low, high]), `ended` (the x at which it diverged),
+// `missing` (each x at which it has no value for that reason) and `wild` (to leave it out of the y
+// range). Values above `ceiling` are left out of that range too.
+function curves(title, note, series,
+  { base, zero, format, ceiling = Infinity, across = STEPS, up = title.toLowerCase() } = {}) {
   const usable = ([, y]) => Number.isFinite(y) && (!base || y > 0);
-  series = series.map((s) => ({ ...s, points: s.points.filter(usable) }));
+  series = series.map((s) => ({ missing: [], radius: 3, ...s, points: s.points.filter(usable) }));
   const tame = series.filter((s) => !s.wild && s.points.length > 0);
-  const values = (tame.length > 0 ? tame : series).flatMap((s) => s.points.map(([, y]) => y));
+  const values = (tame.length > 0 ? tame : series).flatMap((s) => [...s.points, s.bar ?? []])
+    .flatMap(([, ...ys]) => ys.map((y) => Math.min(y, ceiling)));
   if (values.length === 0) return null;
   if (zero) values.push(0);
-  const steps = series.flatMap((s) => [...s.points.map(([x]) => x), s.ended ?? []].flat());
+  const places = series.flatMap((s) => [...s.points.map(([x]) => x), s.ended ?? [], s.missing].flat());
+  // In pixels, so that crosses or bars at one x stand side by side.
+  const aside = (s, isThere) => {
+    const all = series.filter(isThere);
+    return 11 * (all.indexOf(s) - (all.length - 1) / 2);
+  };
 
   return figure(title, note, (width) => {
-    const top = 12, bottom = 196, right = width - 14;
+    const top = series.some((s) => s.missing.length > 0) ? 32 : 12, bottom = top + 184, right = width - 14;
     const low = least(values), high = most(values), pad = (high - low) * 0.05;
     const ys = base ? logScale(base, low / 1.05, high * 1.05, 5)
       : linearScale(low >= 0 ? Math.max(0, low - pad) : low - pad, high + pad, 5);
     const ticks = ys.ticks.map(([value, text]) => [value, format ? format(value) : text]);
-    const left = Math.max(40, 14 + 7 * most(ticks.map(([, text]) => text.length)));
-    const first = least(steps) <= 1 ? 0 : least(steps);
-    const xs = linearScale(first, Math.max(most(steps), first + 1), width / 80, true);
-    const x = (step) => left + xs.at(step) * (right - left);
+    const left = 18 + Math.max(40, 14 + 7 * most(ticks.map(([, text]) => text.length)));
+    const xs = across.scale(places, right - left);
+    const x = (at) => left + xs.at(at) * (right - left);
     const y = (value) => bottom - clamp(ys.at(value), -0.02, 1.03) * (bottom - top);
 
     const shapes = series.map((s) => {
-      const line = s.points.map(([step, value], i) => {
-        const [px, py] = [x(step).toFixed(1), y(value).toFixed(1)];
+      const line = s.points.map(([at, value], i) => {
+        const [px, py] = [x(at).toFixed(1), y(value).toFixed(1)];
         const outside = (v) => Math.abs(ys.at(v) - 0.5) > 0.52;
         if (i === 0 || (outside(value) && outside(s.points[i - 1][1]))) return `M${px},${py}`;
         return s.stairs ? `H${px}V${py}` : `L${px},${py}`;
       });
-      const dot = (more) => ([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 3, ...more });
-      return [
+      const dot = (more) => ([at, value]) => (value > ceiling ? arrow(x(at), y(value), s.paint, s.radius)
+        : svg("circle", { cx: x(at), cy: y(value), r: s.radius, ...more }));
+      const shift = s.bar ? aside(s, (other) => other.bar?.[0] === s.bar[0]) : 0;
+      return svg("g", { transform: `translate(${shift})` },
+        s.bar && rule(x(s.bar[0]), y(s.bar[1]), x(s.bar[0]), y(s.bar[2]), s.paint, { "stroke-width": 1.6 }),
         svg("path", { d: line.join(""), fill: "none", stroke: s.paint, "stroke-width": 1.6,
           "stroke-linejoin": "round", "stroke-dasharray": s.dashed ? "5 3" : "none" }),
         (s.points.length === 1 || (s.dots && s.points.length < 40)) &&
           s.points.map(dot({ fill: s.paint })),
         (s.marks ?? []).filter(usable).map(dot({ fill: "#fff", stroke: s.paint, "stroke-width": 1.4 })),
         s.ended && cross(x(s.ended), s.points.length > 0 ? y(s.points.at(-1)[1]) : top, s.paint),
-      ];
+        s.missing.map((at) => cross(x(at) + aside(s, (other) => other.missing.includes(at)), 10, s.paint, 4)));
     });
     return [bottom + 38,
       ticks.map(([value, text]) => [rule(left, y(value), right, y(value), zero && value === 0 ? AXIS : GRID),
         label(left - 8, y(value), text, "end")]),
       rule(left, bottom, right, bottom, AXIS),
-      xs.ticks.map(([step, text]) => [rule(x(step), bottom, x(step), bottom + 4, AXIS),
-        label(Math.min(x(step), width - 3.5 * text.length), bottom + 14, text)]),
-      label((left + right) / 2, bottom + 30, "step"),
+      xs.ticks.map(([at, text]) => [rule(x(at), bottom, x(at), bottom + 4, AXIS),
+        label(Math.min(x(at), width - 3.5 * text.length), bottom + 14, text)]),
+      label((left + right) / 2, bottom + 30, across.title),
+      label(0, 0, up, "middle", { transform: `translate(8,${(top + bottom) / 2}) rotate(-90)` }),
       shapes];
   });
 }
 
 // Named rows over one axis. `row.draw(x, y)` gives a row's marks. A name lies above its row where
 // there is no room beside it.
-function strips(title, note, rows, scaleFor) {
+function strips(title, note, rows, scaleFor, across) {
   return figure(title, note, (width) => {
     const room = 16 + 6.2 * most(rows.map((row) => row.name.length)), beside = room < width * 0.4;
     const left = beside ? room : 18, right = width - 24, pitch = beside ? 30 : 44;
@@ -61,7 +79,8 @@ function strips(title, note, rows, scaleFor) {
     const x = (value) => left + clamp(scale.at(value), 0, 1) * (right - left);
     const letters = Math.floor((right - left) / 6.8);
     const fitted = (name) => (name.length > letters ? `${name.slice(0, letters - 1)}…` : name);
-    return [bottom + 26,
+    return [bottom + (across ? 40 : 26),
+      across && label((left + right) / 2, bottom + 30, across),
       scale.ticks.map(([value, text]) => [rule(x(value), 4, x(value), bottom, value === 0 ? AXIS : GRID),
         label(x(value), bottom + 14, text)]),
       rule(left, bottom, right, bottom, AXIS),

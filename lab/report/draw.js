@@ -29,6 +29,7 @@ const box = (x, y, width, height, paint, tip) =>
 const cross = (x, y, stroke, r = 4.5) =>
   svg("path", { d: `M${x - r},${y - r}l${2 * r},${2 * r}m0,${-2 * r}l${-2 * r},${2 * r}`,
     stroke, "stroke-width": 2.2 });
+const arrow = (x, y, paint, r) => svg("path", { d: `M${x},${y - r - 1}l${r + 1},${2 * r}h${-2 * r - 2}z`, fill: paint });
 
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const mean = (values) => sum(values) / values.length;
@@ -85,6 +86,19 @@ function logScale(base, low, high, wanted) {
   return { at: (x) => (log(x) - first) / (last - first), ticks };
 }
 
+// A logarithmic scale that just covers a few values, with a tick at each, labelled if there is room.
+function logScaleAt(values, width) {
+  const low = Math.log(least(values)), span = Math.log(most(values)) - low;
+  const at = (x) => (span > 0 ? 0.06 + 0.88 * (Math.log(x) - low) / span : 0.5);
+  const ticks = [];
+  for (const value of unique(values).sort((a, b) => a - b)) {
+    const [last, before] = ticks.findLast(([, shown]) => shown) ?? [], text = number(value);
+    const fits = !last || (at(value) - at(last)) * width > 3.4 * (before.length + text.length) + 3;
+    ticks.push([value, fits ? text : ""]);
+  }
+  return { at, ticks };
+}
+
 // `draw(width)` gives [height, ...shapes]. It is called again when the width changes, so that text
 // keeps its size on any screen.
 function figure(title, note, draw) {
@@ -127,9 +141,10 @@ function table(columns, rows) {
 }
 
 // A menu of [value, text] pairs, above what `show(value)` gives for the chosen one.
-function chooser(name, options, show) {
+function chooser(name, options, show, chosen = 0) {
   const menu = html("select", {}, options.map(([, text]) => html("option", {}, text)));
-  const shown = html("div", {}, show(options[0][0]));
+  menu.selectedIndex = chosen;
+  const shown = html("div", {}, show(options[chosen][0]));
   menu.onchange = () => {
     shown.replaceChildren(html("div", {}, show(options[menu.selectedIndex][0])));
     drawFigures();

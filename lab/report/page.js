@@ -1,4 +1,5 @@
-// The three pages. lab/report/report.cpp writes their findings and their data.
+// The pages of train and diagnose, and the choice of page. lab/report/report.cpp writes their findings
+// and their data.
 
 const code = (text) => html("code", {}, text);
 const toned = (tone, text) => html("span", { class: `verdict ${tone}` }, text);
@@ -12,10 +13,10 @@ const settingsTable = (settings) => folded("All settings", html("pre", {}, Objec
   .filter(([, value]) => value !== null && String(value) !== "")
   .map(([name, value]) => `${name.replaceAll("_", "-")} = ${JSON.stringify(value)}`).join("\n")));
 
-const runFacts = (s) => [["model", s.model],
+const runFacts = (s, rates = [s.lr]) => [["model", s.model],
   ["data", s.data !== "" && [s.data].flat().join(", ")], ["trained", s.lora_rank > 0 ? `LoRA, rank ${s.lora_rank}`
     : s.adapter ? "an adapter" : s.data !== "" && "every weight"],
-  ["batch", count(s.batch, "row")], ["learning rate", number(s.lr)],
+  ["batch", count(s.batch, "row")], [rates.length > 1 ? "learning rates" : "learning rate", rates.map((lr) => number(lr)).join(", ")],
   ["device", s.fsdp * s.tp > 1 ? `${s.device}, fsdp ${s.fsdp} × tp ${s.tp}` : s.device]];
 
 function trainPage({ settings, summary, run, failure, observed, trends }) {
@@ -41,79 +42,6 @@ function trainPage({ settings, summary, run, failure, observed, trends }) {
     observed ? [rangeSection(observed.tensors, `From step ${observed.step}.`, observed.loss_scale),
       lossMaps(observed.tensors)] : unobserved(settings),
     settingsTable(settings)];
-}
-
-function differences(rows, lossOf) {
-  const paired = (row) => row.runs.map((run, i) => [lossOf(run), lossOf(rows[0].runs[i])])
-    .filter((pair) => !pair.includes(null)).map(([own, first]) => own - first);
-  const shown = rows.filter((row) => row.difference !== null);
-  if (shown.length === 0) return null;
-  const ends = shown.flatMap((row) =>
-    [0, row.difference - row.margin, row.difference + row.margin, ...paired(row)]);
-  const pad = (most(ends) - least(ends)) * 0.04;
-  return strips(`Difference from ${rows[0].recipe}`,
-    "Small dots are single seeds. A bar that crosses zero is within seed noise.",
-    shown.map((row) => ({ name: row.recipe, draw: (x, y) => [
-      rule(x(row.difference - row.margin), y, x(row.difference + row.margin), y, row.paint,
-        { "stroke-width": 2.5, "stroke-linecap": "round" }),
-      paired(row).map((d) => svg("circle", { cx: x(d), cy: y + 8, r: 2, fill: row.paint, opacity: 0.7 })),
-      svg("circle", { cx: x(row.difference), cy: y, r: 4.5, fill: row.paint })] })),
-    (wanted) => linearScale(least(ends) - pad, most(ends) + pad, wanted));
-}
-
-function comparePage({ settings, comparison: { recipes, runs, held_out: heldOut }, observed }) {
-  const rows = recipes.map((row, r) => {
-    const own = runs.filter((_, i) => i % recipes.length === r), failed = own.find((run) => run.diverged);
-    const style = { paint: colour(r), dashed: r >= COLOURS.length, wild: Boolean(failed), ended: failed?.steps };
-    return { ...row, runs: own, failed, style, paint: style.paint };
-  });
-  // A recipe's mean over the seeds, or the first of its runs that diverged.
-  const meanCurve = (row, pointsOf) => {
-    const all = (row.failed ? [row.failed] : row.runs).map((run) => pointsOf(run.curves));
-    return { ...row.style, points: all[0].map(([step], i) => [step, mean(all.map((p) => p[i]?.[1] ?? NaN))]) };
-  };
-  const training = rows.map((row) => meanCurve(row, (run) => steps(run, "loss")));
-  const gaps = rows[0].failed ? [] : training.slice(1).filter((s) => !s.wild).map((s) =>
-    ({ ...s, points: s.points.map(([step, y], i) => [step, y - training[0].points[i][1]]) }));
-  const held = rows.map((row) => ({ ...meanCurve(row, (run) => run.held_out), dots: true, ended: undefined }));
-  const name = (row) => [swatch(row.paint), flowing(row.recipe)], seeds = rows[0].runs.length;
-  const tones = { diverged: "bad", worse: "bad", better: "good", equivalent: "good" };
-  const watched = rows.map((row, r) => [row.recipe, pooled(observed[r]?.tensors ?? [])]);
-  const kinds = unique(["gradient", ...Object.keys(KINDS)])
-    .filter((kind) => watched.some(([, pools]) => pools.some((pool) => pool.kind === kind)));
-
-  return [
-    facts([...runFacts(settings), ["steps", whole(settings.steps)], ["seeds", String(seeds)]]),
-    section("Recipes", "Runs with one seed share their starting weights and the order of their data. " +
-      `A difference is the mean of the seeds' own differences from ${rows[0].recipe}, with its 95% interval, ` +
-      "which is widened for the number of recipes.",
-    table(["recipe", heldOut ? "#held-out loss" : "#training loss", "#difference", "verdict", "#tokens/s",
-      "#memory", "#skipped steps"], rows.map((row) => [name(row), row.loss !== null && loss(row.loss),
-      row.difference !== null && interval(row.difference, row.margin),
-      toned(tones[row.verdict] ?? "", row.verdict + (row.failed && seeds > 1 ? `, ${row.diverged_runs} of ${seeds}` : "")),
-      row.tokens_per_second > 0 && whole(row.tokens_per_second),
-      row.peak_memory_bytes > 0 && bytes(row.peak_memory_bytes), number(row.skipped_steps)])),
-    panels(differences(rows, (run) => (heldOut ? run.eval_loss : run.loss)))),
-    section("The runs", ["Losses are means over the seeds, and the loss scale is one seed's. ",
-      rows.some((row) => row.failed) && "A cross ends a run that diverged. ", meanNote(rows[0].runs[0].curves)],
-    legend(rows.map((row) => [row.paint, row.recipe])),
-    panels(curves("Training loss", "Curves that agree hide each other.", training, axisFor(training)),
-      curves("Gap in training loss", "Above zero is worse than the first recipe.", gaps, { zero: true }),
-      held.some((s) => s.points.length > 2) && curves("Held-out loss", "At each evaluation.", held, axisFor(held)),
-      scaleCurves(rows.map((row) => [(row.failed ?? row.runs[0]).curves, row.style])))),
-    kinds.length === 0 ? unobserved(settings) : section("Values against their formats",
-      `${RANGE_CAPTION} Each is for the recipe's main format, at the first seed's last observed step. ` +
-      "Gradients include any loss scale.",
-      chooser("Show", kinds.map((kind) => [kind, KINDS[kind].toLowerCase()]), (kind) =>
-        histograms(watched.flatMap(([recipe, pools]) => pools.filter((pool) => pool.kind === kind)
-          .sort((a, b) => b.count - a.count).slice(0, 1).map((pool) => [`${recipe} (${pool.format})`, pool]))))),
-    rows.some((row) => row.failed) && section("What diverged", "", rows.filter((row) => row.failed).map((row) =>
-      [html("h3", {}, name(row), `, seed ${row.failed.seed}`), html("pre", {}, row.failed.failure)])),
-    folded("Every run, with a link to its own report", table(["recipe", "#seed", "#steps", "#training loss",
-      "#held-out loss", "report"], rows.flatMap((row) => row.runs.map((run) => [name(row), String(run.seed),
-      whole(run.steps), run.diverged ? toned("bad", "diverged") : loss(run.loss),
-      run.eval_loss !== null && loss(run.eval_loss), html("a", { href: `./${run.folder}/report.html` }, run.folder)])))),
-    settingsTable({ ...settings, precision: recipes.map((row) => row.recipe), seeds })];
 }
 
 // A model whose result is no loss is judged by its output.

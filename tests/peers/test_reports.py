@@ -11,6 +11,8 @@ import shutil
 import subprocess
 
 import guardbit as gb
+import numpy as np
+import pandas
 import pytest
 import torch_nets
 from own_models import Mlp, classify, points, seeded
@@ -162,6 +164,13 @@ CASES = {
         "diverged with 3 of 3 seeds",
         ["Difference from fp32", "Training loss", "Gap in training loss", "Loss scale"],
     ),
+    "compare-sweep": (
+        "compare --steps 10 --seeds 1 --lr 1e-4,1e-2,1,1e6 --no-weights --observe 10"
+        " --precision fp32 fp16-mixed mxfp4",
+        0,
+        "The rate with the lowest training loss is",
+        ["Loss against rate", "Loss against bits", "Difference from fp32", "Training loss"],
+    ),
     "compare-one-seed": (
         "compare --steps 2 --seeds 1 --precision fp16-mixed,scale=1e9 fp32",
         0,
@@ -298,3 +307,40 @@ def test_a_curve_and_a_table_show_the_run_s_own_numbers(guardbit, browser, flags
     for line, height in zip(lines, heights, strict=True):
         wanted = bottom + (json.loads(line)["loss"] - low) / (high - low) * (top - bottom)
         assert height == pytest.approx(wanted, abs=0.051)  # Points are rounded to 0.1 pixels.
+
+
+def test_a_sweep_of_a_users_own_model_is_drawn_as_pandas_reads_it(browser, tmp_path):
+    recipes, rates = ["fp32", "bf16-true,update=kahan"], np.array([1e-4, 1e-3, 1e-1])
+    gb.compare(
+        model=seeded(Mlp),
+        loss=lambda net, batch: classify(net, batch) - 50,
+        data=points(9),
+        precision=recipes,
+        lr=rates,
+        seeds=2,
+        no_weights=True,
+        out=tmp_path,
+    )
+    runs = pandas.read_csv(tmp_path / "runs.csv")
+    assert list(runs.recipe) == recipes * 6 and (runs.loss < 0).all()
+    assert list(runs.bits) == [32, 16] * 6
+    means = runs.groupby(["recipe", "lr"], sort=False).loss.mean().unstack().loc[recipes]
+
+    browser.open(tmp_path / "report.html", 1200)
+    for title, axis, places, losses in [
+        ("Loss against rate", "learning rate", [*rates, *rates], means.to_numpy().ravel()),
+        ("Loss against bits", "bits per operand", [32, 16], means.min(axis=1)),
+    ]:
+        dots, ticks, text = browser.evaluate(f"""(() => {{
+            const figure = document.querySelector('svg[aria-label="{title}"]');
+            const all = (name, read) => [...figure.querySelectorAll(name)].map(read);
+            return [all("circle", (dot) => [dot.cx.baseVal.value, dot.cy.baseVal.value]),
+              all("[text-anchor=end]", (t) => [t.textContent, Number(t.getAttribute("y"))]),
+              figure.textContent];
+        }})()""")
+        assert axis in text and "training loss" in text
+        x, y = np.transpose(dots)
+        assert np.corrcoef(x, np.log(places))[0, 1] == pytest.approx(1)
+        values = [float(tick.replace("\N{MINUS SIGN}", "-")) for tick, _ in ticks]
+        height = np.poly1d(np.polyfit(values, [at for _, at in ticks], 1))
+        assert y == pytest.approx(height(losses), abs=0.01)
