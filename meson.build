@@ -132,6 +132,7 @@ install_headers(
   'ops/transformer.h',
   'train/field.h',
   'train/optimizers/loss_scaler.h',
+  'train/optimizers/moment.h',
   'train/optimizers/optimizer.h',
   'train/optimizers/rule.h',
   'train/optimizers/schedule.h',

@@ -28,6 +28,7 @@ class Reporter {
       say(fmt::format("  each of {} ranks, as --fsdp {} --tp {}", s.mesh().ranks(), s.fsdp, s.tp));
     }
     for (const ParameterGroup& group : plan.groups) say("  " + describe(group));
+    if (s.optimizer != "adamw") say("  with the optimizer " + s.optimizer);
     say(fmt::format("  steps {} to {} of {} rows, peak learning rate {:g}, about {} of memory{}",
                     progress.step + 1, steps_, s.batch, *s.lr, byte_size(plan.memory.total()),
                     s.data.empty() ? " and the activations" : ""));
@@ -141,8 +142,9 @@ int plan_command(Options& o) {
   if (reads_rows) s.seq_len = load_data(assembly, s).train.longest();
   choose_defaults(s, assembly, *s.seq_len);
   const Workload workload = workload_of(assembly, s, *s.seq_len);
+  require_obeyed(s, o.given, *workload.model);
   const Plan plan = make_plan(workload, recipe, s);
-  require_scaled_state_in_use(workload, recipe);
+  require_scaled_state_in_use(workload, recipe, s);
   const std::optional<MeshShape> mesh =
       o.card_memory ? smallest_mesh(workload, recipe, s, *o.card_memory * 1e9) : std::nullopt;
 
@@ -158,7 +160,7 @@ int plan_command(Options& o) {
       json["memory"][name] = int64_t(bytes);
     for (const ParameterGroup& group : plan.groups)
       json["parameters"][group.description] = group.count;
-    fmt::print("{}\n", json.dump(2));
+    print_result(json.dump(2) + "\n");
     return 0;
   }
   fmt::print("Recipe\n  {}\n\nParameters\n", recipe.spelled_out());

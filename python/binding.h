@@ -52,6 +52,7 @@ class Released {
 };
 
 void define_steps(nb::module_& m);
+void define_rules(nb::module_& m);
 void define_own_models(nb::module_& m);
 void define_built_in_models(nb::module_& m);
 void define_pytorch(nb::module_& m);

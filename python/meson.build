@@ -32,6 +32,7 @@ extension_sources = files(
   'ops.cpp',
   'own_model.cpp',
   'pytorch.cpp',
+  'rule.cpp',
   'steps.cpp',
 )
 subdir('guardbit')

@@ -128,6 +128,7 @@ NB_MODULE(_engine, m) {
   nanobind::set_leak_warnings(false);
   guardbit::python::define(m);
   guardbit::python::define_steps(m);
+  guardbit::python::define_rules(m);
   guardbit::python::define_own_models(m);
   guardbit::python::define_built_in_models(m);
   guardbit::python::define_pytorch(m);

@@ -108,13 +108,19 @@ Workload open_job(const Job& job, const Opening& opening) {
   return w;
 }
 
-auto run_command(const Words& words, const Job& job, const Log& log,
-                 std::function<bool()> should_stop) {
+// With no `job`, the flags name a built-in model, and only the rule is Python's.
+auto run_command(const Words& words, const Job* job, const Log& log,
+                 std::function<bool()> should_stop, const OptimizerRule* rule) {
   cli::Options options = parse_words(words);
-  options.open = [&job](const Opening& opening) { return open_job(job, opening); };
+  if (rule != nullptr) options.settings.own_rule = *rule;
+  if (job == nullptr) {
+    if (!options.has("batch")) options.settings.batch = Settings().batch;
+    return host_command(words, options, log, std::move(should_stop));
+  }
+  options.open = [job](const Opening& opening) { return open_job(*job, opening); };
   if (options.settings.tp > 1)
     refuse("tp needs a plan for splitting layers, which a module has not. Use fsdp.");
-  options.settings.held_out_examples = job.held_out;
+  options.settings.held_out_examples = job->held_out;
   options.given.emplace_back("held-out-examples");
   return host_command(words, options, log, std::move(should_stop));
 }
@@ -122,13 +128,20 @@ auto run_command(const Words& words, const Job& job, const Log& log,
 // For a user's own loop. The weights stay Python's, and come and go with each step.
 class OwnOptimizer {
  public:
-  OwnOptimizer(const std::vector<Tree::Part>& parts, std::string_view precision, double beta1,
-               double beta2, double eps, double weight_decay, double clip, uint64_t seed)
+  // `words` are `train` and its flags for the optimizer.
+  OwnOptimizer(const std::vector<Tree::Part>& parts, std::string_view precision, const Words& words,
+               const OptimizerRule* rule, uint64_t seed)
       : tree_(parts), recipe_(precision) {
+    cli::Options asked = parse_words(words);
+    Settings& s = asked.settings;
+    if (rule != nullptr) s.own_rule = *rule;
+    check(s);
+    require_obeyed(s, asked.given, tree_);
+    OptimizerOptions options = s.optimizer_options();
+    options.schedule = {};
+    options.seed = Seed{seed};
     fill(tree_, recipe_);
-    optimizer_.emplace(tree_,
-                       OptimizerOptions{{}, beta1, beta2, eps, weight_decay, clip, Seed{seed}},
-                       LossScaler(recipe_.loss_scaling()));
+    optimizer_.emplace(tree_, options, LossScaler(recipe_.loss_scaling()));
     for (Parameter* p : tree_.parameters()) {
       p->source = nullptr;
       p->value = p->value_shard = {};
@@ -172,6 +185,7 @@ class OwnOptimizer {
 }  // namespace
 
 void define_own_models(nb::module_& m) {
+  using nb::arg;
   const nb::call_guard<Released> released;
   // No `except Exception` in a model may catch it.
   m.attr("Passing") =
@@ -209,11 +223,12 @@ void define_own_models(nb::module_& m) {
         job.hashes[key] = std::move(hash);
       });
   nb::class_<OwnOptimizer>(m, "Optimizer")
-      .def(nb::init<const std::vector<Tree::Part>&, std::string_view, double, double, double,
-                    double, double, uint64_t>())
+      .def(nb::init<const std::vector<Tree::Part>&, std::string_view, const Words&,
+                    const OptimizerRule*, uint64_t>(),
+           arg(), arg(), arg(), arg().none(), arg())
       .def_prop_ro("loss_scale", &OwnOptimizer::loss_scale)
       .def("step", &OwnOptimizer::step, released);
-  m.def("run_command", run_command);
+  m.def("run_command", run_command, arg(), arg().none(), arg(), arg(), arg().none());
   m.def("leave", leave);
 }
 

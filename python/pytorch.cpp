@@ -93,8 +93,12 @@ void adamw_step(const Recipe& recipe, const std::string& path, int reach, const 
   p.gradient = gradient;
   if (state.size() > 2) p.remainder = in(state[2], p.formats.weights);
   const OptimizerOptions options{{}, beta1, beta2, eps, weight_decay, 0, Seed{seed}};
-  step_alone({&p, {in(state[0], p.formats.first_moment), in(state[1], p.formats.second_moment)}},
-             {options, lr, t});
+  const auto moment = [&](const Tensor& x, const Format& f) { return Moment(p, f, in(x, f)); };
+  step_alone(
+      {&p,
+       &adamw(),
+       {moment(state[0], p.formats.first_moment), moment(state[1], p.formats.second_moment)}},
+      {options, lr, t});
 }
 
 std::optional<NonFinite> nonfinite_from(const Json& json) {

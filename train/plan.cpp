@@ -29,7 +29,7 @@ void add_to_groups(Plan& plan, const Parameter& p) {
 }
 
 // Adds what the first rank holds. No rank holds more.
-void add_shards(MemoryPlan& memory, const Layout& layout, const OptimizerRule& rule,
+void add_shards(MemoryPlan& memory, const Layout& layout, const detail::RuleOfEach& rules,
                 bool training) {
   for (const Layout::Stage& stage : layout.stages) {
     for (const Bucket& bucket : stage.buckets) {
@@ -48,7 +48,7 @@ void add_shards(MemoryPlan& memory, const Layout& layout, const OptimizerRule& r
         if (f.compute != f.weights) memory.working_copies += bytes(f.compute);
         if (!training) continue;
         memory.gradients += bytes(f.grads);
-        memory.moments += double(count) * state_bytes(f, rule);
+        memory.moments += double(count) * state_bytes(f, *rules.at(member.parameter));
       }
     }
   }
@@ -120,13 +120,35 @@ void add_tp(Plan& plan, const Layout& layout, const Settings& s, double tokens, 
   }
 }
 
+// A rule that takes whole tensors has wide copies of one parameter at a time, by when the
+// activations are gone. Among ranks, each steps its share of the parameters.
+void add_whole_steps(Plan& plan, const detail::RuleOfEach& rules, MeshShape mesh) {
+  constexpr double rule_temporaries = 4;  // As many as Muon has.
+  double peak = 0, moved = 0;
+  for (const auto& [p, rule] : rules) {
+    if (!rule->takes_whole) continue;
+    const auto bytes = double(p->count() * element_bytes(wide_for(p->formats.weights)));
+    const auto tensors = double(2 + rule->state.size());
+    // The shards that a rank sends, the parts that it gets, and those in the order of the whole.
+    const int copies = 1 + (mesh.ranks() > 1 ? 1 : 0) + (mesh.tp > 1 ? 1 : 0);
+    peak = std::max(peak, bytes * (tensors * copies + rule_temporaries));
+    moved += bytes * (2 * tensors - 1);  // The gradient does not come back.
+  }
+  MemoryPlan& m = plan.memory;
+  m.temporaries = std::max(m.temporaries, peak - m.activations - m.collectives);
+  const auto ranks = double(mesh.ranks());
+  (mesh.fsdp > 1 ? plan.fsdp_traffic : plan.tp_traffic) += moved / ranks * (ranks - 1) / ranks;
+}
+
 // The memory and the traffic.
 Plan size_up(const Workload& workload, const Recipe& recipe, const Settings& s, bool training) {
   const Layout layout(*workload.model, workload.sharding, s.mesh());
   const auto tokens = double(std::min(s.batch, *s.micro_batch) * workload.longest);
   const auto micro_steps = double(ceil_div(ceil_div(s.batch, *s.micro_batch), s.fsdp));
   Plan plan;
-  add_shards(plan.memory, layout, *s.optimizer().rule, training);
+  const OptimizerRule chosen = s.rule();
+  const detail::RuleOfEach rules = detail::assign_rules(*workload.model, chosen);
+  add_shards(plan.memory, layout, rules, training);
   const Activations passing =
       workload.activations ? workload.activations(recipe, s, tokens, training) : Activations{};
   plan.memory.activations = passing.saved;
@@ -134,6 +156,7 @@ Plan size_up(const Workload& workload, const Recipe& recipe, const Settings& s, 
   plan.memory.overhead = passing.overhead + (s.device == "cpu" ? 25e6 : 100e6);
   if (s.fsdp > 1) add_fsdp(plan, layout, passing, s.fsdp, micro_steps, training);
   add_tp(plan, layout, s, micro_steps * tokens, training);
+  if (training) add_whole_steps(plan, rules, s.mesh());
   // MPI's or NCCL's own buffers.
   if (s.mesh().ranks() > 1) plan.memory.overhead += s.device == "cpu" ? 8e6 : 500e6;
   return plan;

@@ -80,6 +80,9 @@ Settings settings_after(const std::optional<RunInfo>& origin, const TrainRequest
                 request.resume ? Changes::freely : Changes::in_a_branch);
   }
   check(s);
+  if (s.own_rule) s.optimizer = s.own_rule->name;
+  if (!s.momentum && s.optimizer != "adamw" && !s.own_rule)
+    s.momentum = s.optimizer == "muon" ? default_muon_momentum : 0;
   return s;
 }
 
@@ -201,9 +204,12 @@ Prepared prepare(const TrainRequest& request, const Worker& worker,
   check_inputs();
 
   run.recipe = Recipe(s.precision);
+  // A flag that repeats what the run has stored asks for nothing.
+  require_obeyed(s, before == nullptr ? request.given : std::vector<std::string>(),
+                 *run.workload.model);
   run.plan = make_plan(run.workload, run.recipe, s);
   if (before == nullptr || s.precision != before->settings.precision) {
-    require_scaled_state_in_use(run.workload, run.recipe);
+    require_scaled_state_in_use(run.workload, run.recipe, s);
   }
   require_fit(run.plan, s, *worker.device, worker.local_ranks);
 
@@ -222,7 +228,7 @@ Prepared prepare(const TrainRequest& request, const Worker& worker,
 
 Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards& shards,
                          double lr_factor) {
-  OptimizerOptions options = run.info.settings.optimizer();
+  OptimizerOptions options = run.info.settings.optimizer_options();
   options.schedule.peak *= lr_factor;
   options.schedule.floor *= lr_factor;
   options.schedule.steps = *run.info.settings.steps - run.progress.earlier_steps;
@@ -238,10 +244,12 @@ DiskUse disk_use(const Prepared& run, int64_t existing) {
   // The JSON files and the report are allowed for roughly.
   constexpr double small_files = 2e5;
   double checkpoint = 1e5, exported = small_files + run.workload.export_overhead, hashes = 0;
-  for (const Parameter* p : run.workload.model->parameters()) {
-    if (!p->trainable) continue;
+  const OptimizerRule chosen = s.rule();
+  for (const auto& [p, rule] : assign_rules(*run.workload.model, chosen)) {
     const Formats& f = p->formats;
-    checkpoint += double(p->count()) * (size(f.weights) + state_bytes(f, *s.optimizer().rule));
+    checkpoint += double(p->count()) * size(f.weights) * (f.update == UpdateRule::kahan ? 2 : 1);
+    // Packed moments are saved as their values.
+    for (const auto& state : rule->state) checkpoint += double(p->count()) * size(f.*state.format);
     // Each step records two short hashes of the tensor.
     hashes += 2.0 * StepHashes::digits * double(*s.steps - run.progress.step);
     exported += double(p->count()) * size(s.dtype.empty() ? f.weights : export_format(s.dtype));

@@ -43,6 +43,8 @@ const std::vector<Field<Settings>> fields{
   {"min-lr", &Settings::min_lr, "train", "Optimizer", "X", "Where the schedule ends", in_a_branch, Limits{0, many}},
   {"schedule", &Settings::schedule, "train", "Optimizer", "NAME", "constant, linear or cosine", in_a_branch},
   {"warmup", &Settings::warmup, "train", "Optimizer", "N", "Steps over which the rate rises to its peak", in_a_branch, Limits{0, many}},
+  {"optimizer", &Settings::optimizer, "train", "Optimizer", "NAME", "adamw, sgd, or muon for the blocks' matrices with AdamW for the rest"},
+  {"momentum", &Settings::momentum, "train", "Optimizer", "X", "Muon's or SGD's [0.95 for muon, 0 for sgd]", in_a_branch, Limits{0, 1, Limits::at_high}},
   {"betas", &Settings::betas, "train", "Optimizer", "X,Y", "AdamW's", in_a_branch, Limits{0, 1, Limits::at_high}},
   {"eps", &Settings::eps, "train", "Optimizer", "X", "AdamW's", in_a_branch, Limits{0, many}},
   {"weight-decay", &Settings::weight_decay, "train", "Optimizer", "X", "For matrices only", in_a_branch, Limits{0, many}},
@@ -134,7 +136,47 @@ void rename_input(std::string& stored, std::string& commit, const std::string& g
   stored = given;
 }
 
+const std::vector<std::string> built_in_rules{"adamw", "muon", "sgd"};
+
+bool is_built_in(const std::string& rule) { return std::ranges::count(built_in_rules, rule) > 0; }
+
+void check_optimizer(const Settings& s) {
+  const std::string name = s.rule().name;
+  if (s.own_rule && is_built_in(name))
+    refuse("a rule of your own cannot be called {}, as a built-in one is. Rename it.", name);
+  if (s.own_rule && s.optimizer != name && s.optimizer != Settings().optimizer)
+    refuse("give --optimizer {} or your own rule {}, not both.", s.optimizer, name);
+  if (s.momentum && name != "muon" && name != "sgd")
+    refuse("--momentum is for --optimizer muon or sgd, and {} would ignore it. Drop it.", name);
+}
+
+// A checkpoint holds one rule's state, and no other rule can go on from that.
+void require_same_rule(const Settings& stored, const std::string& asked) {
+  if (asked != stored.optimizer) {
+    refuse(
+        "--optimizer is {0}, but the run was made with {1}, whose state {0} cannot go on from. "
+        "Keep {1}, or start a new run from the trained weights.",
+        asked, stored.optimizer);
+  }
+  if (stored.own_rule || is_built_in(asked)) return;
+  refuse(
+      "the run was made with {}, a rule of its author's. Give that rule again, in Python or C++.",
+      asked);
+}
+
 }  // namespace
+
+OptimizerRule Settings::rule() const {
+  if (own_rule) {
+    OptimizerRule titled = *own_rule;
+    if (titled.title.empty()) titled.title = titled.name;
+    return titled;
+  }
+  if (!is_built_in(optimizer))
+    refuse("--optimizer: \"{}\" is unknown. {}", optimizer, choices(optimizer, built_in_rules));
+  if (optimizer == "muon") return muon(momentum.value_or(default_muon_momentum));
+  return optimizer == "sgd" ? sgd(momentum.value_or(0)) : adamw();
+}
 
 std::span<const Field<Settings>> setting_fields() { return fields; }
 
@@ -147,6 +189,7 @@ void check(const Settings& s) {
   if (std::find(shapes.begin(), shapes.end(), s.schedule) == shapes.end()) {
     refuse("--schedule: \"{}\" is unknown. {}", s.schedule, choices(s.schedule, shapes));
   }
+  check_optimizer(s);
   if (s.eval_split > 0 && (!s.eval_data.empty() || s.held_out_examples > 0))
     refuse("give --eval-data or --eval-split, not both.");
   if (s.eval_every > 0 && !s.holds_out()) {
@@ -156,6 +199,22 @@ void check(const Settings& s) {
   gpu_index(s.device);
   if (!s.precision.empty()) const Recipe recipe(s.precision);
   if (!s.dtype.empty()) export_format(s.dtype);
+}
+
+void require_obeyed(const Settings& s, std::span<const std::string> given, Module& model) {
+  const OptimizerRule chosen = s.rule();
+  const detail::RuleOfEach rules = detail::assign_rules(model, chosen);
+  const std::vector<Field<Settings>> changed = differences(s, {});
+  for (const std::string_view flag : detail::rule_flags) {
+    const bool is_set = std::ranges::count(given, flag) > 0 ||
+                        std::ranges::count(changed, flag, &Field<Settings>::name) > 0;
+    const auto obeys = [&](const auto& each) {
+      return std::ranges::count(each.second->flags, flag) > 0;
+    };
+    if (!is_set || rules.empty() || std::ranges::any_of(rules, obeys)) continue;
+    refuse("--{} would be ignored: {} does not use it{}. Drop it.", flag, chosen.name,
+           chosen.covers ? ", and leaves AdamW no parameter here" : "");
+  }
 }
 
 Format export_format(std::string_view dtype) {
@@ -191,6 +250,17 @@ Settings overlay(Settings stored, const Settings& given, std::span<const std::st
   const auto is_given = [&](std::string_view name) {
     return std::find(names.begin(), names.end(), name) != names.end();
   };
+  stored.own_rule = given.own_rule;
+  require_same_rule(stored, given.own_rule          ? given.own_rule->name
+                            : is_given("optimizer") ? given.optimizer
+                                                    : stored.optimizer);
+  if (allowed == in_a_branch && is_given("momentum") && given.momentum > 0.0 &&
+      stored.optimizer == "sgd" && stored.rule().state.empty()) {
+    refuse(
+        "--momentum is {}, but the run kept no momentum to go on from. Drop the flag, or start a "
+        "new run from the trained weights.",
+        *given.momentum);
+  }
   // These two are one choice, so giving one drops what was stored for the other.
   if (is_given("steps")) stored.epochs.reset();
   if (is_given("epochs")) stored.steps.reset();

@@ -35,6 +35,11 @@ struct Settings {
   double min_lr = 0;
   std::string schedule = "cosine";
   int64_t warmup = 0;
+  std::string optimizer = "adamw";
+  /// A rule of one's own, whose name then is `optimizer`. It cannot be stored, so whatever carries
+  /// the run on needs it again.
+  std::optional<OptimizerRule> own_rule;
+  std::optional<double> momentum;
   std::vector<double> betas{0.9, 0.999};
   double eps = 1e-8, weight_decay = 0, clip = 1;
   int64_t seed = 0, rounding_seed = 0;
@@ -77,15 +82,18 @@ struct Settings {
   Seed seed_for(std::string_view purpose) const {
     return Seed{uint64_t(seed)}.with(purpose).with_rounding(rounding_seed);
   }
+  /// The one that `own_rule` or `optimizer` names. Refuses an unknown name.
+  OptimizerRule rule() const;
   /// Once `lr` has been chosen. The schedule is left without its length.
-  OptimizerOptions optimizer() const {
+  OptimizerOptions optimizer_options() const {
     return {{schedule, lr.value_or(0), min_lr, warmup},
             betas[0],
             betas[1],
             eps,
             weight_decay,
             clip,
-            seed_for("optimizer")};
+            seed_for("optimizer"),
+            rule()};
   }
 
   bool holds_out() const { return !eval_data.empty() || eval_split > 0 || held_out_examples > 0; }
@@ -99,6 +107,10 @@ std::span<const Field<Settings>> setting_fields();
 
 /// Refuses a value that is out of range, by its flag.
 void check(const Settings& settings);
+
+/// Refuses a flag that none of the rules of the model's parameters obeys, if it is among those
+/// `given` or has left its default.
+void require_obeyed(const Settings& settings, std::span<const std::string> given, Module& model);
 
 /// The format that `--dtype` names. Any that a safetensors file cannot hold is refused.
 Format export_format(std::string_view dtype);

@@ -4,6 +4,7 @@
 
 #include "engine/error.h"
 #include "engine/formats/rounding.h"
+#include "engine/text.h"
 
 namespace guardbit {
 namespace {
@@ -42,27 +43,45 @@ class Warnings {
   std::vector<std::string> lines;
 };
 
-void warn_about_second_moment(Warnings& w, const Format& f, double beta) {
+void warn_about_divisor(Warnings& w, const OptimizerRule& rule, const OptimizerRule::State& state,
+                        const Format& f, double beta) {
+  const std::string what = fmt::format("{}'s {}", rule.title, state.name);
+  const char* role = state.format == &Formats::second_moment ? "moments.second" : "moments.first";
   if (has_short_range(f) || (is_scaled(f) && f.grid.exponent_bits < 4)) {
-    w.add(
-        true,
-        "Adam's second moment is {}, which flushes the squares of small gradients to zero. The run "
-        "is likely to diverge; {} cures it.",
-        f.name, is_scaled(f) ? "moments.second=e5m2/block256/stochastic" : "moments=fp32");
-  } else if (!is_stochastic(f) && 1 - beta < unit_roundoff(f)) {
+    w.add(true,
+          "{} is {}, which flushes the squares of small gradients to zero. The run is likely to "
+          "diverge; {} cures it.",
+          what, f.name,
+          is_scaled(f) ? fmt::format("{}=e5m2/block256/stochastic", role) : "moments=fp32");
+  } else if (!is_stochastic(f) && 1 - beta < unit_roundoff(f) &&
+             std::ranges::count(rule.flags, "betas") > 0) {
     const std::string where =
         is_scaled(f) ? "away from" : fmt::format("at {:.2g} of", stalls_at(f, beta));
-    w.add(
-        true,
-        "Adam's second moment is {0}, too coarse for beta2 = {1}: it cannot decay, and stalls {2} "
-        "its true value. moments.second={0}/stochastic or moments.second=fp32 cures it.",
-        f.name, beta, where);
+    w.add(true,
+          "{0} is {1}, too coarse for beta2 = {2}: it cannot decay, and stalls {3} its true value. "
+          "{4}={1}/stochastic or {4}=fp32 cures it.",
+          what, f.name, beta, where, role);
   }
 }
 
-bool has_scaled_state(const Formats& f) {
+bool has_scaled_state(const Formats& f, const OptimizerRule& rule) {
   return is_scaled(f.weights) || is_scaled(f.grads) || is_scaled(f.reduce) ||
-         is_scaled(f.first_moment) || is_scaled(f.second_moment);
+         std::ranges::any_of(rule.state, [&](const auto& s) { return is_scaled(f.*s.format); });
+}
+
+// A recipe may be shared by runs with several optimizers, so a role that one lacks is no error.
+void warn_about_idle_roles(Warnings& w, const Recipe& recipe, const OptimizerRule& chosen,
+                           const detail::RuleOfEach& rules) {
+  const auto sets = [&](std::string_view role) {
+    return std::ranges::any_of(split(recipe.text(), ','), [&](std::string_view entry) {
+      const std::string_view target = split(split(entry, '=')[0], ':').back();
+      return lower_case(trim(target)).starts_with(role);
+    });
+  };
+  const auto is_stateless = [](const auto& each) { return each.second->state.empty(); };
+  w.add(sets("moments") && std::ranges::all_of(rules, is_stateless),
+        "{} keeps no state here, so the role moments changes nothing.", chosen.title);
+  w.add(sets("muon") && !chosen.inner, "The role muon changes nothing without --optimizer muon.");
 }
 
 void warn_about_products(Warnings& w, const Formats& f) {
@@ -79,14 +98,15 @@ void warn_about_products(Warnings& w, const Formats& f) {
   }
 }
 
-void warn_about_training(Warnings& w, const Formats& f, const Settings& s) {
+void warn_about_training(Warnings& w, const Formats& f, const OptimizerRule& rule,
+                         const Settings& s) {
   w.add(
       has_few_digits(f.weights) && f.update == UpdateRule::nearest && !is_stochastic(f.weights),
       "Trained weights are {}: an update smaller than about {:.2g} of its weight is rounded away. "
       "weights=fp32, update=kahan or update=stochastic keeps it.",
       f.weights.name, unit_roundoff(f.weights));
-  for (const OptimizerRule::State& state : s.optimizer().rule->state) {
-    if (state.is_divisor) warn_about_second_moment(w, f.*state.format, s.betas[1]);
+  for (const OptimizerRule::State& state : rule.state) {
+    if (state.is_divisor) warn_about_divisor(w, rule, state, f.*state.format, s.betas[1]);
   }
   w.add(has_few_digits(f.grads) && s.batch > *s.micro_batch,
         "Gradients are summed over micro-batches in {}, with a rounding for each. grads=fp32 "
@@ -96,13 +116,22 @@ void warn_about_training(Warnings& w, const Formats& f, const Settings& s) {
 
 }  // namespace
 
-void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe) {
-  bool is_asked = false;
+void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe,
+                                 const Settings& s) {
+  const OptimizerRule chosen = s.rule();
+  const detail::RuleOfEach rules = detail::assign_rules(*workload.model, chosen);
+  bool is_asked = false, is_reached = false;
   for (const Module* module : workload.model->modules()) {
-    is_asked |= has_scaled_state(recipe.at(module->path(), module->reach));
+    is_asked |= has_scaled_state(recipe.at(module->path(), module->reach), adamw());
     for (const Parameter* p : module->own_parameters()) {
-      if (p->trainable && has_scaled_state(p->formats)) return;
+      if (!p->trainable) continue;
+      if (has_scaled_state(p->formats, *rules.at(p))) return;
+      is_reached |= has_scaled_state(p->formats, adamw());
     }
+  }
+  if (is_reached) {
+    refuse("\"{}\" cannot be obeyed: {} does not keep the moment that it scales. Drop that entry.",
+           recipe.text(), chosen.title);
   }
   // An adapter that was trained so goes on as it began.
   if (!is_asked || workload.trained_under == recipe.text()) return;
@@ -116,6 +145,9 @@ void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe)
 std::vector<std::string> recipe_warnings(const Workload& workload, const Recipe& recipe,
                                          const Settings& s, bool training) {
   Warnings w;
+  const OptimizerRule chosen = s.rule();
+  const detail::RuleOfEach rules = detail::assign_rules(*workload.model, chosen);
+  if (training) warn_about_idle_roles(w, recipe, chosen, rules);
   std::optional<Format> can_underflow;
   for (const Module* module : workload.model->modules()) {
     const Formats f = recipe.at(module->path(), module->reach);
@@ -129,7 +161,7 @@ std::vector<std::string> recipe_warnings(const Workload& workload, const Recipe&
           f.logits.name);
     for (const Parameter* p : module->own_parameters()) {
       if (!training || !p->trainable) continue;
-      warn_about_training(w, p->formats, s);
+      warn_about_training(w, p->formats, *rules.at(p), s);
       if (!workload.stored_format) continue;
       const Format stored = workload.stored_format(*p).value_or(p->formats.weights);
       w.add(

@@ -15,7 +15,8 @@ inline std::array<Format, 6> gradient_formats(const Formats& f) {
 }
 
 /// Refuses a resolved recipe whose scaled optimizer state would reach no trained tensor.
-void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe);
+void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe,
+                                 const Settings& settings);
 
 /// What a resolved recipe risks on this model, each with its cure. A risky recipe still runs.
 std::vector<std::string> recipe_warnings(const Workload& workload, const Recipe& recipe,

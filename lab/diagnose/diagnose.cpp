@@ -47,21 +47,23 @@ int64_t rows_to_run(const Prepared& run, const DiagnoseRequest& request) {
 Remedies cure_updates(const UpdateTrials& trials, const std::string& recipe,
                       const std::function<double(const std::string&)>& bytes) {
   std::vector<std::pair<double, Remedies>> options;
-  for (const std::string_view moments : {"", "moments=fp32"}) {
-    for (const std::string_view weights :
-         {"", "update=stochastic", "update=kahan", "weights=fp32", "weights=fp64"}) {
-      Remedies option;
-      for (const std::string_view entry : {weights, moments}) {
-        if (!entry.empty()) option.push_back({.entries = {std::string(entry)}});
+  for (const std::string& inner : trials.inner_cures(Recipe(recipe))) {
+    for (const std::string_view moments : {"", "moments=fp32"}) {
+      for (const std::string_view weights :
+           {"", "update=stochastic", "update=kahan", "weights=fp32", "weights=fp64"}) {
+        Remedies option;
+        for (const std::string_view entry : {weights, moments, std::string_view(inner)}) {
+          if (!entry.empty()) option.push_back({.entries = {std::string(entry)}});
+        }
+        if (!option.empty()) options.emplace_back(bytes(with_remedies(recipe, option)), option);
       }
-      if (!option.empty()) options.emplace_back(bytes(with_remedies(recipe, option)), option);
     }
   }
   std::stable_sort(options.begin(), options.end(),
                    [](const auto& a, const auto& b) { return a.first < b.first; });
   for (const auto& [cost, option] : options) {
     const UpdateTrials::Result result = trials.run(Recipe(with_remedies(recipe, option)));
-    const bool keeps_rule = option[0].role() == "moments";
+    const bool keeps_rule = option[0].role() != "weights" && option[0].role() != "update";
     if ((keeps_rule ? result.error : result.stored_error) <= result.tolerance / 2) return option;
   }
   return {};
@@ -175,7 +177,7 @@ class Diagnoser {
 
   void prescribe(const Remedies& ruinous) {
     for (const Remedy& remedy : ruinous)
-      d_.sites.push_back(ruinous_site_for(remedy, subject_.model, d_));
+      d_.sites.push_back(ruinous_site_for(remedy, subject_.model, d_, settings_));
     std::string recipe = with_remedies(d_.recipe, ruinous);
     const UpdateCheck update = updates_ ? updates_->run(Recipe(recipe)) : UpdateCheck{};
     const bool updates_fail = !(update.error <= update.tolerance);
@@ -230,7 +232,7 @@ class Diagnoser {
       of_gradient.emplace_back(described(suspect)).overrides.clear();
     for (const Suspect& suspect : fix.suspects) of_gradient.push_back(described(suspect));
     for (const Remedy& remedy : for_updates) {
-      of_updates.push_back(update_site_for(remedy, subject_.model, d_, *settings_.lr));
+      of_updates.push_back(update_site_for(remedy, subject_.model, d_, settings_));
     }
     // Whichever is further past its limit comes first.
     const bool updates_lead =
@@ -287,7 +289,7 @@ Diagnosis blank(const DiagnoseRequest& request, const Settings& s, const Recipe&
   return {.model = s.model,
           .recipe = recipe.text(),
           .reference = Recipe(request.reference).text(),
-          .optimizer = s.optimizer().rule->title,
+          .optimizer = s.rule().title,
           .tolerance = tolerance,
           .typical_tolerance = Outcome::typical_tolerance(tolerance),
           .update = {NAN, NAN, NAN}};

@@ -150,7 +150,7 @@ struct EagerCheck {
 struct Diagnosis {
   std::string model, recipe, reference;
   /// As a sentence names it. It is not in the JSON.
-  std::string_view optimizer;
+  std::string optimizer;
   /// The step whose batch was run, its rows, and the tokens that count in its loss.
   int64_t step = 0, rows = 0, tokens = 0;
 

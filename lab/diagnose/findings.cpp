@@ -105,8 +105,9 @@ std::string what_goes_wrong(const Diagnosis& d) {
     return d.first_nonfinite ? "The loss scale makes gradients overflow" : "Gradients underflow";
   }
   if (d.figure == "updates") {
+    if (site.role == "weights") return "Rounding erases the weight updates";
     return site.role == "moments" ? fmt::format("{}'s moments are too narrow", d.optimizer)
-                                  : "Rounding erases the weight updates";
+                                  : fmt::format("The role {} is too narrow", site.role);
   }
   if (d.first_nonfinite) {
     return site.module.empty() ? fmt::format("The role {} overflows", site.role)
@@ -232,22 +233,32 @@ Site site_for(const Suspect& suspect, const Diagnosis& d) {
   return site;
 }
 
-Site update_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d, double lr) {
+Site update_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d,
+                     const Settings& s) {
   const Recipe recipe(d.recipe);
+  // The last moment is the one that suffers most: Adam's second.
+  const std::vector<OptimizerRule::State> state = s.rule().state;
+  const OptimizerRule::State last = state.empty() ? adamw().state.back() : state.back();
+  const auto moment = last.format;
   Formats worst = recipe.at("");
   for (const Node* module : model.all()) {
     const Formats f = recipe.at(module->path, module->reach);
     if (f.weights.grid.fraction_bits < worst.weights.grid.fraction_bits) worst.weights = f.weights;
-    if (is_scaled(worst.second_moment)) continue;
-    if (!holds(f.second_moment, worst.second_moment)) worst.second_moment = f.second_moment;
+    if (!is_scaled(worst.*moment) && !holds(f.*moment, worst.*moment)) worst.*moment = f.*moment;
   }
-  const std::string role = remedy.role() == "moments" ? "moments" : "weights";
+  const std::string role = remedy.role() == "update" ? "weights" : std::string(remedy.role());
   Site site{.name = role, .role = role, .error = d.update.error, .overrides = remedy.text()};
+  if (role != "weights" && role != "moments") {
+    site.finding =
+        fmt::format("With the roundings inside {}'s step, the weights' movement is off by {}.",
+                    d.optimizer, percent(d.update.error));
+    return site;
+  }
   site.finding =
       role == "moments"
           ? fmt::format("With {}'s moments in {}, which {}, the weights' movement is off by {}.",
-                        d.optimizer, worst.second_moment.name,
-                        has_short_range(worst.second_moment)
+                        d.optimizer, (worst.*moment).name,
+                        last.is_divisor && has_short_range(worst.*moment)
                             ? "flushes the squares of small gradients to zero"
                             : "rounds their small changes away",
                         percent(d.update.error))
@@ -255,16 +266,17 @@ Site update_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d
                 "At a learning rate of {}, {} of the updates leave their weight as it was: {} "
                 "drops "
                 "a change of less than about {} of a weight.",
-                magnitude(lr), percent(d.update.erased), worst.weights.name,
+                magnitude(s.lr.value_or(0)), percent(d.update.erased), worst.weights.name,
                 percent(unit_roundoff(worst.weights)));
   return site;
 }
 
-Site ruinous_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d) {
+Site ruinous_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d,
+                      const Settings& s) {
   Site site{
       .name = remedy.role(), .role = remedy.role(), .error = INFINITY, .overrides = remedy.text()};
   if (site.role == "moments" && !(d.update.error <= d.update.tolerance)) {
-    site.finding = update_site_for(remedy, model, d, 0).finding + " ";
+    site.finding = update_site_for(remedy, model, d, s).finding + " ";
   }
   site.finding +=
       fmt::format("Trained again from step {}, the run blows up unless this is wider.", d.step);

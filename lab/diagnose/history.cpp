@@ -24,6 +24,8 @@ TrainRequest start_of(const fs::path& run, TrainRequest r) {
   r.from = info.from;
   if (info.inputs.contains("start")) r.pinned["start"] = info.inputs.at("start");
   for (const Field<Settings>& field : setting_fields()) {
+    // A new run refuses a flag that is given and that its optimizer does not use.
+    if (r.from.empty() && std::ranges::count(rule_flags, field.name) > 0) continue;
     if (field.changes != Changes::never) r.given.emplace_back(field.name);
   }
   return r;

@@ -90,6 +90,8 @@ struct Sample {
   std::string module, name;
   Reach reach = Reach::none;
   std::vector<double> weights, gradient;
+  /// That of the whole tensor.
+  Shape shape;
 };
 
 /// The batch that is examined, under the reference.

@@ -11,6 +11,7 @@ namespace {
 // Enough steps for a fault in the moments to grow, on this many elements in all.
 constexpr int steps = 32;
 constexpr int64_t sampled_units = 1024;
+constexpr int64_t most_rows = 32;
 
 // One in five of the movement. Rounding to nearest loses that much once steps are about as small
 // as the gap between weights, and nearly all of it at half that size.
@@ -25,6 +26,42 @@ void append(std::vector<double>& to, const Tensor& after, const Tensor& before) 
   for (size_t i = 0; i < end.size(); ++i) to.push_back(end[i] - start[i]);
 }
 
+int64_t row_length(const Sample& sample) {
+  return element_count(sample.shape) == 0 || sample.shape.empty()
+             ? 1
+             : element_count(sample.shape) / sample.shape[0];
+}
+
+// A rule that takes whole matrices gets fewer rows of the true length, on which the size of Muon's
+// steps depends. Its work grows faster than their number, so all samples shrink by one factor.
+void shorten_to_rows(std::vector<Sample>& samples) {
+  int64_t side = most_rows;
+  for (const Sample& sample : samples) {
+    const int64_t length = row_length(sample);
+    side = std::max(side, std::min(length, std::ssize(sample.weights) / length));
+  }
+  for (Sample& sample : samples) {
+    const int64_t length = row_length(sample), all = std::ssize(sample.weights);
+    const int64_t rows = std::max<int64_t>(1, all * most_rows / side / length);
+    sample.weights.resize(std::min(all, rows * length));
+    sample.gradient.resize(sample.weights.size());
+  }
+}
+
+// With as many axes as the whole tensor has, and its rows if the sample is made of such.
+Shape shape_of(const Sample& sample) {
+  Shape shape = sample.shape;
+  const int64_t count = std::ssize(sample.weights);
+  if (shape.empty()) return shape;
+  if (count % row_length(sample) == 0) {
+    shape.front() = count / row_length(sample);
+  } else {
+    std::ranges::fill(shape, 1);
+    shape.back() = count;
+  }
+  return shape;
+}
+
 }  // namespace
 
 Sample sample_of(const Parameter& p, const Tensor& gradient, double loss_scale, double elements) {
@@ -36,15 +73,20 @@ Sample sample_of(const Parameter& p, const Tensor& gradient, double loss_scale, 
     for (double& value : values) value /= divisor;
     return values;
   };
-  return {p.module, p.name_in_module(), p.reach, take(p.source, 1),
-          take(slices_of(gradient), loss_scale)};
+  return {p.module,
+          p.name_in_module(),
+          p.reach,
+          take(p.source, 1),
+          take(slices_of(gradient), loss_scale),
+          p.shape};
 }
 
 UpdateTrials::UpdateTrials(const Subject& subject, const Settings& s)
-    : model_(subject.model), options_(s.optimizer()), samples_(subject.first.samples) {
+    : model_(subject.model), options_(s.optimizer_options()), samples_(subject.first.samples) {
   options_.schedule = {.peak = *s.lr};
   options_.weight_decay = options_.clip = 0;
   options_.seed = {};
+  if (options_.rule.takes_whole) shorten_to_rows(samples_);
   // Clipping is done here, since a sample has another norm.
   const double norm = subject.first.gradient_norm;
   for (Sample& sample : samples_) {
@@ -58,14 +100,16 @@ UpdateTrials::Movement UpdateTrials::simulate(const Recipe& recipe) const {
   Module root;
   std::deque<Module> modules;
   std::map<std::string, Module*> by_path;
-  for (const Node* node : model_.all())
+  for (const Node* node : model_.all()) {
     by_path[node->path] = node == &model_ ? &root : &modules.emplace_back(root, node->path);
+    by_path[node->path]->reach = node->reach;
+  }
   std::vector<Parameter*> copies;
   for (const Sample& sample : samples_) {
     const Tensor weights = tensor_of(sample.weights);
     copies.push_back(
         by_path.at(sample.module)
-            ->add_parameter(sample.name, weights.shape(), tensor_source(weights), sample.reach));
+            ->add_parameter(sample.name, shape_of(sample), tensor_source(weights), sample.reach));
   }
   fill(root, recipe);
   Optimizer optimizer(root, options_);
@@ -101,6 +145,15 @@ UpdateTrials::Movement UpdateTrials::simulate(const Recipe& recipe) const {
                                f.update == UpdateRule::stochastic || is_stochastic(f.weights));
   }
   return movement;
+}
+
+std::vector<std::string> UpdateTrials::inner_cures(const Recipe& recipe) const {
+  const std::optional<OptimizerRule::Inner>& inner = options_.rule.inner;
+  const auto is_narrow = [&](const Node* node) {
+    return !holds(inner->format(recipe.at(node->path, node->reach)), bf16);
+  };
+  if (!inner || std::ranges::none_of(model_.all(), is_narrow)) return {""};
+  return {"", inner->role + "=bf16", inner->role + "=fp32"};
 }
 
 UpdateTrials::Result UpdateTrials::run(const Recipe& recipe) const {

@@ -21,6 +21,8 @@ class UpdateTrials {
     double stored_error = 0;
   };
   Result run(const Recipe& recipe) const;
+  /// The entries to try for the role that the rule rounds to inside its step. The first is empty.
+  std::vector<std::string> inner_cures(const Recipe& recipe) const;
 
  private:
   struct Movement {

@@ -30,8 +30,8 @@ inline void trainable_half(Board& board) {
     student.train(steps);
 
     const Optimizer::State& table = student.optimizer.states.front();  // The embedding's.
-    const double flushed =
-        share_lost(table.tensors[1].to_vector<double>(), table.tensors[0].to_vector<double>());
+    const double flushed = share_lost(table.moments[1].values().to_vector<double>(),
+                                      table.moments[0].values().to_vector<double>());
     double largest = 0;
     for (const double w : table.parameter->master.to_vector<double>()) {
       largest = std::max(largest, std::fabs(w));

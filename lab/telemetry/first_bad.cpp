@@ -147,9 +147,13 @@ std::optional<NonFinite> bad_update(const StepView& step, int64_t last_update) {
   for (const Optimizer::State& state : step.optimizer.states) {
     const Parameter& p = *state.parameter;
     if (last_update == 0 || !is_bad(p.master)) continue;
-    const OptimizerRule& rule = step.optimizer.rule();
-    const NonFinite place{.module = p.module, .op = std::string(rule.name), .pass = "update"};
+    const OptimizerRule& rule = *state.rule;
+    const NonFinite place{.module = p.module, .op = rule.name, .pass = "update"};
     NonFinite found = too_large(place, "The updated " + p.name, "weights", p.formats.weights);
+    if (rule.inner && has_short_range(rule.inner->format(p.formats))) {
+      found = too_large(place, fmt::format("A value inside {}'s step of {}", rule.title, p.name),
+                        rule.inner->role, rule.inner->format(p.formats));
+    }
     std::string cause;
     for (size_t i = rule.state.size(); i-- > 0;) {
       const auto& [name, role, is_divisor] = rule.state[i];
@@ -157,7 +161,7 @@ std::optional<NonFinite> bad_update(const StepView& step, int64_t last_update) {
       if (is_divisor && has_short_range(format)) {
         cause = fmt::format(" {} divides by the root of a {} that {} flushes to zero.", rule.title,
                             name, format.name);
-      } else if (is_bad(state.tensors[i])) {
+      } else if (is_bad(state.moments[i].values())) {
         found = too_large(place, fmt::format("The {} of {}", name, p.name), "moments", format);
       }
     }

@@ -15,6 +15,8 @@ using namespace detail;
 // The command that examines the latest state from which the run could still take a step.
 std::string diagnose_command(const TrainRequest& request, const Divergence& event) {
   const fs::path state = event.save ? request.out / diverged_folder : request.out;
+  if (request.settings.own_rule)
+    return "diagnose, with the same model, data and optimizer, from " + state.string();
   if (request.open) return "diagnose, with the same model and data, from " + state.string();
   return "guardbit diagnose --from " + shell_word(state);
 }

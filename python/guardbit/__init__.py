@@ -42,6 +42,7 @@ from ._tensor import Tensor, tensor
 from .nn._built_in import load
 from .nn._function import Function
 from .nn._optimizer import Optimizer
+from .nn._rule import Rule
 
 __version__: str = _engine.version
 
@@ -52,6 +53,7 @@ __all__ = [
     "InputError",
     "Optimizer",
     "Result",
+    "Rule",
     "Tensor",
     "add_residual",
     "attention",
@@ -98,5 +100,5 @@ def __getattr__(name: str) -> object:
 
 
 # Tracebacks and pickles then name these by their public place.
-for _class in (Diverged, Event, Function, InputError, Optimizer, Result, Tensor):
+for _class in (Diverged, Event, Function, InputError, Optimizer, Result, Rule, Tensor):
     _class.__module__ = __name__

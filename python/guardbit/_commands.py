@@ -2,7 +2,7 @@
 
 Each runs the package's own copy of the program. A sharded run needs processes of its own anyway,
 and this way a notebook gets the command line's flags, messages and bits, and its memory back. Only
-a module is trained in this process, where its code is.
+a module, or a model under a rule of one's own, is trained in this process, where that code is.
 """
 
 import html
@@ -19,9 +19,10 @@ import numpy as np
 from . import _program, _rows
 from ._arrays import is_torch_module
 from ._engine import InputError
-from .nn import Module, _job
+from .nn import Module, _job, _rule
 
 _DATA = ("data", "eval_data")
+_TAKE_A_RULE = ("train", "compare", "diagnose", "plan", "replay")
 
 
 class Result(dict[str, Any]):
@@ -75,6 +76,12 @@ def _with_own_template(flags: dict[str, Any], folder: Path) -> dict[str, Any]:
     return changed
 
 
+def _run(words: list[str], flags: dict[str, Any]) -> Any:
+    if words[0] in _TAKE_A_RULE and _rule.is_own(flags.get("optimizer")):
+        return _job.run_here(words, flags)[0]
+    return _program.run(words + _program.words_for(flags))
+
+
 def _run_on_rows(words: list[str], flags: dict[str, Any], folder: Path) -> Any:
     """Rows that only Python can read become files in the folder, from which a run resumes."""
     before = _rows.kept_in(folder)
@@ -86,7 +93,7 @@ def _run_on_rows(words: list[str], flags: dict[str, Any], folder: Path) -> Any:
         for is_last_try in (False, True):
             in_use = {Path(file).absolute() for name in _DATA for file in flags.get(name) or []}
             try:
-                return _program.run(words + _program.words_for(flags))
+                return _run(words, flags)
             except InputError as error:
                 in_use = set()
                 # The second is a resumed run's complaint that it was given other files then.
@@ -121,6 +128,9 @@ def _command(words: list[str], flags: dict[str, Any]) -> Result:
 
         return _result(*subject.diagnose(flags))
     _require_name(flags.get("model"))
+    is_sharded = any(flags.get(axis) not in (None, 1) for axis in ("fsdp", "tp"))
+    if not out and is_sharded and _rule.is_own(flags.get("optimizer")):
+        raise InputError("a rule of your own runs on each rank of mpirun. Give them all one out.")
     is_new = not out or not os.path.lexists(out)
     folder = Path(out) if out else _new_folder()
     try:
@@ -148,6 +158,7 @@ def train(**flags: object) -> Result:
     `data` and `eval_data` take a path, a list of paths, or any iterable of rows.
     If `model` is an `nn.Module`, they are sequences of anything, and `loss(model, item)` gives an
     item's loss. The trained weights are then left in the module.
+    `optimizer` is a name, or a `guardbit.Rule`.
     Ctrl-C, and any other signal that ends Python, saves a checkpoint first.
     """
     return _command(["train"], flags)

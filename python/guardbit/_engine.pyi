@@ -67,18 +67,11 @@ class Job:
     on_trained: Callable[[int, Values], None]
     def add_hash(self, key: str, hash: str, /) -> None: ...
 
+class Rule: ...
+
 class Optimizer:
     def __init__(
-        self,
-        parts: list[Any],
-        recipe: str,
-        beta1: float,
-        beta2: float,
-        eps: float,
-        weight_decay: float,
-        clip: float,
-        seed: int,
-        /,
+        self, parts: list[Any], recipe: str, words: list[bytes], rule: Rule | None, seed: int, /
     ) -> None: ...
     @property
     def loss_scale(self) -> float: ...
@@ -117,8 +110,23 @@ def run_in_job(
     /,
 ) -> Values: ...
 def run_command(
-    words: list[bytes], job: Job, log: Callable[[bytes], None], should_stop: Callable[[], bool], /
+    words: list[bytes],
+    job: Job | None,
+    log: Callable[[bytes], None],
+    should_stop: Callable[[], bool],
+    rule: Rule | None,
+    /,
 ) -> tuple[str, bytes]: ...
+def own_rule(
+    title: str,
+    name: str,
+    state: list[tuple[str, bool]],
+    flags: list[str],
+    takes_whole: bool,
+    covers: Callable[[str, list[int]], bool] | None,
+    step: Callable[[str, list[Values], tuple[Any, ...], int], list[Values]],
+    /,
+) -> Rule: ...
 def leave() -> None: ...
 def own_op(
     name: str,

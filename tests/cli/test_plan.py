@@ -31,3 +31,20 @@ class Plan(ProgramTest):
                 measured = self.result(f"train {flags} --out run --overwrite")["peak_memory_bytes"]
                 with self.subTest(family=family, run=run):
                     self.assertAlmostEqual(planned / measured, 1, delta=0.1)
+
+    def test_packed_moments_take_their_own_width_and_keep_it_through_a_resume(self):
+        self.write("config.json", json.dumps({"model_type": "llama"} | SIZES))
+        flags = "--model config.json --data text.txt --seq-len 8 --batch 1 --precision fp32"
+        # In each of 8 blocks, four square matrices and three of the MLP's.
+        weights = 8 * (4 * 256 * 256 + 3 * 256 * 1024)
+        # Two moments go from 4 bytes to 1, with 4 more for each block of 256.
+        saved = 2 * weights * (4 - 1 - 4 / 256)
+        plans = [self.result(f"plan {flags}{entry}") for entry in ("", ",moments=e5m2/block256")]
+        wide, packed = (plan["memory"]["moments"] for plan in plans)
+        self.assertAlmostEqual((wide - packed) / saved, 1, delta=0.01)
+
+        wide = self.train(f"{flags} --steps 2")["peak_memory_bytes"]
+        packed = self.train(f"{flags},moments=e5m2/block256 --steps 2")["peak_memory_bytes"]
+        resumed = self.result("train --resume --out run --steps 3")["peak_memory_bytes"]
+        self.assertAlmostEqual((wide - packed) / saved, 1, delta=0.1)
+        self.assertAlmostEqual(resumed / packed, 1, delta=0.1)

@@ -16,13 +16,15 @@ using Losses = std::vector<double>;
 
 class Training {
  public:
-  Training(std::string_view precision, int64_t lora_rank, Device& device)
+  Training(std::string_view precision, int64_t lora_rank, Device& device,
+           const OptimizerRule& rule = adamw())
       : recipe_(precision), model_(parse_config(config, "config"), Seed{1}) {
     if (lora_rank > 0) add_lora(model_, {.rank = lora_rank, .alpha = 2.0 * lora_rank}, Seed{2});
     shards_.emplace(model_, sharding_plan(model_), recipe_, device);
     // The default eps is zero in fp16, and fp16-true would end at its first step.
-    optimizer_.emplace(model_, OptimizerOptions{.schedule = {.peak = 3e-3}, .eps = 1e-3, .clip = 1},
-                       LossScaler(recipe_.loss_scaling()));
+    optimizer_.emplace(
+        model_, OptimizerOptions{.schedule = {.peak = 3e-3}, .eps = 1e-3, .clip = 1, .rule = rule},
+        LossScaler(recipe_.loss_scaling()));
   }
 
   double step() { return record().loss; }
@@ -91,6 +93,29 @@ TEST_CASE("the exact GPU has the CPU's loss, weights and gradients at each step,
     return lines;
   };
   CHECK(hashes(guardbit_open_cuda(0)->exact()) == hashes(cpu()));
+}
+
+TEST_CASE("the exact GPU has the CPU's bits under Muon and SGD, with packed moments") {
+  const OptimizerRule rule = GENERATE(muon(), sgd(0.9));
+  CAPTURE(rule.name);
+  const auto hashes = [&](Device& device) {
+    Training training("bf16-mixed,moments=e4m3/block64/stochastic", 0, device, rule);
+    std::string lines;
+    for (int i = 0; i < 3; ++i)
+      lines += StepHashes::of(training.record(), {.micro_batch = 1, .steps = 3}, 1).line();
+    return lines;
+  };
+  CHECK(hashes(guardbit_open_cuda(0)->exact()) == hashes(cpu()));
+}
+
+TEST_CASE("under Muon the GPU is at most 4 times as far from fp64 as the CPU is") {
+  const auto run = [](const char* preset, Device& device) {
+    Training training(preset, 0, device, muon());
+    return Losses{training.step(), training.step(), training.step()};
+  };
+  const Losses exact = run("fp64", cpu());
+  CHECK(distance(run("bf16-mixed", *guardbit_open_cuda(0)), exact) <=
+        4 * distance(run("bf16-mixed", cpu()), exact));
 }
 
 TEST_CASE("a step waits for the GPU once, and keeps no memory") {

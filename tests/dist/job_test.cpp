@@ -138,6 +138,15 @@ TEST_CASE("eval gives the same numbers on any mesh") {
   CHECK(read_file(job / "a") == read_file(job / "b"));
 }
 
+TEST_CASE("Muon's packed momentum goes on with the same bits on another mesh") {
+  Job job;
+  const std::string flags =
+      train + "--micro-batch 1 --optimizer muon --precision fp32,moments=int8/block8/stochastic ";
+  job.run(flags + "--steps 1 --out b --fsdp 3").json();
+  CHECK(job.run("train --resume --steps 3 --out b --fsdp 1 --tp 2").json()["fingerprint"] ==
+        job.run(flags + "--steps 3 --out a").json()["fingerprint"]);
+}
+
 TEST_CASE("a checkpoint goes on with the next rows and the same state on another mesh") {
   Job job;
   const std::string flags = train + "--micro-batch 1 --precision fp16-mixed ";

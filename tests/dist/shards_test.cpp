@@ -54,6 +54,7 @@ struct Setup {
   std::string recipe;
   std::optional<LoraOptions> lora;
   bool recompute = false;
+  OptimizerRule rule = adamw();
 };
 
 const LoraOptions plain_lora{.rank = 3};
@@ -64,7 +65,7 @@ struct Trainer {
       : recipe(setup.recipe),
         model(build(setup)),
         shards(*model, sharding_plan(*model), recipe, rank_device(), on),
-        optimizer(*model, {.schedule = {"constant", 1e-2}, .clip = 1},
+        optimizer(*model, {.schedule = {"constant", 1e-2}, .clip = 1, .rule = setup.rule},
                   LossScaler(recipe.loss_scaling())) {}
 
   static std::unique_ptr<Transformer> build(const Setup& setup) {
@@ -259,6 +260,29 @@ TEST_CASE("the mesh changes no bit, whether or not it divides the tensors and mi
     CAPTURE(fsdp, tp);
     CHECK(largest_difference(Trainer(setup, mesh(fsdp, tp)).run(2, 5), one) == 0);
   }
+}
+
+TEST_CASE("the mesh changes no bit under Muon or SGD, or with packed moments", "[cpu]") {
+  const Setup setup =
+      GENERATE(Setup{ModelType::gpt2,
+                     "bf16-true,update=kahan,moments=int8/block8/stochastic",
+                     {},
+                     false,
+                     muon()},
+               Setup{ModelType::llama, "fp32", saving_lora, false, muon()},
+               Setup{ModelType::gpt_neox, "bf16-true,update=stochastic", {}, false, sgd(0.9)});
+  CAPTURE(int(setup.family), setup.recipe);
+  const Values one = Trainer(setup, {}).run(2, 2);
+  for (const auto& [fsdp, tp] : {std::pair{3, 1}, {1, 2}, {2, 2}}) {
+    CAPTURE(fsdp, tp);
+    CHECK(largest_difference(Trainer(setup, mesh(fsdp, tp)).run(2, 2), one) == 0);
+  }
+}
+
+TEST_CASE("Muon's matrices travel to the rank that steps them, and back") {
+  const Setup setup{ModelType::llama, "bf16-mixed", {}, false, muon()};
+  CHECK(largest_difference(Trainer(setup, mesh(4, 1)).run(1, 1), Trainer(setup, {}).run(1, 1)) ==
+        0);
 }
 
 TEST_CASE("a rank holds its share between steps, and no gathered weight") {

@@ -3,6 +3,7 @@
 #include <catch2/catch.hpp>
 #include <numeric>
 
+#include "engine/formats/quantise.h"
 #include "ops/ops.h"
 #include "tests/support/models.h"
 #include "train/language/token_batch.h"
@@ -35,10 +36,10 @@ class Rig {
   double working_copy() const { return weight_->value.to_vector<double>()[0]; }
   std::vector<double> weights() const { return weight_->master.to_vector<double>(); }
   std::vector<double> second_moment() const {
-    return optimizer.states[0].tensors[1].to_vector<double>();
+    return optimizer.states[0].moments[1].values().to_vector<double>();
   }
   std::vector<double> first_moment() const {
-    return optimizer.states[0].tensors[0].to_vector<double>();
+    return optimizer.states[0].moments[0].values().to_vector<double>();
   }
 
  private:
@@ -214,7 +215,7 @@ TEST_CASE("another rule gets true gradients, and has its state kept in the recip
     p.weights.assign(p.weights - p.state[0] * now.lr);
   };
   const OptimizerRule momentum{"sgd", "SGD", {{"velocity", &Formats::first_moment}}, step};
-  Rig rig(2, {.schedule = {.peak = 0.25}, .rule = &momentum}, dynamic_from(1024),
+  Rig rig(2, {.schedule = {.peak = 0.25}, .rule = momentum}, dynamic_from(1024),
           "fp32,moments=bf16");
   rig.step({1 + 0x1p-10, -2});
   CHECK(rig.step({inf, 0}).skipped);
@@ -223,6 +224,67 @@ TEST_CASE("another rule gets true gradients, and has its state kept in the recip
   CHECK(rig.weights() == std::vector{1 - 0.25 * (1 + 0x1p-10) - 0.25 * 1.5, 1.5});
   CHECK(rig.first_moment() == std::vector{1.5, 0.0});
   CHECK(state_bytes(Recipe("fp32,moments=bf16").at(""), momentum) == 2);
+}
+
+TEST_CASE("a packed moment has the values of its rounding, and takes any back as they are") {
+  const std::string name =
+      GENERATE("int8", "mxfp8", "mxfp4/unbiased", "nf4", "int3/zero", "e5m2/block32/stochastic");
+  const Format wide = GENERATE(fp32, fp64);
+  CAPTURE(name, wide.name);
+  const Format format = Recipe("fp32,moments=" + name).at("", Reach::always).first_moment;
+  // More than one piece, and a last block that is cut short, of a shard in the middle of a tensor.
+  const int64_t count = Moment::piece_length(cpu()) + 1030;
+  const Parameter p{.master = Tensor::empty({count}, fp32), .first = 2048, .split = {1, 2, 512}};
+  const Tensor exact = normal({count}, 1e-3, Seed{1}).to(wide);
+  const auto same = [](const Tensor& a, const Tensor& b) {
+    return a.to_vector<float>() == b.to_vector<float>();
+  };
+
+  Moment moment(p, format);
+  CHECK(same(moment.values(), Tensor::zeros({count}, fp32)));
+  moment.write(0, exact, Seed{2});
+  const Tensor expected = rounded(exact, format, Seed{2}, p.first, p.split).to(fp32);
+  CHECK(same(moment.values(), expected));
+  for (const Tensor& saved : {expected, exact.to(fp32)}) {
+    moment.restore(saved);
+    CHECK(same(moment.values(), saved));
+  }
+}
+
+TEST_CASE("Muon in fp64 applies its polynomial to each singular value, of a wide or tall matrix") {
+  const bool is_tall = GENERATE(false, true);
+  const auto shaped = [&](double first, double second) {
+    // The rows (3, 4, 0) / 5 and (0, 0, 1) are orthonormal.
+    const Tensor x = Tensor::from({0.6 * first, 0.8 * first, 0, 0, 0, second}, {2, 3}, fp64);
+    return is_tall ? x.transposed().contiguous() : x;
+  };
+  const auto iterated = [](double s) {
+    for (int i = 0; i < 5; ++i) s = 3.4445 * s - 4.775 * std::pow(s, 3) + 2.0315 * std::pow(s, 5);
+    return s;
+  };
+  Module model;
+  Parameter* w = model.add_parameter("w", shaped(0, 0).shape(), constant_source(0), Reach::always);
+  fill(model, Recipe("fp64"));
+  Optimizer optimizer(model, {.schedule = {.peak = 1}, .rule = muon()});
+  w->accumulate(shaped(12, 5));
+  optimizer.step(Tensor::zeros({1}, fp64));
+
+  const double size = is_tall ? -std::sqrt(1.5) : -1;
+  const Tensor expected = shaped(size * iterated(12.0 / 13), size * iterated(5.0 / 13));
+  // On [0, 1.21] the polynomial's slope is below 5, and an iteration rounds a few dozen times.
+  CHECK(max(abs(w->value - expected)).item<double>() < std::pow(5, 5) * 50 * unit_roundoff(fp64));
+}
+
+TEST_CASE("a rule that is incomplete, or would step nothing, is refused") {
+  const auto refusal = [](const std::function<void(OptimizerRule&)>& spoil, const char* words) {
+    OptimizerRule rule = sgd(0.9);
+    spoil(rule);
+    CHECK_THROWS_WITH(Rig(1, {.rule = rule}), Catch::Contains(words));
+  };
+  refusal([](auto& rule) { rule.step = nullptr; }, "needs a `name` and a `step`");
+  refusal([](auto& rule) { rule.state.push_back({"momentum"}); }, "empty or taken");
+  refusal([](auto& rule) { rule.flags = {"beta"}; }, "betas, eps, weight-decay");
+  refusal([](auto& rule) { rule.covers = [](auto&, auto&) { return false; }; }, "covers none");
 }
 
 struct Steps {

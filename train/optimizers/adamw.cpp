@@ -38,11 +38,15 @@ void fused_step(std::span<const Piece> pieces, const Step& step, const Tensor& t
 
 }  // namespace
 
-const OptimizerRule adamw_rule{.name = "adamw",
-                               .title = "Adam",
-                               .state = {{"first moment", &Formats::first_moment},
-                                         {"second moment", &Formats::second_moment, true}},
-                               .step = plain_step,
-                               .fused_step = fused_step};
+const OptimizerRule& adamw() {
+  static const OptimizerRule rule{.name = "adamw",
+                                  .title = "Adam",
+                                  .state = {{"first moment", &Formats::first_moment},
+                                            {"second moment", &Formats::second_moment, true}},
+                                  .step = plain_step,
+                                  .flags = {"betas", "eps", "weight-decay"},
+                                  .fused_step = fused_step};
+  return rule;
+}
 
 }  // namespace guardbit

@@ -8,11 +8,13 @@
 #include "ops/kernels/digest_math.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
+#include "train/optimizers/whole_tensors.h"
 
 namespace guardbit {
 namespace {
 
 using detail::kernels;
+using Piece = OptimizerRule::Piece;
 
 void add_up(const Tensor& terms, Array total) {
   kernels(terms).reduce({.in = terms.array(), .out = total, .length = terms.count()});
@@ -27,11 +29,6 @@ void sum_squares(const Tensors& tensors, const Tensor& total) {
   kernels(total).round_sum(digits, static_cast<double*>(total.data()));
 }
 
-// A copy, which the rule may change in place.
-Tensor widened(const Tensor& x, const Format& wide) {
-  return x.format() == wide ? x.clone() : x.to(wide);
-}
-
 Format wide_enough(const Formats& f, const OptimizerRule& rule) {
   // Kahan's and stochastic updates use what lies below a weight's last place. For an fp32 weight,
   // fp32 arithmetic would leave nothing there.
@@ -43,67 +40,89 @@ Format wide_enough(const Formats& f, const OptimizerRule& rule) {
   return wide_for(f.weights);
 }
 
-bool can_fuse(const Formats& f, const OptimizerRule& rule) {
+bool can_fuse(const Optimizer::State& kept) {
+  const Formats& f = kept.parameter->formats;
+  const OptimizerRule& rule = *kept.rule;
   const auto is_rounded_apart = [&](const auto& state) { return rounds_apart(f.*state.format); };
-  return rule.fused_step && f.update == UpdateRule::nearest && !rounds_apart(f.weights) &&
+  return rule.fused_step && !rule.takes_whole && f.update == UpdateRule::nearest &&
+         !rounds_apart(f.weights) &&
          std::none_of(rule.state.begin(), rule.state.end(), is_rounded_apart);
 }
 
-// Widens the parameter a piece at a time, lets the rule step it, and rounds each tensor once.
-void step_widened(const Optimizer::State& state, const OptimizerRule::Step& step, double factor,
-                  Seed step_seed) {
-  const OptimizerRule& rule = *step.options.rule;
-  const detail::Bare bare;
+Piece as_stored(const Optimizer::State& state) {
   const Parameter& p = *state.parameter;
-  const Formats& f = p.formats;
-  const Format wide = wide_enough(f, rule);
-  Format weights = f.weights;
-  if (f.update == UpdateRule::stochastic) weights.rounding.mode = Rounding::stochastic;
+  Piece piece{p.master, p.gradient, {}, p.shape.size() > 1, p.value_shard, &p};
+  for (const Moment& moment : state.moments) piece.state.push_back(moment.values());
+  return piece;
+}
 
-  // Whole units, so that no scale block is cut. On the CPU, few enough to stay in cache.
-  const int64_t length = (&p.master.device() == &cpu() ? 64 : 16384) * detail::unit_size;
-  for (int64_t begin = 0; begin < p.master.count(); begin += length) {
-    const auto part = [&](const Tensor& x) {
-      return x.sliced(0, begin, std::min(x.count(), begin + length));
-    };
-    const auto store = [&](const Tensor& to, const Tensor& exact, const Format& format,
-                           std::string_view purpose) {
-      const Seed seed = p.seed_for(purpose, step_seed);
-      part(to).assign(rounded(exact, format, seed, p.first + begin, p.split));
-    };
-    OptimizerRule::Piece piece{
-        .weights = widened(part(p.master), wide),
-        .gradient =
-            part(p.gradient).to(wide_for(p.gradient.format()) == fp64 ? fp64 : wide) * factor,
-        .decays = p.shape.size() > 1};
-    if (p.remainder) piece.weights = piece.weights + part(p.remainder).to(wide);
-    for (const Tensor& kept : state.tensors) piece.state.push_back(widened(part(kept), wide));
+// A copy of elements [begin, end) of this rank's shard, which the rule may change in place.
+Piece widened(const Optimizer::State& state, Range range, double gradient_factor, Seed step_seed) {
+  const Parameter& p = *state.parameter;
+  const Format wide = wide_enough(p.formats, *state.rule);
+  const auto part = [&](const Tensor& x) { return x.sliced(0, range.begin, range.end); };
+  Piece piece{
+      .weights = p.master.format() == wide ? part(p.master).clone() : part(p.master).to(wide),
+      .gradient = part(p.gradient).to(wide_for(p.gradient.format()) == fp64 ? fp64 : wide) *
+                  gradient_factor,
+      .decays = p.shape.size() > 1,
+      .parameter = &p,
+      .seed = p.seed_for("", step_seed)};
+  if (p.remainder) piece.weights = piece.weights + part(p.remainder).to(wide);
+  for (const Moment& moment : state.moments)
+    piece.state.push_back(moment.read(range.begin, range.end, wide));
+  return piece;
+}
 
-    rule.step(piece, step);
+// The reverse, which rounds each tensor once.
+void store(Optimizer::State& state, int64_t begin, const Piece& piece, Seed step_seed) {
+  const Parameter& p = *state.parameter;
+  const auto part = [&](const Tensor& x) {
+    return x.sliced(0, begin, begin + piece.weights.count());
+  };
+  const auto round = [&](const Tensor& exact, const Format& format, std::string_view purpose) {
+    return rounded(exact, format, p.seed_for(purpose, step_seed), p.first + begin, p.split);
+  };
+  Format weights = p.formats.weights;
+  if (p.formats.update == UpdateRule::stochastic) weights.rounding.mode = Rounding::stochastic;
+  part(p.master).assign(round(piece.weights, weights, "weights"));
+  if (p.remainder) {
+    const Tensor left_out = piece.weights - part(p.master).to(piece.weights.format());
+    part(p.remainder).assign(round(left_out, p.formats.weights, "remainder"));
+  }
+  if (p.value_shard) part(p.value_shard).assign(part(p.master));
+  for (size_t i = 0; i < piece.state.size(); ++i) {
+    state.moments[i].write(begin, piece.state[i], p.seed_for(state.rule->state[i].name, step_seed));
+  }
+}
 
-    store(p.master, piece.weights, weights, "weights");
-    for (size_t i = 0; i < piece.state.size(); ++i) {
-      store(state.tensors[i], piece.state[i], f.*rule.state[i].format, rule.state[i].name);
-    }
-    if (p.remainder) {
-      store(p.remainder, piece.weights - part(p.master).to(wide), f.weights, "remainder");
-    }
-    if (p.value_shard) part(p.value_shard).assign(part(p.master));
+void step_in_pieces(Optimizer::State& state, const OptimizerRule::Step& step,
+                    double gradient_factor, Seed step_seed) {
+  const Tensor& master = state.parameter->master;
+  const int64_t length = Moment::piece_length(master.device());
+  for (int64_t begin = 0; begin < master.count(); begin += length) {
+    const Range range{begin, std::min(master.count(), begin + length)};
+    const Piece piece = widened(state, range, gradient_factor, step_seed);
+    state.rule->step(piece, step);
+    store(state, begin, piece, step_seed);
   }
 }
 
 }  // namespace
 
 Optimizer::Optimizer(Module& model, OptimizerOptions options, LossScaler scaler)
-    : scaler(scaler), options_(std::move(options)) {
+    : scaler(scaler),
+      options_(std::move(options)),
+      rule_(std::make_shared<OptimizerRule>(options_.rule)) {
+  const detail::RuleOfEach rules = detail::assign_rules(model, *rule_);
   for (Parameter* p : model.parameters()) {
     if (!p->trainable) continue;
-    const auto zeros = [&](const Format& format) {
-      return Tensor::zeros(p->master.shape(), carrier(format), p->master.device());
-    };
-    p->remainder = p->formats.update == UpdateRule::kahan ? zeros(p->formats.weights) : Tensor();
-    Tensors& tensors = states.emplace_back(State{p}).tensors;
-    for (const auto& kept : rule().state) tensors.push_back(zeros(p->formats.*kept.format));
+    p->remainder = p->formats.update == UpdateRule::kahan
+                       ? Tensor::zeros(p->master.shape(), p->master.format(), p->master.device())
+                       : Tensor();
+    State& state = states.emplace_back(State{p, rules.at(p)});
+    for (const auto& kept : state.rule->state)
+      state.moments.emplace_back(*p, p->formats.*kept.format);
   }
   if (states.empty()) refuse("Optimizer: the model has no trainable parameter.");
   missed.resize(states.size());
@@ -117,32 +136,32 @@ Update Optimizer::step(const Tensor& losses) {
   const Tensor totals = Tensor::zeros({2}, fp64, losses.device());
   sum_squares(gradients, totals);
   add_up(losses, totals.array() + 1);
-  const Update update = apply(totals);
+  const Update update = apply(totals, nullptr);
   for (const State& state : states) state.parameter->gradient = {};
   return update;
 }
 
 Update Optimizer::step(Shards& shards) {
   const detail::Section section("optimizer");
-  const Update update = apply(shards.totals());
+  const Update update = apply(shards.totals(), &shards);
   shards.clear_gradients();
   return update;
 }
 
 // `totals` starts with an element::StepTotals, and may go on with hashes.
-Update Optimizer::apply(const Tensor& totals) {
+Update Optimizer::apply(const Tensor& totals, const Shards* shards) {
   const double lr = options_.schedule.rate(updates);
-  // One fused pass serves all tensors that have had as many updates. It is queued before the host
-  // waits for the totals, so that a GPU does not idle.
-  std::map<int64_t, std::vector<OptimizerRule::Piece>> by_update;
+  // One fused pass serves all of a rule's tensors that have had as many updates. It is queued
+  // before the host waits for the totals, so that a GPU does not idle.
+  std::map<std::pair<const OptimizerRule*, int64_t>, std::vector<Piece>> passes;
   for (size_t i = 0; i < states.size(); ++i) {
-    const auto& [p, tensors] = states[i];
-    if (!p->gradient || p->master.count() == 0 || !can_fuse(p->formats, rule())) continue;
-    by_update[updates - missed[i] + 1].push_back(
-        {p->master, p->gradient, tensors, p->shape.size() > 1, p->value_shard});
+    const Parameter& p = *states[i].parameter;
+    if (!p.gradient || p.master.count() == 0 || !can_fuse(states[i])) continue;
+    passes[{states[i].rule, updates - missed[i] + 1}].push_back(as_stored(states[i]));
   }
-  for (const auto& [t, pieces] : by_update) {
-    rule().fused_step(pieces, {options_, lr, t}, totals, scaler.scale);
+  for (const auto& [key, pieces] : passes) {
+    const auto& [rule, t] = key;
+    rule->fused_step(pieces, {options_, lr, t}, totals, scaler.scale);
   }
 
   const std::vector<double> values = totals.to_vector<double>();
@@ -158,18 +177,46 @@ Update Optimizer::apply(const Tensor& totals) {
     update.hashes.push_back(
         {uint32_t(uint64_t(values[i])), update.skipped ? 0 : uint32_t(uint64_t(values[i + 1]))});
   }
-  for (size_t i = 0; i < states.size() && !update.skipped; ++i) {
-    const Parameter& p = *states[i].parameter;
-    if (!p.gradient) {
-      ++missed[i];
-    } else if (!can_fuse(p.formats, rule())) {
-      step_widened(states[i], {options_, lr, updates - missed[i] + 1},
-                   seen.gradient_factor(options_.clip, scaler.scale), options_.seed.with(updates));
-    }
+  if (!update.skipped) {
+    step_unfused(lr, seen.gradient_factor(options_.clip, scaler.scale), shards);
+    for (size_t i = 0; i < states.size(); ++i) missed[i] += states[i].parameter->gradient ? 0 : 1;
+    ++updates;
   }
   scaler.update(update.skipped);
-  if (!update.skipped) ++updates;
   return update;
+}
+
+void Optimizer::step_unfused(double lr, double gradient_factor, const Shards* shards) {
+  const detail::Bare bare;
+  const Group world = shards != nullptr ? shards->mesh().world : Group();
+  const Seed seed = options_.seed.with(updates);
+  const auto step_of = [&](size_t i) {
+    return OptimizerRule::Step{options_, lr, updates - missed[i] + 1};
+  };
+  std::vector<size_t> in_pieces, whole;
+  for (size_t i = 0; i < states.size(); ++i) {
+    if (!states[i].parameter->gradient || can_fuse(states[i])) continue;
+    (states[i].rule->takes_whole ? whole : in_pieces).push_back(i);
+  }
+  if (!in_pieces.empty()) {
+    // A user's rule may throw on one rank alone, and the others must not wait for that one.
+    world.together([&] {
+      for (const size_t i : in_pieces) step_in_pieces(states[i], step_of(i), gradient_factor, seed);
+    });
+  }
+  for (size_t first = 0; first < whole.size(); first += world.size()) {
+    const auto chosen =
+        std::span(whole).subspan(first, std::min<size_t>(world.size(), whole.size() - first));
+    std::vector<Piece> round;
+    for (const size_t i : chosen) {
+      round.push_back(
+          widened(states[i], {0, states[i].parameter->master.count()}, gradient_factor, seed));
+    }
+    detail::step_whole(shards, round, [&](size_t k, const Piece& piece) {
+      rule_->step(piece, step_of(chosen[k]));
+    });
+    for (size_t k = 0; k < round.size(); ++k) store(states[chosen[k]], 0, round[k], seed);
+  }
 }
 
 bool Optimizer::weights_are_finite() const {
@@ -183,19 +230,17 @@ bool Optimizer::weights_are_finite() const {
   return std::isfinite(total.item<double>());
 }
 
-void step_alone(const Optimizer::State& state, const OptimizerRule::Step& step) {
-  const Parameter& p = *state.parameter;
-  const OptimizerRule& rule = *step.options.rule;
-  if (!can_fuse(p.formats, rule))
-    return step_widened(state, step, 1, step.options.seed.with(step.t));
-  const OptimizerRule::Piece piece{p.master, p.gradient, state.tensors, p.shape.size() > 1};
-  rule.fused_step({&piece, 1}, step, Tensor::zeros({2}, fp64, p.master.device()), 1);
+void step_alone(Optimizer::State state, const OptimizerRule::Step& step) {
+  const detail::Bare bare;
+  if (!can_fuse(state)) return step_in_pieces(state, step, 1, step.options.seed.with(step.t));
+  const Piece piece = as_stored(state);
+  state.rule->fused_step({&piece, 1}, step, Tensor::zeros({2}, fp64, piece.weights.device()), 1);
 }
 
 double state_bytes(const Formats& f, const OptimizerRule& rule) {
-  int64_t bytes = f.update == UpdateRule::kahan ? element_bytes(carrier(f.weights)) : 0;
-  for (const auto& state : rule.state) bytes += element_bytes(carrier(f.*state.format));
-  return double(bytes);
+  double bytes = f.update == UpdateRule::kahan ? double(element_bytes(carrier(f.weights))) : 0;
+  for (const auto& state : rule.state) bytes += Moment::bytes_per_element(f.*state.format);
+  return bytes;
 }
 
 }  // namespace guardbit

@@ -4,6 +4,7 @@
 
 #include "dist/shards.h"
 #include "train/optimizers/loss_scaler.h"
+#include "train/optimizers/moment.h"
 #include "train/optimizers/rule.h"
 
 namespace guardbit {
@@ -34,8 +35,10 @@ class Optimizer {
  public:
   struct State {
     Parameter* parameter;
+    /// That of the options, or AdamW if that does not cover the parameter.
+    const OptimizerRule* rule;
     /// One for each of the rule's `state`.
-    Tensors tensors;
+    std::vector<Moment> moments;
   };
 
   /// Takes the trainable parameters of a filled or sharded model.
@@ -52,7 +55,6 @@ class Optimizer {
   bool weights_are_finite() const;
 
   Schedule& schedule() { return options_.schedule; }
-  const OptimizerRule& rule() const { return *options_.rule; }
 
   std::vector<State> states;
   LossScaler scaler;
@@ -62,15 +64,19 @@ class Optimizer {
   std::vector<int64_t> missed;
 
  private:
-  Update apply(const Tensor& totals);
+  Update apply(const Tensor& totals, const Shards* shards);
+  void step_unfused(double lr, double gradient_factor, const Shards* shards);
 
   OptimizerOptions options_;
+  // `states` point to it, so it must stay in place when this moves.
+  std::shared_ptr<const OptimizerRule> rule_;
 };
 
-/// Steps one parameter by its gradient as it is, for a caller that keeps the state and the clock.
-void step_alone(const Optimizer::State& state, const OptimizerRule::Step& step);
+/// Steps one parameter by its gradient as it is, for a caller that keeps the clock and the memory
+/// of the state. The rule does not take whole tensors.
+void step_alone(Optimizer::State state, const OptimizerRule::Step& step);
 
-/// What the optimizer keeps for each element of a parameter, beside its master.
+/// The memory that the optimizer keeps for each element of a parameter, beside its master.
 double state_bytes(const Formats& formats, const OptimizerRule& rule);
 
 }  // namespace guardbit

@@ -12,13 +12,6 @@
 namespace guardbit {
 namespace {
 
-// What follows a parameter's name in the name of its state, such as ".first_moment".
-std::string suffix_of(const OptimizerRule::State& state) {
-  std::string suffix = fmt::format(".{}", state.name);
-  std::replace(suffix.begin(), suffix.end(), ' ', '_');
-  return suffix;
-}
-
 constexpr const char* remainder_suffix = ".remainder";
 
 // For the two JSON files, as `xxh128sum` writes it. state.json has the checksums of the shards.
@@ -177,12 +170,17 @@ Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::mov
 void Checkpoint::save(const fs::path& folder, const RunInfo& info, const Progress& progress,
                       const Shards& shards, const Optimizer& optimizer) {
   std::vector<detail::NamedShard> tensors;
-  for (const auto& [p, state] : optimizer.states) {
-    tensors.push_back({p, "", p->master});
-    for (size_t i = 0; i < state.size(); ++i) {
-      tensors.push_back({p, suffix_of(optimizer.rule().state[i]), state[i]});
+  for (const auto& [p, rule, moments] : optimizer.states) {
+    const auto add = [&tensors, p = p](std::string suffix, const Tensor& x) {
+      tensors.push_back({p, std::move(suffix), x.format(), [x] { return x; }});
+    };
+    add("", p->master);
+    // A packed moment is saved as its values, which any mesh and recipe can read.
+    for (size_t i = 0; i < moments.size(); ++i) {
+      tensors.push_back({p, detail::suffix_of(rule->state[i]), moments[i].value_format(),
+                         [moment = &moments[i]] { return moment->values(); }});
     }
-    if (p->remainder) tensors.push_back({p, remainder_suffix, p->remainder});
+    if (p->remainder) add(remainder_suffix, p->remainder);
   }
   const Mesh& mesh = shards.mesh();
   std::optional<OutputFolder> draft;
@@ -212,10 +210,10 @@ void Checkpoint::supply_weights(Module& model) const {
 
 void Checkpoint::restore(const Shards& shards, Optimizer& optimizer) const {
   const Recipe saved_with(info_.settings.precision);
-  for (const auto& [p, state] : optimizer.states) {
-    for (size_t i = 0; i < state.size(); ++i) {
-      const Source stored = tensors_->source(*p, suffix_of(optimizer.rule().state[i]));
-      state[i].assign(shards.read(*p, stored, state[i].format()));
+  for (auto& [p, rule, moments] : optimizer.states) {
+    for (size_t i = 0; i < moments.size(); ++i) {
+      const Source stored = tensors_->source(*p, detail::suffix_of(rule->state[i]));
+      moments[i].restore(shards.read(*p, stored, moments[i].value_format()));
     }
     const Formats saved = saved_with.at(p->module, p->reach);
     if (saved.weights != p->formats.weights) continue;

@@ -23,11 +23,10 @@ std::string write_shard(const fs::path& folder, const Shards& shards,
                         std::span<const NamedShard> tensors) {
   const Mesh& mesh = shards.mesh();
   std::vector<TensorEntry> entries;
-  for (const auto& [p, suffix, shard] : tensors) {
+  for (const auto& [p, suffix, format, shard] : tensors) {
     // Of a tensor that is not cut, every tensor-parallel rank has the same copy.
-    if (shard.count() == 0 || mesh.tensor.rank() >= shards.placement(*p).cut.parts) continue;
-    entries.push_back(
-        {p->name + suffix, shard.shape(), shard.format(), [shard = shard] { return shard; }});
+    if (p->master.count() == 0 || mesh.tensor.rank() >= shards.placement(*p).cut.parts) continue;
+    entries.push_back({p->name + suffix, p->master.shape(), format, shard});
   }
   const fs::path file = file_of(folder, mesh.world.rank());
   write_safetensors(file, entries);
@@ -37,7 +36,8 @@ std::string write_shard(const fs::path& folder, const Shards& shards,
 Json index_of_shards(const Shards& shards, std::span<const NamedShard> tensors,
                      const std::vector<std::string>& checksums) {
   Json index{{"fsdp", shards.mesh().data.size()}, {"tp", shards.mesh().tensor.size()}};
-  for (const auto& [p, suffix, shard] : tensors) {
+  for (const NamedShard& tensor : tensors) {
+    const Parameter* p = tensor.parameter;
     const Placement& place = shards.placement(*p);
     const Cut& cut = place.cut;
     index["tensors"][p->name] = {{"shape", cut.whole},     {"axis", cut.axis},

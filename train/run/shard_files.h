@@ -14,7 +14,9 @@ namespace guardbit::detail {
 struct NamedShard {
   const Parameter* parameter;
   std::string suffix;
-  Tensor shard;
+  Format format;
+  /// Called as it is written, so that only one tensor at a time need be unpacked.
+  std::function<Tensor()> shard;
 };
 
 /// Writes this rank's `rank-R.safetensors`, and returns its checksum.

@@ -62,6 +62,7 @@ class LanguageModel(Module):
                 self._names.append(joined(path, name))
                 owner, _, own_name = joined(path, name).rpartition(".")
                 setattr(made(owner), own_name, Parameter(Tensor._of(values), is_trained))
+                made(owner)._reach = Reach(reach)  # A LoRA factor's is that of its layer.
                 if own_name == "weight":
                     made(owner)._weight_reach = Reach(weight_reach)
         made("lm_head").weight = _find(self, code.head_weight)

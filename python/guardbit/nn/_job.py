@@ -17,6 +17,7 @@ from .._ambient import Ambient, using
 from .._engine import InputError, Values
 from .._graph import require_in_model
 from .._tensor import Tensor
+from . import _rule
 from ._module import Module, ModuleList, joined, parts_of, set_trained
 
 
@@ -188,9 +189,23 @@ def run(words: list[str], flags: dict[str, Any]) -> tuple[Any, Path | None]:
     if words[0] == "train":
         job.on_trained = lambda place, values: set_trained(call.parameters[place], values)
     try:
-        return hosted(words, flags, job, _engine.run_command)
+        return run_here(words, flags, job)
     finally:
         restore()
+
+
+def run_here(
+    words: list[str], flags: dict[str, Any], job: _engine.Job | None = None
+) -> tuple[Any, Path | None]:
+    """For a job, an optimizer's rule, or both, whose code is in this process."""
+    flags = dict(flags)
+    is_own = _rule.is_own(flags.get("optimizer"))
+    rule = _rule.for_engine(flags.pop("optimizer")) if is_own else None
+
+    def run_command(command: list[bytes], model: Any, log: Any, should_stop: Any) -> Any:
+        return _engine.run_command(command, model, log, should_stop, rule)
+
+    return hosted(words, flags, job, run_command)
 
 
 def hosted(

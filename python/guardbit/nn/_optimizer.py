@@ -5,12 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .. import _engine
+from .. import _engine, _program
 from .._ambient import Reach, next_seed, refuse_in_job
 from .._arrays import text_of
 from .._engine import InputError
 from .._tensor import Tensor
 from ._module import Module, parts_of, set_trained
+from ._rule import Rule, for_engine, is_own
 
 
 def _check(name: str, value: float, limit: float = math.inf) -> None:
@@ -18,7 +19,7 @@ def _check(name: str, value: float, limit: float = math.inf) -> None:
         raise InputError(f"{name} is {value}, and must be at least 0 and below {limit}.")
 
 
-def check_settings(betas: tuple[float, float], **others: float) -> None:
+def check_settings(betas: Iterable[float], **others: float) -> None:
     for name, value in others.items():
         _check(name, value)
     for beta in betas:
@@ -26,24 +27,33 @@ def check_settings(betas: tuple[float, float], **others: float) -> None:
 
 
 class Optimizer:
-    """AdamW under a recipe's `weights`, `grads`, `reduce`, `moments`, `update` and `scale`.
+    """A rule under a recipe's `weights`, `grads`, `reduce`, `moments`, `update` and `scale`.
 
     `params` is a module, whose paths the recipe's globs then match, or any tensors. As in `train`,
-    `weight_decay` is for matrices only, and `clip` is the largest gradient norm, or 0.
+    `weight_decay` is for matrices only, and `clip` is the largest gradient norm, or 0. `rule` is
+    "adamw", "muon", "sgd" or a `Rule`, and a setting that it does not use is refused.
     """
 
     def __init__(
         self,
         params: Module | Iterable[Tensor],
         lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
         weight_decay: float = 0.0,
         *,
+        rule: str | Rule = "adamw",
+        momentum: float | None = None,
         clip: float = 0.0,
         precision: str | None = None,
     ) -> None:
-        check_settings(betas, lr=lr, eps=eps, weight_decay=weight_decay, clip=clip)
+        check_settings(
+            () if betas is None else betas,
+            lr=lr,
+            eps=eps or 0,
+            weight_decay=weight_decay,
+            clip=clip,
+        )
         given = list(params.parameters() if isinstance(params, Module) else params)
         if not all(isinstance(p, Tensor) and p._node is None for p in given):
             raise InputError(
@@ -60,12 +70,17 @@ class Optimizer:
             precision = (
                 "fp32" if all(_engine.holds("fp32", p.dtype) for p in self._params) else "fp64"
             )
-        recipe, (beta1, beta2), seed = (
+        numbers = {"eps": eps, "momentum": momentum, "weight_decay": weight_decay or None}
+        flags: dict[str, object] = {k: float(x) for k, x in numbers.items() if x is not None}
+        flags["betas"] = None if betas is None else [float(beta) for beta in betas]
+        flags |= {"clip": float(clip), "optimizer": None if is_own(rule) else rule}
+        self._engine = _engine.Optimizer(
+            parts,
             text_of(precision, "the recipe"),
-            betas,
+            [word.encode() for word in ["train", *_program.words_for(flags)]],
+            for_engine(rule) if is_own(rule) else None,
             hash(next_seed()) % 2**64,
         )
-        self._engine = _engine.Optimizer(parts, recipe, beta1, beta2, eps, weight_decay, clip, seed)
         self.lr = lr
         self.grad_norm = math.nan
         """Of the last step: without the loss scale, and before clipping."""

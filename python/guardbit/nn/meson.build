@@ -6,6 +6,7 @@ foreach name : [
   '_layers.py',
   '_module.py',
   '_optimizer.py',
+  '_rule.py',
 ]
   copies += import('fs').copyfile(
     name,
