@@ -123,7 +123,7 @@ void add_tp(Plan& plan, const Layout& layout, const Settings& s, double tokens, 
 // A rule that takes whole tensors has wide copies of one parameter at a time, by when the
 // activations are gone. Among ranks, each steps its share of the parameters.
 void add_whole_steps(Plan& plan, const detail::RuleOfEach& rules, MeshShape mesh) {
-  constexpr double rule_temporaries = 4;  // As many as Muon has.
+  constexpr double rule_temporaries = 6;  // As measured for Muon, in copies of the matrix.
   double peak = 0, moved = 0;
   for (const auto& [p, rule] : rules) {
     if (!rule->takes_whole) continue;

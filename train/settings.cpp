@@ -159,9 +159,8 @@ void require_same_rule(const Settings& stored, const std::string& asked) {
         asked, stored.optimizer);
   }
   if (stored.own_rule || is_built_in(asked)) return;
-  refuse(
-      "the run was made with {}, a rule of its author's. Give that rule again, in Python or C++.",
-      asked);
+  refuse("the run was made with {}, which is not built in. Give that rule again, in Python or C++.",
+         asked);
 }
 
 }  // namespace

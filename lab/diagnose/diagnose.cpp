@@ -177,7 +177,9 @@ class Diagnoser {
 
   void prescribe(const Remedies& ruinous) {
     for (const Remedy& remedy : ruinous)
-      d_.sites.push_back(ruinous_site_for(remedy, subject_.model, d_, settings_));
+      d_.sites.push_back(
+          ruinous_site_for(remedy, subject_.model, d_,
+                           updates_ ? updates_->rules() : std::vector{settings_.rule()}));
     std::string recipe = with_remedies(d_.recipe, ruinous);
     const UpdateCheck update = updates_ ? updates_->run(Recipe(recipe)) : UpdateCheck{};
     const bool updates_fail = !(update.error <= update.tolerance);
@@ -232,7 +234,8 @@ class Diagnoser {
       of_gradient.emplace_back(described(suspect)).overrides.clear();
     for (const Suspect& suspect : fix.suspects) of_gradient.push_back(described(suspect));
     for (const Remedy& remedy : for_updates) {
-      of_updates.push_back(update_site_for(remedy, subject_.model, d_, settings_));
+      of_updates.push_back(
+          update_site_for(remedy, subject_.model, d_, updates_->rules(), *settings_.lr));
     }
     // Whichever is further past its limit comes first.
     const bool updates_lead =
@@ -289,7 +292,7 @@ Diagnosis blank(const DiagnoseRequest& request, const Settings& s, const Recipe&
   return {.model = s.model,
           .recipe = recipe.text(),
           .reference = Recipe(request.reference).text(),
-          .optimizer = s.rule().title,
+          .optimizer = s.rule().covers ? "The optimizer" : s.rule().title,
           .tolerance = tolerance,
           .typical_tolerance = Outcome::typical_tolerance(tolerance),
           .update = {NAN, NAN, NAN}};

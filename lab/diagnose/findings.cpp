@@ -1,6 +1,7 @@
 #include "lab/diagnose/findings.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "lab/telemetry/measure.h"
 #include "lab/wording.h"
@@ -90,6 +91,28 @@ std::string role_finding(const Suspect& suspect, const Diagnosis& d) {
     return fmt::format("Summing the micro-batches' gradients adds an error of {}.", adds);
   return fmt::format(
       "It adds an error of {}, spread over the model, so it has to be wider in all of it.", adds);
+}
+
+// The moment that is likeliest to be at fault: a divisor that underflows, or else the coarsest.
+std::string worst_moment(const Recipe& recipe, const Node& model,
+                         std::span<const OptimizerRule> rules) {
+  std::string found = "the moments as they are";
+  std::pair<bool, int> worst{false, INT_MIN};
+  for (const OptimizerRule& rule : rules) {
+    for (const OptimizerRule::State& state : rule.state) {
+      for (const Node* module : model.all()) {
+        const Format format = recipe.at(module->path, module->reach).*state.format;
+        const bool flushes = state.is_divisor && has_short_range(format);
+        const std::pair<bool, int> harm{flushes, -format.grid.fraction_bits};
+        if (harm <= worst) continue;
+        worst = harm;
+        found = fmt::format("{}'s moments in {}, which {}", rule.title, format.name,
+                            flushes ? "flushes the squares of small gradients to zero"
+                                    : "rounds their small changes away");
+      }
+    }
+  }
+  return found;
 }
 
 std::string what_goes_wrong(const Diagnosis& d) {
@@ -234,49 +257,36 @@ Site site_for(const Suspect& suspect, const Diagnosis& d) {
 }
 
 Site update_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d,
-                     const Settings& s) {
+                     std::span<const OptimizerRule> rules, double lr) {
   const Recipe recipe(d.recipe);
-  // The last moment is the one that suffers most: Adam's second.
-  const std::vector<OptimizerRule::State> state = s.rule().state;
-  const OptimizerRule::State last = state.empty() ? adamw().state.back() : state.back();
-  const auto moment = last.format;
-  Formats worst = recipe.at("");
-  for (const Node* module : model.all()) {
-    const Formats f = recipe.at(module->path, module->reach);
-    if (f.weights.grid.fraction_bits < worst.weights.grid.fraction_bits) worst.weights = f.weights;
-    if (!is_scaled(worst.*moment) && !holds(f.*moment, worst.*moment)) worst.*moment = f.*moment;
-  }
-  const std::string role = remedy.role() == "update" ? "weights" : std::string(remedy.role());
+  const std::string role = remedy.role() == "update" ? "weights" : remedy.role();
   Site site{.name = role, .role = role, .error = d.update.error, .overrides = remedy.text()};
-  if (role != "weights" && role != "moments") {
+  if (role != "weights") {
+    const std::string cause = role == "moments"
+                                  ? worst_moment(recipe, model, rules)
+                                  : fmt::format("the roundings inside {}'s step", rules[0].title);
     site.finding =
-        fmt::format("With the roundings inside {}'s step, the weights' movement is off by {}.",
-                    d.optimizer, percent(d.update.error));
+        fmt::format("With {}, the weights' movement is off by {}.", cause, percent(d.update.error));
     return site;
   }
-  site.finding =
-      role == "moments"
-          ? fmt::format("With {}'s moments in {}, which {}, the weights' movement is off by {}.",
-                        d.optimizer, (worst.*moment).name,
-                        last.is_divisor && has_short_range(worst.*moment)
-                            ? "flushes the squares of small gradients to zero"
-                            : "rounds their small changes away",
-                        percent(d.update.error))
-          : fmt::format(
-                "At a learning rate of {}, {} of the updates leave their weight as it was: {} "
-                "drops "
-                "a change of less than about {} of a weight.",
-                magnitude(s.lr.value_or(0)), percent(d.update.erased), worst.weights.name,
-                percent(unit_roundoff(worst.weights)));
+  Format worst = recipe.at("").weights;
+  for (const Node* module : model.all()) {
+    const Format own = recipe.at(module->path, module->reach).weights;
+    if (own.grid.fraction_bits < worst.grid.fraction_bits) worst = own;
+  }
+  site.finding = fmt::format(
+      "At a learning rate of {}, {} of the updates leave their weight as it was: {} drops a change "
+      "of less than about {} of a weight.",
+      magnitude(lr), percent(d.update.erased), worst.name, percent(unit_roundoff(worst)));
   return site;
 }
 
 Site ruinous_site_for(const Remedy& remedy, const Node& model, const Diagnosis& d,
-                      const Settings& s) {
+                      std::span<const OptimizerRule> rules) {
   Site site{
       .name = remedy.role(), .role = remedy.role(), .error = INFINITY, .overrides = remedy.text()};
   if (site.role == "moments" && !(d.update.error <= d.update.tolerance)) {
-    site.finding = update_site_for(remedy, model, d, s).finding + " ";
+    site.finding = update_site_for(remedy, model, d, rules, 0).finding + " ";
   }
   site.finding +=
       fmt::format("Trained again from step {}, the run blows up unless this is wider.", d.step);

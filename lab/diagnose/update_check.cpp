@@ -92,7 +92,13 @@ UpdateTrials::UpdateTrials(const Subject& subject, const Settings& s)
   for (Sample& sample : samples_) {
     for (double& value : sample.gradient) value *= s.clip > 0 && norm > s.clip ? s.clip / norm : 1;
   }
-  truth_ = simulate(Recipe("fp64")).whole;
+  Movement exact = simulate(Recipe("fp64"));
+  truth_ = std::move(exact.whole);
+  rules_.push_back(options_.rule);
+  if (std::ranges::count(exact.rule, 1) > 0) rules_.push_back(adamw());
+  // Muon in bf16 magnifies its own rounding errors where a gradient has a low rank. That is part of
+  // the rule, so only what a recipe adds to it counts.
+  if (options_.rule.inner) usual_error_ = judge(simulate(Recipe("fp32")), 0).error;
 }
 
 UpdateTrials::Movement UpdateTrials::simulate(const Recipe& recipe) const {
@@ -141,6 +147,7 @@ UpdateTrials::Movement UpdateTrials::simulate(const Recipe& recipe) const {
     const Formats& f = copies[i]->formats;
     append(movement.stored, copies[i]->master, start[i]);
     append(movement.whole, weights_of(*copies[i])(0, start[i].count()), start[i]);
+    movement.rule.resize(movement.whole.size(), optimizer.states[i].rule == &adamw() ? 1 : 0);
     movement.stochastic.resize(movement.whole.size(),
                                f.update == UpdateRule::stochastic || is_stochastic(f.weights));
   }
@@ -158,10 +165,25 @@ std::vector<std::string> UpdateTrials::inner_cures(const Recipe& recipe) const {
 
 UpdateTrials::Result UpdateTrials::run(const Recipe& recipe) const {
   const Movement found = simulate(recipe);
+  // Each rule is judged alone, since Adam's long steps would hide what Muon's short ones lose.
+  Result chosen = judge(found, 0);
+  for (double* error : {&chosen.error, &chosen.stored_error}) {
+    if (usual_error_ > 0)
+      *error = std::sqrt(std::fdim(*error * *error, usual_error_ * usual_error_));
+  }
+  if (rules_.size() == 1) return chosen;
+  const Result rest = judge(found, 1);
+  const auto worse = [](double a, double b) { return std::isnan(a) || a > b ? a : b; };
+  return {{worse(chosen.error, rest.error), tolerance, found.erased},
+          worse(chosen.stored_error, rest.stored_error)};
+}
+
+UpdateTrials::Result UpdateTrials::judge(const Movement& found, size_t rule) const {
   Difference stored, lasting;
   // Noise averages out over a run, so of a stochastic error only the part along the truth lasts.
   double along = 0, noise = 0, noisy_truth = 0;
   for (size_t i = 0; i < truth_.size(); ++i) {
+    if (found.rule[i] != rule) continue;
     const double truth = truth_[i], error = found.whole[i] - truth;
     stored += {(found.stored[i] - truth) * (found.stored[i] - truth), truth * truth};
     lasting += {found.stochastic[i] ? 0 : error * error, truth * truth};

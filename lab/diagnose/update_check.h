@@ -23,19 +23,27 @@ class UpdateTrials {
   Result run(const Recipe& recipe) const;
   /// The entries to try for the role that the rule rounds to inside its step. The first is empty.
   std::vector<std::string> inner_cures(const Recipe& recipe) const;
+  /// Those in use: the chosen one, and then AdamW if that leaves it any parameter.
+  const std::vector<OptimizerRule>& rules() const { return rules_; }
 
  private:
   struct Movement {
     std::vector<double> stored, whole;
     std::vector<bool> stochastic;
+    /// For each element: its rule's place in `rules`.
+    std::vector<uint8_t> rule;
     double erased = 0;
   };
   Movement simulate(const Recipe& recipe) const;
+  Result judge(const Movement& found, size_t rule) const;
 
   const Node& model_;
   OptimizerOptions options_;
+  std::vector<OptimizerRule> rules_;
   std::vector<Sample> samples_;
   std::vector<double> truth_;
+  // The error that the rule's inner roundings make under any preset but fp64.
+  double usual_error_ = 0;
 };
 
 }  // namespace guardbit::detail

@@ -150,7 +150,8 @@ std::optional<NonFinite> bad_update(const StepView& step, int64_t last_update) {
     const OptimizerRule& rule = *state.rule;
     const NonFinite place{.module = p.module, .op = rule.name, .pass = "update"};
     NonFinite found = too_large(place, "The updated " + p.name, "weights", p.formats.weights);
-    if (rule.inner && has_short_range(rule.inner->format(p.formats))) {
+    // With too few digits, as with too short a range, an iteration can run away.
+    if (rule.inner && !holds(rule.inner->format(p.formats), bf16)) {
       found = too_large(place, fmt::format("A value inside {}'s step of {}", rule.title, p.name),
                         rule.inner->role, rule.inner->format(p.formats));
     }

@@ -65,13 +65,18 @@ class Optimizers(ProgramTest):
             self.assertEqual(planned["memory"]["moments"], 4 * moments)
 
     def test_diagnose_checks_the_updates_of_the_chosen_rule(self):
-        self.assertTrue(self.result(f"diagnose {TEXT} --optimizer muon")["healthy"])
+        # One token's gradient has rank one, where Muon's iterations in bf16 are at their noisiest.
+        one_token = "--model tiny --data text.txt --seq-len 1 --batch 1 --lora-rank 8"
+        self.assertTrue(self.result(f"diagnose {one_token} --optimizer muon")["healthy"])
         # Adam's steps are about the rate, which bf16 keeps. Those of SGD are far smaller.
         erased = f"diagnose {TEXT} --precision bf16-mixed,weights=bf16 --lr 3e-3"
         self.assertTrue(self.result(erased)["healthy"])
         self.assertEqual(self.result(f"{erased} --optimizer sgd")["sites"][0]["role"], "weights")
         found = self.result(f"diagnose {TEXT} --optimizer muon --precision fp32,moments.first=int2")
         self.assertIn("Muon's moments in int2", found["sites"][0]["finding"])
+        # The parameters that Muon leaves have Adam's faults.
+        found = self.result(f"diagnose {TEXT} --optimizer muon --precision fp32,moments=fp16")
+        self.assertIn("Adam's moments in fp16, which flushes", found["sites"][0]["finding"])
 
     def test_compare_trains_each_run_with_it(self):
         flags = f"{RUN} --optimizer muon --steps 2 --precision fp32"

@@ -52,14 +52,11 @@ def torch_optimizers(named, name, momentum):
     return [muon, torch.optim.AdamW(groups(rest), RATE)] if rest else [muon]
 
 
-@pytest.mark.parametrize(
-    ("name", "momentum", "has_adapter"),
-    [("muon", None, False), ("muon", 0.8, True), ("sgd", None, False), ("sgd", 0.9, False)],
-)
-def test_twenty_steps_agree_with_pytorch(guardbit, text, name, momentum, has_adapter):  # noqa: F811
+def both_histories(guardbit, text, name, momentum, has_adapter, precision="fp32"):  # noqa: F811
+    """Each step's loss and gradient norm."""
     base = make_base(Path("base"), "qwen2", tie_word_embeddings=False)
     model = make_adapter(base, Path("adapter")) if has_adapter else base.load()
-    flags = ["--model", base.folder, "--optimizer", name]
+    flags = ["--model", base.folder, "--optimizer", name, "--precision", precision]
     flags += ["--adapter", "adapter"] * has_adapter + ["--momentum", momentum] * bool(momentum)
     ours = train(guardbit, text, Path("run"), *flags)
 
@@ -71,7 +68,40 @@ def test_twenty_steps_agree_with_pytorch(guardbit, text, name, momentum, has_ada
         theirs.append((loss.item(), torch.nn.utils.clip_grad_norm_(named.values(), CLIP).item()))
         for optimizer in optimizers:
             optimizer.step()
-    assert_same_history(ours, theirs)
+    return ours, theirs
+
+
+@pytest.mark.parametrize("momentum", [None, 0.9])
+def test_twenty_steps_of_sgd_agree_with_pytorch(guardbit, text, momentum):  # noqa: F811
+    assert_same_history(*both_histories(guardbit, text, "sgd", momentum, has_adapter=False))
+
+
+def test_twenty_steps_of_muon_have_pytorch_s_losses(guardbit, text):  # noqa: F811
+    # A sum in another order flips a few roundings to bf16. That moves the gradient's norm by more
+    # than the tolerance even between two runs of PyTorch, so the next test compares the norms.
+    ours, theirs = np.array(both_histories(guardbit, text, "muon", None, has_adapter=False))
+    np.testing.assert_allclose(ours[:, 0], theirs[:, 0], rtol=TOLERANCE)
+
+
+@pytest.mark.parametrize("case", [(None, False), (0.8, True)])
+def test_with_wide_iterations_muon_has_pytorch_s_norms_too(guardbit, text, monkeypatch, case):  # noqa: F811
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.double)
+    assert_same_history(*both_histories(guardbit, text, "muon", *case, precision="fp64"))
+
+
+def test_muon_rounds_where_pytorch_does():
+    # With few and short sums, no rounding flips in most draws. One rounding more or less would
+    # change every draw.
+    same = 0
+    for seed in range(10):
+        p = torch.zeros(4, 32)
+        p.grad = torch.randn(4, 32, generator=torch.Generator().manual_seed(seed))
+        own = gb.tensor(p.numpy(), requires_grad=True)
+        own.grad = gb.tensor(p.grad.numpy())
+        torch.optim.Muon([p], 1.0).step()
+        gb.Optimizer([own], 1.0, rule="muon").step()
+        same += np.array_equal(own.numpy(), p.numpy())
+    assert same > 5
 
 
 @pytest.mark.parametrize(("name", "momentum"), [("muon", None), ("sgd", 0.9)])
