@@ -7,6 +7,7 @@
 #include "engine/apply.h"
 #include "engine/context.h"
 #include "engine/error.h"
+#include "engine/formats/defined.h"
 #include "engine/formats/quantise.h"
 #include "engine/module.h"
 #include "engine/parallel.h"

@@ -112,6 +112,7 @@ install_headers(
   'engine/context.h',
   'engine/device.h',
   'engine/error.h',
+  'engine/formats/defined.h',
   'engine/formats/format.h',
   'engine/formats/quantise.h',
   'engine/math.h',

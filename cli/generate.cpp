@@ -82,8 +82,11 @@ class Answerer {
       say(fmt::format("Stopped at the last of the model's {} positions.",
                       a_.spec.config.positions));
     }
-    return {
-        {"text", text}, {"ids", result.ids}, {"logprobs", result.logprobs}, {"finished", finished}};
+    return {{"text", text},
+            {"ids", result.ids},
+            {"logprobs", result.logprobs},
+            {"finished", finished},
+            {"cache_bytes", result.cache_bytes}};
   }
 
  private:

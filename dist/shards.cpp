@@ -157,8 +157,7 @@ void Shards::load_frozen(const BucketShard& local, const Placement& member) cons
     const detail::Part own{{rows.count(), cut.width()},
                            cut.axis == 1 ? part * cut.width() : 0,
                            [&](int64_t i) { return cut.whole_row(part, rows.begin + i); }};
-    return put(detail::pack(parameter.source(0, parameter.count()).reshaped(cut.whole), format,
-                            parameter.seed_for("frozen"), own),
+    return put(detail::pack(parameter.frozen_codes(), format, own),
                member.offset + rows.begin * row_bytes);
   }
   read_pieces(cut, part, parameter.frozen_source(), rows, format,

@@ -67,7 +67,8 @@ Tensors apply(Op op, std::vector<Input> inputs) {
   const uint64_t place = frame ? *ops : 0;
 
   Call call{.formats = ambient().recipe != nullptr ? frame->formats : Formats::all(widest(inputs)),
-            .seed = (frame ? frame->seed : Seed{}).with(place)};
+            .seed = (frame ? frame->seed : Seed{}).with(place),
+            .is_training = tape != nullptr};
   bool differentiable = false;
   for (Input& input : inputs) {
     Tensor& x = input.tensor;

@@ -31,6 +31,8 @@ struct Call {
   /// For each input, the format of its gradient, if backward wants one.
   std::vector<std::optional<Format>> wanted;
 
+  /// Whether a tape is open, as it is in training and not in evaluation.
+  bool is_training = false;
   /// For each input, the parameter whose value it is, or null. Backward has these too.
   std::vector<const Parameter*> owners;
   /// Backward only: what forward returned, and the gradient of its result.
@@ -50,9 +52,10 @@ struct Call {
 /// What those who observe an op need to know of it.
 enum class OpKind {
   other,
-  view,     ///< It only moves values, and so rounds nothing.
-  cast,     ///< It only rounds. A recipe decides whether it runs at all.
-  product,  ///< It multiplies its first input by its second, under `matmul` and `accumulate`.
+  view,       ///< It only moves values, and so rounds nothing.
+  cast,       ///< It only rounds. A recipe decides whether it runs at all.
+  product,    ///< It multiplies its first input by its second, under `matmul` and `accumulate`.
+  attention,  ///< Its inputs are queries, keys and values, under `attention`.
 };
 
 /// Values that an op rounds to a role of their own and never returns, such as attention's scores.

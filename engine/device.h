@@ -43,13 +43,37 @@ struct Blocks {
   constexpr int64_t across() const { return (columns + width - 1) / width; }
 };
 
+/// Which of a block's values count toward its largest magnitude.
+struct Counted {
+  /// Magnitudes from this up do not. A NaN leaves out none.
+  double below = math::not_a_number<double>;
+  /// 1 for the positive values alone, and -1 for the negative ones.
+  int sign = 0;
+};
+
+/// element::BlockScale of each block, and then the format's element::Trials.
+struct ScaleBlocks {
+  Blocks in;
+  Format format;
+  /// Each block's largest magnitude. With a zero point, that of its positive values, and `depths`
+  /// has that of its negative ones.
+  Array maxima, depths;
+  /// For nested scales: the largest magnitude of all, or with `by_rows`, of each row of blocks.
+  Array overall;
+  bool by_rows = false;
+  /// Unless zero, it stands in for each finite maximum.
+  double remembered = 0;
+  /// The results: one of the first two for each block, and one outer scale, or one for each row.
+  float *scales = nullptr, *zero_points = nullptr, *outers = nullptr;
+};
+
 /// element::quantise on each element. The one at (i, j) draws
 /// noise(split.whole(first + i * columns + j)).
 struct RoundBlocks {
   Blocks in;
   Format format;
-  /// Null for a format with no scale.
-  const float* scales = nullptr;
+  /// Null for a format that has none.
+  const float *scales = nullptr, *zero_points = nullptr;
   Seed seed;
   int64_t first = 0;
   /// Dense, and wide enough for the results. It may be `in` itself, or with `codes`, hold i8.
@@ -59,6 +83,15 @@ struct RoundBlocks {
   /// Optional, one for each column: where it is not zero, the column's results are.
   const int32_t* dropped_columns = nullptr;
   Split split;
+};
+
+/// Writes element::PackedRow's bytes, from what ScaleBlocks and RoundBlocks have made.
+struct PackRows {
+  /// fp32.
+  Blocks codes;
+  const float *scales = nullptr, *zero_points = nullptr, *outers = nullptr;
+  bool by_rows = false;
+  Array out;
 };
 
 /// Memory, and the kernels that tensors, rounding and the tape need. The rest are in
@@ -102,19 +135,16 @@ class Device {
   /// out = ((terms[0] + terms[1]) + ...), for up to `max_terms`. `out` may be one of the terms.
   virtual void add(std::span<const Array> terms, Array out, int64_t count) = 0;
 
-  // The element math of the rest is in engine/formats/scale_math.h.
+  // The element math of the rest is in engine/formats/scale_math.h and packed_row.h.
 
-  /// Each block's largest magnitude, or NaN if it holds one, into fp32 or fp64. Magnitudes from
-  /// `ignored` up do not count; a NaN there ignores none.
-  virtual void block_maxima(const Blocks& in, double ignored, Array maxima) = 0;
-  /// element::BlockScale of each maximum. `overall` is the largest, for ScaleRule::e4m3 alone.
-  /// Only four-over-six reads the blocks' elements.
-  virtual void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
-                            float* scales) = 0;
+  /// Each block's largest magnitude, or NaN if it holds one, into fp32 or fp64.
+  virtual void block_maxima(const Blocks& in, Counted counted, Array maxima) = 0;
+  virtual void block_scales(const ScaleBlocks&) = 0;
   virtual void round_blocks(const RoundBlocks&) = 0;
   /// Rotates each block, which is part of one row or of one column. `out` is wide and dense, and
   /// has whole blocks: the input is taken to end in zeros.
   virtual void hadamard(const Blocks& in, Array out) = 0;
+  virtual void pack_rows(const PackRows&) = 0;
   /// element::PackedRow's values, wide, rounded to the dense `out`.
   virtual void unpack(Array packed, int64_t rows, int64_t columns, Array out) = 0;
 };

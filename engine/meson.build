@@ -1,6 +1,7 @@
 sources += files(
   'apply.cpp',
   'context.cpp',
+  'formats/defined.cpp',
   'formats/format.cpp',
   'formats/packing.cpp',
   'formats/quantise.cpp',

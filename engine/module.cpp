@@ -1,6 +1,7 @@
 #include "engine/module.h"
 
 #include "engine/error.h"
+#include "engine/formats/history.h"
 #include "engine/formats/packing.h"
 #include "engine/formats/quantise.h"
 
@@ -64,12 +65,14 @@ Source Parameter::frozen_source() const {
              int64_t begin, int64_t end) { return rounded(read(begin, end), format, seed, begin); };
 }
 
+detail::Quantised Parameter::frozen_codes() const {
+  if (read_codes && formats.frozen == codes_format) return read_codes();
+  return detail::quantised(source(0, count()).reshaped(shape), formats.frozen, seed_for("frozen"));
+}
+
 Tensor Parameter::read_frozen(Device& device) const {
   const Format& format = formats.frozen;
-  if (format.storage == Storage::packed) {
-    return detail::pack(source(0, count()).reshaped(shape), format, seed_for("frozen"), {shape})
-        .to(device);
-  }
+  if (format.storage == Storage::packed) return detail::pack(frozen_codes(), format).to(device);
   if (format == int8) return read_matrix(*this, format, device);
   return Parameter{.source = frozen_source()}.read(0, count(), format, device).reshaped(shape);
 }
@@ -142,6 +145,14 @@ void resolve(Module& model, const Recipe& recipe) {
       if (parameter->reach == Reach::always && !is_scaled(frozen) && detail::can_pack(frozen)) {
         frozen = detail::packed(frozen);
       }
+      // A product rounds codes times scales as it reads them, which then does for `frozen` too.
+      const MatmulFormats& operands = parameter->formats.matmul;
+      if (parameter->read_codes && parameter->reach == Reach::always && !rounds_apart(frozen) &&
+          frozen == operands.forward_weight && frozen == operands.dgrad_weight) {
+        frozen = parameter->codes_format;
+      }
+      const bool has_history = parameter->shape.size() == 2 && recipe.has_history();
+      parameter->histories = has_history ? std::make_shared<LayerHistories>() : nullptr;
     }
   }
   recipe.check_globs(paths);

@@ -11,6 +11,11 @@
 
 namespace guardbit {
 
+struct LayerHistories;
+namespace detail {
+struct Quantised;
+}
+
 /// Reads or draws elements [begin, end) of a tensor, in row-major order: one axis, on the CPU, in
 /// whichever floating format they come in.
 using Source = std::function<Tensor(int64_t begin, int64_t end)>;
@@ -30,6 +35,10 @@ struct Parameter {
   Source source;
   bool trainable = true;
   Reach reach = Reach::none;
+  /// For a matrix that its file holds as codes and scales: their packed format, and how to read
+  /// them. `source` gives their values. They stay packed where that changes no result.
+  Format codes_format;
+  std::function<detail::Quantised()> read_codes;
 
   /// Set by `resolve`: the recipe's choices for this tensor.
   Formats formats;
@@ -49,6 +58,8 @@ struct Parameter {
   Split split;
   /// With one axis: the sum over the step's micro-batches, in `grads`. No tensor before the first.
   Tensor gradient;
+  /// For a matrix under delayed scaling: the maxima of the products that it is the weight of.
+  std::shared_ptr<LayerHistories> histories;
 
   std::string name_in_module() const {
     return name.substr(module.size() + (module.empty() ? 0 : 1));
@@ -60,6 +71,8 @@ struct Parameter {
   Tensor read(int64_t begin, int64_t end, const Format& format, Device& device) const;
   /// For a frozen tensor with no scale: `source`, rounded already if `frozen` is stochastic.
   Source frozen_source() const;
+  /// For one that is packed: its codes and scales.
+  detail::Quantised frozen_codes() const;
   /// The whole of a frozen tensor, in `frozen`.
   Tensor read_frozen(Device& device = cpu()) const;
   /// The generator for one purpose, such as "reduce", on this tensor.

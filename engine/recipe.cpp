@@ -7,6 +7,7 @@
 #include <charconv>
 
 #include "engine/error.h"
+#include "engine/formats/defined.h"
 #include "engine/roles.h"
 #include "engine/text.h"
 
@@ -18,6 +19,8 @@ namespace {
 struct Slot {
   std::string_view name;
   Format& (*in)(Formats&);
+  /// Only a role with all of its parts names it.
+  bool stands_apart = false;
 };
 
 // clang-format off
@@ -35,6 +38,15 @@ constexpr std::array slots{
     Slot{"matmul.wgrad.grad",     [](Formats& f) -> Format& { return f.matmul.wgrad_grad; }},
     Slot{"matmul.wgrad.input",    [](Formats& f) -> Format& { return f.matmul.wgrad_input; }},
     Slot{"accumulate",            [](Formats& f) -> Format& { return f.accumulate; }},
+    Slot{"accumulate.attention",  [](Formats& f) -> Format& { return f.attention.accumulate; }, true},
+    Slot{"attention.query",       [](Formats& f) -> Format& { return f.attention.query; }},
+    Slot{"attention.key",         [](Formats& f) -> Format& { return f.attention.key; }},
+    Slot{"attention.value",       [](Formats& f) -> Format& { return f.attention.value; }},
+    Slot{"attention.probabilities", [](Formats& f) -> Format& { return f.attention.probabilities; }},
+    Slot{"attention.grad",        [](Formats& f) -> Format& { return f.attention.grad; }},
+    Slot{"cache.key",             [](Formats& f) -> Format& { return f.cached_key; }},
+    Slot{"cache.value",           [](Formats& f) -> Format& { return f.cached_value; }},
+    Slot{"muon",                  [](Formats& f) -> Format& { return f.muon; }},
     Slot{"grads",                 [](Formats& f) -> Format& { return f.grads; }},
     Slot{"reduce",                [](Formats& f) -> Format& { return f.reduce; }},
     Slot{"moments.first",         [](Formats& f) -> Format& { return f.first_moment; }},
@@ -42,9 +54,10 @@ constexpr std::array slots{
 };
 // clang-format on
 
-const std::vector<std::string> roles{"weights", "frozen", "compute",    "residual", "scores",
-                                     "logits",  "matmul", "accumulate", "grads",    "reduce",
-                                     "moments", "update", "scale"};
+const std::vector<std::string> role_names{"weights", "frozen", "compute",    "residual",  "scores",
+                                          "logits",  "matmul", "accumulate", "attention", "softmax",
+                                          "cache",   "grads",  "reduce",     "moments",   "muon",
+                                          "update",  "scale"};
 
 struct Preset {
   std::string_view name;
@@ -66,7 +79,13 @@ constexpr std::array preset_table{
     Preset{"llm-int8", "fp32", "fp16", "fp32",
            "scale=dynamic,frozen=int8,matmul.forward=int8/outliers6"},
     Preset{"fp8", "fp32", "bf16", "fp32", "matmul=e4m3/tensor,matmul.grad=e5m2/tensor"},
+    Preset{"fp8-delayed", "fp32", "bf16", "fp32",
+           "matmul=e4m3/history1024,matmul.grad=e5m2/history1024"},
+    Preset{"deepseek-v3", "fp32", "bf16", "fp32",
+           "moments=bf16,matmul=e4m3/block128,matmul.weight=e4m3/block128x128,"
+           "matmul.wgrad.input=e4m3/block128/reuse,accumulate=h100/promote128"},
     Preset{"mxfp8", "fp32", "bf16", "fp32", "matmul=mxfp8"},
+    Preset{"mxfp8-ceil", "fp32", "bf16", "fp32", "matmul=mxfp8/ceil"},
     Preset{"mxfp4", "fp32", "bf16", "fp32", "matmul=mxfp4"},
     Preset{"nvfp4", "fp32", "bf16", "fp32",
            "matmul=nvfp4,matmul.weight=nvfp4/block16x16,matmul.dgrad.grad=nvfp4/stochastic,"
@@ -113,6 +132,7 @@ std::vector<size_t> slots_of(std::string_view role) {
     const auto has = [&](std::string_view part) {
       return std::find(parts.begin(), parts.end(), part) != parts.end();
     };
+    if (slots[i].stands_apart && asked.size() < parts.size()) continue;
     if (asked[0] == parts[0] && std::all_of(asked.begin(), asked.end(), has)) found.push_back(i);
   }
   if (!found.empty()) return found;
@@ -120,21 +140,28 @@ std::vector<size_t> slots_of(std::string_view role) {
   for (const Slot& slot : slots) {
     if (slot.name.starts_with(std::string(asked[0]) + '.')) refined.emplace_back(slot.name);
   }
-  refuse("\"{}\" is not a role. {}", role, choices(role, refined.empty() ? roles : refined));
+  refuse("\"{}\" is not a role. {}", role, choices(role, refined.empty() ? role_names : refined));
 }
 
-UpdateRule update_for(std::string_view value) {
-  const std::vector<std::string> names{"nearest", "stochastic", "kahan"};
+template <class Enum>
+Enum choice_of(std::string_view value, std::string_view what,
+               const std::vector<std::string>& names) {
   const auto found = std::find(names.begin(), names.end(), value);
-  if (found == names.end())
-    refuse("\"{}\" is not an update rule. {}", value, choices(value, names));
-  return UpdateRule(found - names.begin());
+  if (found == names.end()) refuse("\"{}\" is not {}. {}", value, what, choices(value, names));
+  return Enum(found - names.begin());
 }
 
-void check_passes(const MatmulFormats& m, const Format& accumulate) {
-  detail::check_product(m.forward_input, m.forward_weight, accumulate);
-  detail::check_product(m.dgrad_grad, m.dgrad_weight, accumulate);
-  detail::check_product(m.wgrad_grad, m.wgrad_input, accumulate);
+// Whether a format keeps to the tensors that `Reach` allows.
+bool is_confined(const Format& f) { return is_scaled(f) || f.transform.reuse; }
+
+// An option that is meant for some of a role's operands, as outliers are for the input, leaves the
+// others as they would be without it.
+Format with_options_for(std::string_view slot, Format f) {
+  const Transform given = f.transform;
+  if (slot != "matmul.forward.input") f.transform.outliers = 0;
+  f.transform.reuse &= slot == "matmul.dgrad.weight" || slot == "matmul.wgrad.input";
+  f.transform.smooth &= slot == "attention.key";
+  return f.transform != given && f == int8 ? int8 : f;  // For its name.
 }
 
 LossScaling scaling_for(std::string_view value) {
@@ -160,10 +187,33 @@ bool covers(const std::string& glob, std::string_view path) {
 
 }  // namespace
 
+AttentionFormats AttentionFormats::following(const Format& compute) {
+  Format f = compute;
+  if (is_stochastic(f)) f.rounding.mode = Rounding::nearest;
+  return {f, f, f, f, f, wide_for(f)};
+}
+
 Formats Formats::all(const Format& f) {
   const Format wide = wide_for(f);
   const MatmulFormats operands{f, f, f, f, f, f};
-  return {f, f, f, f, wide, wide, operands, wide, f, f, f, f, operands};
+  return {f,
+          f,
+          f,
+          f,
+          wide,
+          wide,
+          operands,
+          wide,
+          f,
+          f,
+          f,
+          f,
+          operands,
+          UpdateRule::nearest,
+          AttentionFormats::following(f),
+          f,
+          f,
+          f};
 }
 
 std::vector<Format> Formats::of(std::string_view role) const {
@@ -213,14 +263,18 @@ void Recipe::add(std::string_view text) {
     if (start > 0) refuse("a run has one loss scale, so \"{}\" can have no glob.", text);
     scaling_ = scaling_for(entry.value);
   } else if (entry.role == "update") {
-    entry.update = update_for(entry.value);
+    entry.update =
+        choice_of<UpdateRule>(entry.value, "an update rule", {"nearest", "stochastic", "kahan"});
+  } else if (entry.role == "softmax") {
+    entry.softmax = choice_of<SoftmaxOrder>(entry.value, "an order for softmax",
+                                            {"whole", "flash", "flash-shifted"});
   } else {
     entry.slots = slots_of(entry.role);
     entry.format = detail::format_for(entry.role, entry.value);
   }
   // Replace an entry that this one hides, if none between them could be affected by the move.
   // A scaled format hides nothing: other tensors keep the role's previous value.
-  const bool scaled = entry.format && is_scaled(*entry.format);
+  const bool scaled = entry.format && is_confined(*entry.format);
   for (auto earlier = entries_.rbegin(); !scaled && earlier != entries_.rend(); ++earlier) {
     if (split(earlier->role, '.')[0] != split(entry.role, '.')[0]) continue;
     if (earlier->role != entry.role || earlier->glob != entry.glob) break;
@@ -235,7 +289,7 @@ std::string Recipe::spelled_out() const {
   for (const Entry& e : entries_) {
     text += fmt::format(",{}{}{}={}", e.glob, e.glob.empty() ? "" : ":", e.role, e.value);
   }
-  return text;
+  return with_tables_spelt_out(text);
 }
 
 bool Recipe::is_stochastic() const {
@@ -244,23 +298,31 @@ bool Recipe::is_stochastic() const {
   });
 }
 
+bool Recipe::has_history() const {
+  return std::ranges::any_of(
+      entries_, [](const Entry& e) { return e.format && e.format->scaling.history > 0; });
+}
+
 Formats Recipe::assigned(std::string_view path, Reach reach) const {
   Formats formats;
   for (const Entry& entry : entries_) {
     if (!entry.glob.empty() && !covers(entry.glob, path)) continue;
     formats.update = entry.update.value_or(formats.update);
+    formats.attention.softmax = entry.softmax.value_or(formats.attention.softmax);
     const bool reaches = reach == Reach::always || (reach == Reach::named && !entry.glob.empty());
-    if (!entry.format || (is_scaled(*entry.format) && !reaches)) continue;
-    for (const size_t slot : entry.slots) slots[slot].in(formats) = *entry.format;
+    if (!entry.format || (is_confined(*entry.format) && !reaches)) continue;
+    for (const size_t slot : entry.slots)
+      slots[slot].in(formats) = with_options_for(slots[slot].name, *entry.format);
   }
-  // Presets leave only `matmul` and `accumulate` unset. They follow `compute`.
+  // What presets leave unset follows `compute`. The sum of a linear layer waits for its operands.
+  const AttentionFormats plain = AttentionFormats::following(formats.compute);
   for (const Slot& slot : slots) {
-    if (!slot.name.starts_with("matmul")) continue;
-    Format& operand = slot.in(formats);
-    if (operand.name.empty()) operand = formats.compute;
-    if (slot.name == "matmul.forward.input" || operand.transform.outliers == 0) continue;
-    operand.transform.outliers = 0;
-    if (operand == int8) operand = int8;  // For its name.
+    Format& unset = slot.in(formats);
+    if (!unset.name.empty() || slot.name == "accumulate") continue;
+    unset = slot.name == "muon"                   ? (formats.wide() == fp64 ? fp64 : bf16)
+            : slot.name == "accumulate.attention" ? plain.accumulate
+            : slot.name.starts_with("attention")  ? plain.query
+                                                  : formats.compute;
   }
   return formats;
 }
@@ -270,7 +332,7 @@ Formats Recipe::at(std::string_view path, Reach reach) const {
   bool has_scaled_operand = false, has_fp64_operand = false;
   for (const Slot& slot : slots) {
     if (!slot.name.starts_with("matmul")) continue;
-    has_scaled_operand |= is_scaled(slot.in(formats));
+    has_scaled_operand |= is_confined(slot.in(formats));
     has_fp64_operand |= wide_for(slot.in(formats)) == fp64;
   }
   formats.unscaled_matmul =
@@ -299,10 +361,11 @@ void Recipe::check_products(std::string_view path, Reach reach, bool has_adapter
   const Formats formats = at(path, reach);
   std::string_view whose;
   try {
-    check_passes(formats.matmul, formats.accumulate);
+    detail::check_passes(formats.matmul, formats.accumulate);
+    detail::check_attention(formats.attention);
     if (formats.wide() == fp64) detail::check_product(fp64, fp64, formats.accumulate);
     whose = "in LoRA's products, which no scaled format reaches, ";
-    if (has_adapter) check_passes(formats.unscaled_matmul, formats.accumulate);
+    if (has_adapter) detail::check_passes(formats.unscaled_matmul, formats.accumulate);
   } catch (const InputError& error) {
     refuse("recipe \"{}\": {}{}", text_, whose, error.what());
   }

@@ -20,6 +20,21 @@ struct MatmulFormats {
   bool operator==(const MatmulFormats&) const = default;
 };
 
+/// The order in which attention rounds around its softmax. docs/attention.md gives each in full.
+enum class SoftmaxOrder : uint8_t { whole, flash, flash_shifted };
+
+/// The operands of attention's products, and their sums.
+struct AttentionFormats {
+  /// `grad` is the gradient of the result, and that of the scores.
+  Format query, key, value, probabilities, grad;
+  Format accumulate;
+  SoftmaxOrder softmax = SoftmaxOrder::whole;
+
+  /// As they are unless a recipe sets them.
+  static AttentionFormats following(const Format& compute);
+  bool operator==(const AttentionFormats&) const = default;
+};
+
 /// How an optimizer step reaches the stored weight.
 enum class UpdateRule : uint8_t { nearest, stochastic, kahan };
 
@@ -31,6 +46,10 @@ struct Formats {
   /// `matmul` where no scaled format reaches: LoRA's products.
   MatmulFormats unscaled_matmul;
   UpdateRule update = UpdateRule::nearest;
+  AttentionFormats attention;
+  Format cached_key, cached_value;
+  /// Muon's Newton-Schulz iterations.
+  Format muon;
 
   /// Everything stored in `format`, with wide scores, logits and sums.
   static Formats all(const Format& format);
@@ -73,6 +92,8 @@ class Recipe {
 
   /// Whether any rounding draws random numbers.
   bool is_stochastic() const;
+  /// Whether any scale comes from a history.
+  bool has_history() const;
 
   /// Refuses a glob that matches none of a model's module paths, and roles that conflict there.
   void check(std::span<const std::string> paths) const;
@@ -86,6 +107,7 @@ class Recipe {
     std::optional<Format> format;
     std::vector<size_t> slots;
     std::optional<UpdateRule> update;
+    std::optional<SoftmaxOrder> softmax;
   };
   void add(std::string_view entry);
   Formats assigned(std::string_view path, Reach reach) const;

@@ -100,7 +100,13 @@ Tensor Tensor::empty(const Shape& shape, const Format& format, Device& device) {
     refuse("{} has a scale for each row, so it needs a matrix, not the shape {}.", format.name,
            to_string(shape));
   }
+  if (format.function != nullptr)
+    refuse("{} is a function, and has no codes to store. Round to it instead.", format.name);
   if (in_rows && code_bits(format) > 8) refuse("{} is too wide to be packed.", format.name);
+  if (!in_rows && is_table(format) && &device != &cpu()) {
+    refuse("on a GPU, a table needs a scale: add /tensor or /block32 to {}, or use the CPU.",
+           format.name);
+  }
   const int64_t bytes = std::max<int64_t>(1, detail::tensor_bytes(shape, format));
   std::shared_ptr<char> memory(static_cast<char*>(device.allocate(bytes)),
                                [&device, bytes](char* data) { device.release(data, bytes); });
@@ -275,7 +281,8 @@ Tensor Tensor::view(Shape shape, Shape strides, int64_t offset) const {
 
 void Tensor::require_elements() const {
   if (format().storage != Storage::packed) return;
-  refuse("a packed {} matrix has no views. Convert it to a floating format first.", format().name);
+  refuse("a packed {} matrix has no views but its rows. Convert it to a floating format first.",
+         format().name);
 }
 
 Tensor Tensor::reshaped(const Shape& target) const {
@@ -297,14 +304,17 @@ Tensor Tensor::transposed(int first, int second) const {
 }
 
 Tensor Tensor::sliced(int axis, int64_t begin, int64_t end) const {
-  require_elements();
   axis = resolve_axis(axis);
+  if (axis > 0) require_elements();
   if (begin < 0 || begin > end || end > shape()[axis]) {
     refuse("slice: [{}, {}) is outside axis {} of {}.", begin, end, axis, to_string(shape()));
   }
   Shape sizes = shape();
   sizes[axis] = end - begin;
-  Tensor out = view(std::move(sizes), strides(), begin * strides()[axis] * element_bytes(format()));
+  const int64_t step = format().storage == Storage::packed
+                           ? detail::tensor_bytes({1, size(1)}, format())
+                           : strides()[axis] * element_bytes(format());
+  Tensor out = view(std::move(sizes), strides(), begin * step);
   if (scales() && axis == 0) out.state_->scales = scales().sliced(0, begin, end);
   return out;
 }

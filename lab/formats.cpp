@@ -1,5 +1,7 @@
 #include "lab/formats.h"
 
+#include <algorithm>
+
 #include "engine/error.h"
 #include "engine/formats/packing.h"
 #include "engine/formats/quantise.h"
@@ -14,18 +16,35 @@ std::string specials_of(const Format& f) {
 
 std::string scale_of(const Format& f) {
   if (!is_scaled(f)) return "none";
-  const std::array rules{"fp32", "e8m0", "e8m0 (ceil)", "e4m3"};
-  const std::array<std::string, 5> extents{"", "row", "tensor", fmt::to_string(f.scaling.length),
-                                           fmt::format("{0}x{0}", f.scaling.length)};
-  return fmt::format("{} per {}{}{}", rules[size_t(f.scaling.rule)],
-                     extents[size_t(f.scaling.extent)], f.scaling.four_over_six ? ", 4 or 6" : "",
-                     f.scaling.headroom ? ", headroom" : "");
+  if (f.function != nullptr) return "a function's own";
+  const Scaling& s = f.scaling;
+  const Grid grid = scale_format(f).grid;
+  const std::string name(
+      parse_format(fmt::format("e{}m{}", grid.exponent_bits, grid.fraction_bits)).name);
+  const std::array<std::string, 5> extents{"", "row", "tensor", fmt::to_string(s.length),
+                                           fmt::format("{0}x{0}", s.length)};
+  return fmt::format("{}{} per {}{}{}{}{}", name, s.rule == ScaleRule::e8m0_ceil ? " (ceil)" : "",
+                     extents[size_t(s.extent)],
+                     std::array{"", ", 4 or 6", ", searched"}[size_t(s.search)],
+                     s.zero_point ? ", zero point" : "", s.history > 0 ? ", delayed" : "",
+                     s.headroom ? ", headroom" : "");
+}
+
+// The code of a finite magnitude, without its sign bit.
+uint64_t magnitude_code(const Format& f, double size) {
+  if (size < smallest_normal(f))
+    return uint64_t(size / smallest_normal(f) / (2 * unit_roundoff(f)));
+  const int64_t rebias = math::bias<double> - exponent_bias(f);
+  return (math::to_bits(size) >> (52 - f.grid.fraction_bits)) -
+         (uint64_t(rebias) << f.grid.fraction_bits);
 }
 
 std::string bits_of(const Format& f, double code) {
   if (std::isnan(code) && (f.grid.specials == Specials::none)) return "";
-  if (f.grid.levels != nullptr)
-    return fmt::format("{:0{}b}", detail::magnitude_code(f, code), code_bits(f));
+  if (const Levels* table = f.grid.levels) {
+    const auto place = std::ranges::find(table->values, code) - table->values.begin();
+    return fmt::format("{:0{}b}", place, code_bits(f));
+  }
   if (is_integer(f)) {
     return fmt::format("{:0{}b}", uint64_t(int64_t(code)) & ((1U << code_bits(f)) - 1),
                        code_bits(f));
@@ -38,7 +57,7 @@ std::string bits_of(const Format& f, double code) {
   bool negative = std::signbit(code) && !std::isnan(code);
   uint64_t magnitude = 0;
   if (std::isfinite(code)) {
-    magnitude = detail::magnitude_code(f, code);
+    magnitude = magnitude_code(f, std::fabs(code));
   } else if (f.grid.specials == Specials::unsigned_zero) {
     negative = true;
   } else {
@@ -74,16 +93,17 @@ Tally tally_of(const Tensor& exact, const Tensor& rounded) {
 FormatFacts facts_of(const Format& f) {
   const double per_scale =
       f.scaling.extent == Scaling::tile ? f.scaling.length * f.scaling.length : f.scaling.length;
-  const double scale_bits =
-      f.scaling.length == 0 ? 0 : (f.scaling.rule == ScaleRule::fp32 ? 32 : 8) / per_scale;
+  const int per_block = 8 * scale_bytes(f) + (f.scaling.zero_point ? code_bits(f) : 0);
+  const double scale_bits = f.scaling.length == 0 ? 0 : per_block / per_scale;
   const bool stored = f == int8 || (is_floating(f) && !is_simulated(f));
   const Levels* table = f.grid.levels;
   return {.bits = code_bits(f) + scale_bits,
           .largest = largest_finite(f),
           .smallest_normal = smallest_normal(f),
           .smallest = smallest_subnormal(f),
-          .spacing = table != nullptr ? 1 - table->values[table->count - 2]
-                                      : (is_integer(f) ? 1 : 2 * unit_roundoff(f)),
+          .spacing = table != nullptr
+                         ? table->values[table->count - 1] - table->values[table->count - 2]
+                         : (is_integer(f) ? 1 : 2 * unit_roundoff(f)),
           .specials = specials_of(f),
           .scale = scale_of(f),
           .memory = stored ? "stored" : (detail::can_pack(f) ? "packed" : "simulated")};
@@ -95,20 +115,24 @@ std::vector<RoundedNumber> round_numbers(const std::vector<double>& numbers, con
   const Tensor row =
       Tensor::from(numbers, {1, std::ssize(numbers)}, is_scaled(format) ? fp32 : fp64);
   const std::vector<double> values = rounded(row, format, seed).to_vector<double>();
-  const detail::Quantiser quantiser(row, format);
-  const Tensor codes = is_scaled(format) ? quantiser.codes(seed) : Tensor();
+  if (format.function != nullptr)
+    refuse("{} is a function, and has no codes to show.", format.name);
+  const auto [codes, scales] =
+      is_scaled(format) ? detail::quantised(row, format, seed) : detail::Quantised{};
   std::vector<RoundedNumber> found;
   for (size_t i = 0; i < numbers.size(); ++i) {
     const double value = std::isnan(values[i]) ? math::not_a_number<double> : values[i];
     RoundedNumber& number = found.emplace_back(RoundedNumber{numbers[i], value, value});
+    std::optional<double> stored;
     if (codes) {
-      number.code = is_integer(format) ? float(static_cast<const int8_t*>(codes.data())[i])
-                                       : static_cast<const float*>(codes.data())[i];
-      number.scale = static_cast<const float*>(quantiser.scales.data())[i / quantiser.blocks.width];
+      const auto block = int64_t(i) / detail::blocks_for(row, format).width;
+      number.code = detail::floats(codes)[i];
+      number.scale = detail::floats(scales.of_blocks)[block];
+      if (scales.zero_points) stored = number.code + detail::floats(scales.zero_points)[block];
     }
     // After a rotation a value has no code of its own.
     if (format.transform.hadamard == 0 && !std::isnan(number.scale))
-      number.bits = bits_of(format, number.code);
+      number.bits = bits_of(format, stored.value_or(number.code));
   }
   return found;
 }

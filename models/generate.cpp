@@ -103,6 +103,7 @@ Generation generate(const Transformer& model, std::span<const int32_t> prompt,
     past += count;
     fresh = {id};
   }
+  result.cache_bytes = cache.bytes();
   return result;
 }
 

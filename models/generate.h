@@ -36,6 +36,8 @@ struct Generation {
   /// that training gives that token.
   std::vector<double> logprobs;
   End end = End::max_tokens;
+  /// The memory of the key-value cache at the end.
+  int64_t cache_bytes = 0;
 };
 
 /// Continues a prompt of at least one token, with a key-value cache. Call it inside a `Context`.

@@ -22,19 +22,34 @@ Tensor append(Tensor room, int64_t past, const Tensor& fresh) {
 
 }  // namespace
 
-KvCache::Entry KvCache::extend(int64_t layer, int64_t past, const Entry& fresh) {
+KvCache::Entry KvCache::extend(int64_t layer, const Rows& rows, const Entry& fresh) {
   layers_.resize(std::max(layers_.size(), size_t(layer + 1)));
   auto& [room, tokens] = layers_[layer];
+  const int64_t past = rows.past();
   if (past > tokens) refuse("KvCache: the row has {} past tokens, but {} are here.", past, tokens);
-  room = {append(room.keys, past, fresh.keys), append(room.values, past, fresh.values)};
-  tokens = past + fresh.keys.size(0);
-  return {room.keys.sliced(0, 0, tokens), room.values.sliced(0, 0, tokens)};
+  tokens = past + rows.tokens();
+  const auto extended = [&](Tensor& held, const Tensor& more) {
+    const int64_t rows_per_token = more.size(0) / rows.tokens();
+    held = append(held, past * rows_per_token, more);
+    return held.sliced(0, 0, past * rows_per_token + more.size(0));
+  };
+  return {extended(room.keys, fresh.keys), extended(room.values, fresh.values)};
 }
 
+int64_t KvCache::bytes() const {
+  int64_t total = 0;
+  for (const Layer& layer : layers_) total += layer.room.keys.bytes() + layer.room.values.bytes();
+  return total;
+}
+
+// Evaluation has no cache, and rounds as one would.
 Tensor Sequence::attend(const Tensor& q, const Tensor& k, const Tensor& v) const {
-  KvCache::Entry seen{k, v};
-  if (cache != nullptr) seen = cache->extend(layer, rows.past(), seen);
-  return causal_attention(q, seen.keys, seen.values, rows, head_size);
+  KvCache::Entry seen{to_cache(k, &Formats::cached_key, head_size, rows.past()),
+                      to_cache(v, &Formats::cached_value, head_size, rows.past())};
+  if (cache != nullptr) seen = cache->extend(layer, rows, seen);
+  const int64_t tokens = rows.past() + rows.tokens();
+  return causal_attention(q, from_cache(seen.keys, tokens), from_cache(seen.values, tokens), rows,
+                          head_size);
 }
 
 // Modules are made in the order of forward, which is also the order of a checkpoint's tensors.

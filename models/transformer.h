@@ -12,11 +12,13 @@ namespace guardbit {
 class KvCache {
  public:
   struct Entry {
-    Tensor keys, values;  ///< [tokens, kv_heads * head_size]
+    Tensor keys, values;  ///< From `to_cache`.
   };
 
-  /// Puts `fresh` after a layer's first `past` tokens, and returns them together.
-  Entry extend(int64_t layer, int64_t past, const Entry& fresh);
+  /// Puts `fresh` after a layer's first `rows.past()` tokens, and returns them together.
+  Entry extend(int64_t layer, const Rows& rows, const Entry& fresh);
+  /// The memory that it holds, with its room to grow.
+  int64_t bytes() const;
 
  private:
   struct Layer {

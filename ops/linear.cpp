@@ -62,7 +62,8 @@ std::vector<Input> linear_inputs_for(std::string_view op, const Tensor& x, const
 }
 
 LinearMath::LinearMath(const Call& call, const LinearOptions& options, int64_t first_token)
-    : formats_(call.formats),
+    : call_(call),
+      formats_(call.formats),
       options_(options),
       seed_(call.seed),
       first_token_(first_token),
@@ -95,15 +96,31 @@ Factor LinearMath::weight(const Format& format, bool transposed) const {
                          : with_outputs(0, weight_, format, transposed);
 }
 
+Factor LinearMath::delayed(Factor factor, LayerHistories::Operand operand) const {
+  factor.history = history_of(call_, operand);
+  return factor;
+}
+
+Term LinearMath::forward_term(const Tensor& x) const {
+  const MatmulFormats& base = formats_.matmul;
+  return {delayed(with_inputs(1, x, base.forward_input), LayerHistories::forward_input),
+          delayed(weight(base.forward_weight, true), LayerHistories::forward_weight)};
+}
+
+Sum LinearMath::sum_for(std::string_view what, const Term& main) const {
+  return {main, {}, {}, formats_.accumulate, seed_.with(what).with(first_token_), &options_.split};
+}
+
 void LinearMath::multiply(std::string_view what, const Tensor& out, const Term& main,
                           const Term& extra, const Matrix& addend) const {
-  detail::multiply({main, extra, addend, formats_.accumulate, seed_.with(what).with(first_token_),
-                    &options_.split},
-                   out);
+  Sum sum = sum_for(what, main);
+  sum.extra = extra;
+  sum.addend = addend;
+  detail::multiply(sum, out);
 }
 
 Tensor LinearMath::forward(const Tensor& x, const Tensor& y) const {
-  const MatmulFormats &base = formats_.matmul, &lora = formats_.unscaled_matmul;
+  const MatmulFormats& lora = formats_.unscaled_matmul;
   Tensor low;
   if (a_) low = Tensor::empty({x.size(0), a_.size(0)}, formats_.compute, x.device());
   if (x.count() == 0) return low;
@@ -115,8 +132,7 @@ Tensor LinearMath::forward(const Tensor& x, const Tensor& y) const {
     adapter = {whole(low, lora.forward_input), with_outputs(0, b_, lora.forward_weight, true),
                options_.lora_scale};
   }
-  multiply("y", y, {with_inputs(1, x, base.forward_input), weight(base.forward_weight, true)},
-           adapter, bias_ ? matrix(bias_.broadcast(y.shape())) : Matrix{});
+  multiply("y", y, forward_term(x), adapter, bias_ ? matrix(bias_.broadcast(y.shape())) : Matrix{});
   return low;
 }
 
@@ -126,6 +142,12 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
   const double scale = options_.lora_scale;
   const auto wgrad = [&](std::string_view what, const Tensor& to, const Term& term) {
     multiply(what, to, term, {}, adding ? matrix(to) : Matrix{});
+  };
+
+  const auto reusing = [&](Factor factor, const Factor Term::* in_forward) {
+    if (factor.format.transform.reuse)
+      factor.x = rounded_factor(sum_for("y", forward_term(x)), in_forward);
+    return factor;
   };
 
   Tensor dlow;
@@ -144,7 +166,9 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
   }
   if (const Tensor& dw = out[input_weight]) {
     wgrad("dw", dw,
-          {with_outputs(1, dy, base.wgrad_grad, true), with_inputs(1, x, base.wgrad_input)});
+          {delayed(with_outputs(1, dy, base.wgrad_grad, true), LayerHistories::wgrad_grad),
+           delayed(reusing(with_inputs(1, x, base.wgrad_input), &Term::a),
+                   LayerHistories::wgrad_input)});
   }
   if (const Tensor& db = out[input_bias]) {
     // One column alone would be summed in another order than it is beside the other ranks' columns.
@@ -158,7 +182,9 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
 
   const Tensor& dx = out[input_x];
   if (!dx) return;
-  const Term through_base{with_outputs(1, dy, base.dgrad_grad), weight(base.dgrad_weight, false)};
+  const Term through_base{
+      delayed(with_outputs(1, dy, base.dgrad_grad), LayerHistories::dgrad_grad),
+      delayed(reusing(weight(base.dgrad_weight, false), &Term::b), LayerHistories::dgrad_weight)};
   Term through_adapter;
   if (a_) through_adapter = {whole(dlow, lora.dgrad_grad), with_inputs(1, a_, lora.dgrad_weight)};
   if (!a_ || options_.lora_dropout == 0) return multiply("dx", dx, through_base, through_adapter);

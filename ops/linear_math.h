@@ -40,11 +40,16 @@ class LinearMath {
   Factor with_outputs(int axis, const Tensor& x, const Format& format,
                       bool transposed = false) const;
   Factor weight(const Format& format, bool transposed) const;
+  /// The factor with its history, if it has one.
+  Factor delayed(Factor factor, LayerHistories::Operand operand) const;
+  Term forward_term(const Tensor& x) const;
+  Sum sum_for(std::string_view what, const Term& main) const;
   void multiply(std::string_view what, const Tensor& out, const Term& main, const Term& extra = {},
                 const Matrix& addend = {}) const;
   bool splits_inputs() const { return options_.split.features && options_.split.by_inputs; }
   bool splits_outputs() const { return options_.split.features && !options_.split.by_inputs; }
 
+  const Call& call_;
   const Formats& formats_;
   LinearOptions options_;
   Seed seed_;

@@ -25,20 +25,75 @@ class Stack {
   int64_t height_;
 };
 
-// `product(i)` gives the operands of the i-th matrix of the result.
-template <class Product>
-Tensor multiply(const Call& c, std::string_view what, const Shape& shape, const Format& format,
-                int64_t batch, const Product& product) {
-  Device& device = c.inputs[0].device();
-  Tensor out = Tensor::empty(shape, format, device);
-  const Stack results(out, batch);
-  for (int64_t i = 0; i < batch; ++i) {
-    detail::multiply(
-        {.main = product(i), .accumulate = c.formats.accumulate, .seed = c.seed.with(what).with(i)},
-        results(i, format).x);
+// The three products of the i-th pair of matrices.
+class Products {
+ public:
+  Products(const Call& c, int64_t batch)
+      : c_(c),
+        f_(c.formats.matmul),
+        batch_(batch),
+        x_(c.inputs[0], batch),
+        w_(c.inputs[1], batch) {}
+
+  Tensor forward(const Shape& shape) const {
+    return multiply("y", shape, c_.output, [&](int64_t i) { return forward_term(i); });
   }
-  return out;
-}
+
+  Tensors backward() const {
+    const Stack dy(c_.dy, batch_);
+    Tensors gradients(2);
+    if (c_.wanted[0]) {
+      gradients[0] = multiply("da", c_.inputs[0].shape(), *c_.wanted[0], [&](int64_t i) {
+        return Term{delayed(dy(i, f_.dgrad_grad), LayerHistories::dgrad_grad),
+                    delayed(reusing(w_(i, f_.dgrad_weight, true), i, &Term::b),
+                            LayerHistories::dgrad_weight)};
+      });
+    }
+    if (c_.wanted[1]) {
+      gradients[1] = multiply("db", c_.inputs[1].shape(), *c_.wanted[1], [&](int64_t i) {
+        return Term{
+            delayed(reusing(x_(i, f_.wgrad_input, true), i, &Term::a), LayerHistories::wgrad_input),
+            delayed(dy(i, f_.wgrad_grad), LayerHistories::wgrad_grad)};
+      });
+    }
+    return gradients;
+  }
+
+ private:
+  Factor delayed(Factor factor, LayerHistories::Operand operand) const {
+    factor.history = detail::history_of(c_, operand);
+    return factor;
+  }
+
+  Factor reusing(Factor factor, int64_t i, const Factor Term::* in_forward) const {
+    if (factor.format.transform.reuse)
+      factor.x = detail::rounded_factor(sum_for("y", i, forward_term(i)), in_forward);
+    return factor;
+  }
+
+  Term forward_term(int64_t i) const {
+    return {delayed(x_(i, f_.forward_input), LayerHistories::forward_input),
+            delayed(w_(i, f_.forward_weight), LayerHistories::forward_weight)};
+  }
+
+  detail::Sum sum_for(std::string_view what, int64_t i, const Term& term) const {
+    return {.main = term, .accumulate = c_.formats.accumulate, .seed = c_.seed.with(what).with(i)};
+  }
+
+  Tensor multiply(std::string_view what, const Shape& shape, const Format& format,
+                  const std::function<Term(int64_t)>& term) const {
+    Tensor out = Tensor::empty(shape, format, c_.inputs[0].device());
+    const Stack results(out, batch_);
+    for (int64_t i = 0; i < batch_; ++i)
+      detail::multiply(sum_for(what, i, term(i)), results(i, format).x);
+    return out;
+  }
+
+  const Call& c_;
+  const MatmulFormats& f_;
+  int64_t batch_;
+  Stack x_, w_;
+};
 
 Tensors zero_gradients(const Call& c) {
   Tensors gradients(c.inputs.size());
@@ -67,32 +122,11 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   // A sum of no terms is zero.
   const bool is_empty = a.count() == 0 || b.count() == 0;
   const auto forward = [=](const Call& c) {
-    if (is_empty) return Tensors{Tensor::zeros(shape, c.output, c.inputs[0].device())};
-    const MatmulFormats& f = c.formats.matmul;
-    const Stack x(c.inputs[0], batch);
-    const Stack w(c.inputs[1], batch);
-    return Tensors{multiply(c, "y", shape, c.output, batch, [&](int64_t i) {
-      return Term{x(i, f.forward_input), w(i, f.forward_weight)};
-    })};
+    return Tensors{is_empty ? Tensor::zeros(shape, c.output, c.inputs[0].device())
+                            : Products(c, batch).forward(shape)};
   };
   const auto gradient = [=](const Call& c) {
-    if (is_empty) return zero_gradients(c);
-    const MatmulFormats& f = c.formats.matmul;
-    const Stack x(c.inputs[0], batch);
-    const Stack w(c.inputs[1], batch);
-    const Stack dy(c.dy, batch);
-    Tensors gradients(2);
-    if (c.wanted[0]) {
-      gradients[0] = multiply(c, "da", c.inputs[0].shape(), *c.wanted[0], batch, [&](int64_t i) {
-        return Term{dy(i, f.dgrad_grad), w(i, f.dgrad_weight, true)};
-      });
-    }
-    if (c.wanted[1]) {
-      gradients[1] = multiply(c, "db", c.inputs[1].shape(), *c.wanted[1], batch, [&](int64_t i) {
-        return Term{x(i, f.wgrad_input, true), dy(i, f.wgrad_grad)};
-      });
-    }
-    return gradients;
+    return is_empty ? zero_gradients(c) : Products(c, batch).backward();
   };
   return apply(
       {.name = "matmul", .forward = forward, .gradient = gradient, .kind = OpKind::product},

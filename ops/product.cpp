@@ -2,6 +2,10 @@
 
 #include "ops/product.h"
 
+#include "engine/formats/defined.h"
+#include "engine/formats/packing.h"
+#include "engine/module.h"
+#include "engine/parallel.h"
 #include "engine/roles.h"
 #include "ops/kernels/sums.h"
 
@@ -42,14 +46,17 @@ Format code_format(Format f) {
   return f;
 }
 
-// A scale that is the same all along k can wait until after the sum, as it does in hardware.
+bool has_blocks(const Term& t) {
+  return t.a.format.scaling.length > 0 || t.b.format.scaling.length > 0;
+}
+
+// A scale that is the same all along k can wait until after the sum, as it does in hardware. A
+// tensor core's model always multiplies codes.
 bool takes_codes(const Sum& sum, Device& device) {
   const Format &a = sum.main.a.format, &b = sum.main.b.format;
-  if (a.scaling.length > 0 || b.scaling.length > 0 || (!is_scaled(a) && !is_scaled(b)))
-    return false;
-  return sum.accumulate.accumulator.core != Core::none ||
-         (sum.accumulate == fp32 && is_scaled(a) && is_scaled(b) &&
-          kernels(device).multiplies_codes(a, b));
+  if (sum.accumulate.accumulator.core != Core::none) return is_scaled(a) || is_scaled(b);
+  return !has_blocks(sum.main) && sum.accumulate == fp32 && is_scaled(a) && is_scaled(b) &&
+         kernels(device).multiplies_codes(a, b);
 }
 
 class Operands {
@@ -65,7 +72,10 @@ class Operands {
 
  private:
   Operand prepare(const Factor& f, bool down, bool codes, Seed seed, const Tensor& outliers) const {
-    const Format& format = f.format;
+    Format format = f.format;
+    // The caller has seen to these.
+    format.transform.reuse = format.transform.smooth = false;
+    const Split split = f.split_axis < 0 ? Split{} : sum_.split->features;
     Tensor x = f.x;
     const bool is_int8 = x.format() == int8;
     if (is_int8 && !down && format == int8) {
@@ -77,12 +87,18 @@ class Operands {
     }
     if (!is_floating(x.format())) x = x.to(wide_);
     if (format.transform.hadamard > 0) x = rotated(x, format.transform.hadamard, down);
-    const Quantiser quantiser(
-        x, format, {down, f.split_axis, f.split_axis < 0 ? Split{} : sum_.split->features},
-        format.transform.outliers > 0 ? format.transform.outliers : math::not_a_number<double>);
-    if (!is_scaled(format)) return {quantiser.values(seed), format, f.transposed};
+    if (format.function != nullptr) {
+      const Tensor whole = split ? joined(x, f.split_axis, split) : x;
+      x = down ? rounded_by_function(whole.transposed(), format).transposed()
+               : rounded_by_function(whole, format);
+      return {as_rows(split ? own_part(x, f.split_axis, split) : x), wide_, f.transposed};
+    }
+    const Quantiser quantiser(x, format, {down, f.split_axis, split, false, f.history});
+    if (!is_scaled(format))
+      return {quantiser.values(seed), is_table(format) ? wide_ : format, f.transposed};
     if (!codes) return {quantiser.values(seed, 0, outliers), wide_, f.transposed};
-    return {quantiser.codes(seed, outliers), code_format(format), f.transposed, quantiser.scales};
+    return {quantiser.codes(is_integer(format) ? byte : fp32, seed, 0, outliers),
+            code_format(format), f.transposed, quantiser.scales.of_blocks};
   }
 
   const Sum& sum_;
@@ -161,7 +177,79 @@ void add_totals(Gemm gemm, const Split& k, const Tensor& out) {
   out.assign(k.peers->sum(total, out.format()));
 }
 
+// An operand's scales as [rows of a or columns of b, blocks along k].
+class BlockScales {
+ public:
+  BlockScales(const Operand& x, const Format& format, bool down) {
+    if (!x.scales) return;
+    const Blocks blocks = blocks_for(x.x, format, down);
+    const Tensor scales = down ? x.scales.transposed() : x.scales;
+    const int64_t groups = scales.size(0), along = scales.size(1);
+    const int64_t lines = down ? blocks.width : blocks.height;
+    length_ = down ? blocks.height : blocks.width;
+    table_ = scales.reshaped({groups, 1, along}).broadcast({groups, lines, along}).contiguous();
+  }
+
+  CodeScales at(int64_t term) const {
+    return table_ ? CodeScales{floats(table_) + term / length_, table_.size(2)} : CodeScales{};
+  }
+
+ private:
+  Tensor table_;
+  int64_t length_ = 1;
+};
+
+// DeepSeek-V3's product. The tensor core sums the codes between two promotions, and that sum is
+// multiplied by both blocks' scales as it joins the fp32 total.
+void promote_blocks(const Gemm& whole, const BlockScales& a, const BlockScales& b,
+                    const Tensor& out) {
+  const int64_t k = whole.main.a.columns, interval = whole.accumulate.accumulator.promote;
+  const Tensor total = empty_like(out, fp32);
+  for (int64_t first = 0; first < k; first += interval) {
+    const int64_t terms = std::min(interval, k - first);
+    Gemm g = whole;
+    g.main.a = columns_of(whole.main.a, first, terms);
+    g.main.b = rows_of(whole.main.b, first, terms);
+    g.main.a_scales = a.at(first);
+    g.main.b_scales = b.at(first);
+    if (first > 0) g.addend = matrix(total);
+    if (first + terms < k) g.out = matrix(total), g.extra = {};
+    kernels(out).gemm(g);
+  }
+}
+
+// The same sum, with every rank holding all of k.
+Sum with_whole_k(Sum sum, const Split& k) {
+  for (Factor* f : {&sum.main.a, &sum.main.b}) {
+    f->x = joined(is_floating(f->x.format()) ? f->x : f->x.to(fp32), f->split_axis, k);
+    f->split_axis = -1;
+  }
+  return sum;
+}
+
 }  // namespace
+
+Tensor rounded_factor(const Sum& sum, const Factor Term::* which) {
+  const Operands main(sum, sum.seed.with(0));
+  const Operand operand = which == &Term::a ? main.left(sum.main.a) : main.right(sum.main.b);
+  return as_rows(operand.x.to(operand.format));
+}
+
+ScaleHistory* history_of(const Call& call, LayerHistories::Operand operand) {
+  const MatmulFormats& m = call.formats.matmul;
+  const Format& format = *std::array{&m.forward_input, &m.forward_weight, &m.dgrad_grad,
+                                     &m.dgrad_weight,  &m.wgrad_grad,     &m.wgrad_input}[operand];
+  if (format.scaling.history == 0 || !call.is_training) return nullptr;
+  const Parameter* const weight = call.owners.at(1);
+  if (weight == nullptr || !weight->histories) {
+    refuse(
+        "{} keeps its history with a layer's weight, from step to step, and this product has no "
+        "such weight. Train a module with `train`, or use a scale with no history, such as "
+        "/tensor.",
+        format.name);
+  }
+  return weight->histories->are_kept ? &weight->histories->of[operand] : nullptr;
+}
 
 void multiply(const Sum& sum, const Tensor& out) {
   check_product(sum.main.a.format, sum.main.b.format, sum.accumulate);
@@ -173,8 +261,11 @@ void multiply(const Sum& sum, const Tensor& out) {
     return out.assign(rounded(total, out.format(), sum.seed.with(3), 0, splits.n));
   }
 
+  const bool codes = takes_codes(sum, out.device()),
+             promotes_blocks = codes && has_blocks(sum.main);
+  if (promotes_blocks && splits.k) return multiply(with_whole_k(sum, splits.k), out);
+
   const Operands main(sum, sum.seed.with(0)), extra(sum, sum.seed.with(1));
-  const bool codes = takes_codes(sum, out.device());
   const Outliers outliers(sum.main.a, splits.k);
   const Operand a = main.left(sum.main.a, codes, outliers.flags), b = main.right(sum.main.b, codes);
   Gemm gemm{.main = product(a, b, sum.main.scale),
@@ -196,6 +287,10 @@ void multiply(const Sum& sum, const Tensor& out) {
     gemm.addend = matrix(unquantised);
   }
 
+  if (promotes_blocks) {
+    return promote_blocks(gemm, {a, sum.main.a.format, a.transposed},
+                          {b, sum.main.b.format, !b.transposed}, out);
+  }
   if (splits.k) {
     // cuBLASLt's wide sums have no order that could be kept.
     const bool has_order = &out.device().exact() == &out.device() || is_chain(sum.accumulate);

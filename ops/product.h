@@ -2,6 +2,7 @@
 
 // A sum of matrix products under a recipe: from tensors and formats to the GEMM kernel.
 
+#include "engine/formats/history.h"
 #include "ops/linear.h"
 #include "ops/operands.h"
 
@@ -14,6 +15,8 @@ struct Factor {
   bool transposed = false;
   /// The axis of x of which other ranks hold more, if any.
   int split_axis = -1;
+  /// For a format with a history: see `history_of`.
+  ScaleHistory* history = nullptr;
 };
 
 /// scale * a b
@@ -51,6 +54,13 @@ struct KernelOperand {
 
 /// Rounds the factors to their formats, and the sum once, to `out`'s.
 void multiply(const Sum& sum, const Tensor& out);
+
+/// The main product's left or right factor as `multiply` rounds it, for backward to reuse.
+Tensor rounded_factor(const Sum& sum, const Factor Term::* which);
+
+/// An operand's history, in an op whose second input is the weight. It is null unless the op trains
+/// a weight whose histories an optimizer keeps.
+ScaleHistory* history_of(const Call& call, LayerHistories::Operand operand);
 
 /// Runs a Gemm whose k is split over ranks, in the order of a single rank. `a` and `b` are this
 /// rank's parts of the main product's operands. Every rank gets the result, which `out` holds.

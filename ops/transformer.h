@@ -69,13 +69,21 @@ Tensor rope(const Tensor& x, const Rotary& rotary, const Rows& rows);
 /// q: [tokens, heads * head_size]; k and v: [past + tokens, kv_heads * head_size], where kv_heads
 /// divides heads. A token sees its own row up to itself. q.k is rounded to `scores` and divided by
 /// sqrt(head_size); the probabilities, and in backward the scores' gradient, are rounded to
-/// `compute` before their products. There is no gradient when `past` is not zero.
+/// `compute` before their products. The roles `attention` and `softmax` can change that; see
+/// docs/attention.md. There is no gradient when `past` is not zero.
 Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Rows& rows,
                         int64_t head_size);
 
 /// The same where each query sees every key: q is [..., queries, n], k [..., keys, n] and v
-/// [..., keys, m]. A mask is added to the scaled scores, so -infinity hides a key. It holds all the
-/// scores at once, and is slower.
+/// [..., keys, m]. A mask is added to the scaled scores, so -infinity hides a key. It is slower.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask = {});
+
+/// Keys or values, [tokens, heads * head_size], as a cache holds them under the role `cache`, which
+/// is `&Formats::cached_key` or `cached_value`. In up to 8 bits they are packed, with a row for
+/// each token and head. `past` tokens come before them. Training has no cache, so under a tape it
+/// is x.
+Tensor to_cache(const Tensor& x, Format Formats::* role, int64_t head_size, int64_t past = 0);
+/// What a cache holds of `tokens` tokens, as attention takes it.
+Tensor from_cache(const Tensor& held, int64_t tokens);
 
 }  // namespace guardbit

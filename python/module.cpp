@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 
 #include "engine/error.h"
+#include "engine/formats/defined.h"
 #include "engine/recipe.h"
 #include "python/binding.h"
 #include "python/dlpack.h"
@@ -94,6 +95,7 @@ void define(nb::module_& m) {
 
   nb::class_<Recipe>(m, "Recipe")
       .def(nb::init<std::string_view>())
+      .def_prop_ro("has_history", &Recipe::has_history)
       .def("check", [](const Recipe& r, const std::vector<std::string>& paths) { r.check(paths); })
       .def("check_globs",
            [](const Recipe& r, const std::vector<std::string>& paths) { r.check_globs(paths); });
@@ -105,6 +107,11 @@ void define(nb::module_& m) {
   m.def("is_double", [](std::string_view name) {
     return parse_format(name).grid.fraction_bits == fp64.grid.fraction_bits;
   });
+  m.def("define_table",
+        nb::overload_cast<std::string_view, const std::vector<double>&>(define_format));
+  m.def("define_function",
+        nb::overload_cast<std::string_view, std::function<Tensor(const Tensor&)>>(define_format));
+  m.def("with_tables_spelt_out", with_tables_spelt_out);
   m.def("from_narrow_dlpack", copy_in_narrow);
   m.def("mark_as_copy", mark_as_copy);
   m.def("borrow", borrow);

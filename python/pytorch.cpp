@@ -71,12 +71,15 @@ std::map<std::string, std::tuple<std::vector<std::string>, std::string>> roles_a
   const Formats formats = recipe.at(path, Reach(reach));
   std::map<std::string, std::tuple<std::vector<std::string>, std::string>> roles;
   for (const char* role : {"weights", "frozen", "compute", "residual", "scores", "logits", "matmul",
-                           "accumulate", "grads", "reduce", "moments.first", "moments.second"}) {
+                           "accumulate", "attention", "accumulate.attention", "cache", "grads",
+                           "reduce", "moments.first", "moments.second"}) {
     auto& [names, storage] = roles[role];
     for (const Format& format : formats.of(role)) names.emplace_back(format.name);
     storage = storage_of(formats.of(role).at(0)).name;
   }
   roles["update"] = {{std::array{"nearest", "stochastic", "kahan"}[size_t(formats.update)]}, ""};
+  roles["softmax"] = {
+      {std::array{"whole", "flash", "flash-shifted"}[size_t(formats.attention.softmax)]}, ""};
   return roles;
 }
 

@@ -96,6 +96,16 @@ void warn_about_products(Warnings& w, const Formats& f) {
           "matmul={0}/tensor adds one.",
           operand.name, smallest_subnormal(operand), largest_finite(operand));
   }
+  const Format& of_attention = f.attention.accumulate;
+  w.add(has_few_digits(of_attention) && of_attention.accumulator.promote == 0,
+        "Attention sums in {0}, so a long row's sum stops growing. "
+        "accumulate.attention={0}/promote128 bounds that.",
+        of_attention.name);
+  const Format& p = f.attention.probabilities;
+  w.add(!is_scaled(p) && p != f.compute && smallest_subnormal(p) > smallest_subnormal(fp16),
+        "Attention's probabilities are {0} with no scale, so those below {1:.3g} become zero. "
+        "attention={0}/row adds one.",
+        p.name, smallest_subnormal(p) / 2);
 }
 
 void warn_about_training(Warnings& w, const Formats& f, const OptimizerRule& rule,
@@ -153,6 +163,10 @@ std::vector<std::string> recipe_warnings(const Workload& workload, const Recipe&
     const Formats f = recipe.at(module->path(), module->reach);
     if (!can_underflow) can_underflow = where_gradients_underflow(f);
     warn_about_products(w, f);
+    w.add(
+        training && (f.cached_key != f.compute || f.cached_value != f.compute),
+        "Training steps have no cache, so the role cache changes only a built-in model's held-out "
+        "loss. attention.key and attention.value round keys and values in training.");
     w.add(has_few_digits(f.scores),
           "Attention scores are rounded to {} before the softmax, which {}. scores=fp32 avoids it.",
           f.scores.name, has_short_range(f.scores) ? "can overflow" : "blurs large ones");

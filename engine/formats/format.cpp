@@ -9,6 +9,7 @@
 #include <set>
 
 #include "engine/error.h"
+#include "engine/formats/defined.h"
 #include "engine/formats/names.h"
 #include "engine/formats/tensor_core.h"
 #include "engine/text.h"
@@ -16,7 +17,8 @@
 namespace guardbit {
 namespace {
 
-constexpr size_t longest_name = 100;
+// Room for a table of 256 levels.
+constexpr size_t longest_name = 8192;
 
 // clang-format off
 constexpr auto foreign_names = std::to_array<NamedFormat>({
@@ -78,8 +80,13 @@ constexpr Levels nf4_levels{
 
 Format elements_named(std::string_view name) {
   if (name == "nf4") return {.grid = {0, 3, Specials::none, 0, &nf4_levels}};
+  if (const std::optional<Format> own = detail::own_format(name)) return *own;
   if (const std::optional<int> bits = number_after("int", name)) {
-    return {.grid = {0, int8_t(within("an integer's width", *bits, 2, 8) - 1), Specials::none},
+    return {.grid = {0, int8_t(within("an integer's width", *bits, 2, 16) - 1), Specials::none},
+            .scaling = {Scaling::row}};
+  }
+  if (const std::optional<int> bits = number_after("uint", name)) {
+    return {.grid = {0, int8_t(within("an integer's width", *bits, 1, 16)), Specials::positive},
             .scaling = {Scaling::row}};
   }
   std::string_view rest = name;
@@ -99,8 +106,10 @@ Format elements_named(std::string_view name) {
   std::vector<std::string> names;
   names.reserve(named_formats.size());
   for (const NamedFormat& row : named_formats) names.emplace_back(row.name);
-  refuse("\"{}\" is not a format. {} So are any eXmY of up to 32 bits, and int2 to int8.", name,
-         choices(name, names));
+  refuse(
+      "\"{}\" is not a format. {} So are any eXmY of up to 32 bits, intN and uintN of up to 16, "
+      "and a table such as levels:-1:0:1.",
+      name, choices(name, names));
 }
 
 struct Switch {
@@ -112,6 +121,15 @@ struct Switch {
 void set_specials(Format& f, Specials specials) {
   f.grid.specials = specials;
   f.grid.extra_bias = specials == Specials::unsigned_zero ? 1 : 0;
+}
+
+// With fewer exponent bits than fp16, a scale cannot span real tensors alone.
+void set_scale(Format& f, int exponent_bits, int fraction_bits) {
+  f.scaling.rule = exponent_bits < 5 ? ScaleRule::nested : ScaleRule::nearest;
+  f.scaling.exponent_bits =
+      int8_t(within("a scale's number of exponent bits", exponent_bits, 2, 8));
+  f.scaling.fraction_bits = int8_t(
+      within("a scale's number of fraction bits", fraction_bits, 0, exponent_bits < 5 ? 10 : 23));
 }
 
 // clang-format off
@@ -128,12 +146,17 @@ constexpr auto switches = std::to_array<Switch>({
     {"finite",     [](Format& f) { set_specials(f, Specials::none); }, true},
     {"tensor",     [](Format& f) { f.scaling.extent = Scaling::tensor, f.scaling.length = 0; }},
     {"row",        [](Format& f) { f.scaling.extent = Scaling::row, f.scaling.length = 0; }},
-    {"fp32",       [](Format& f) { f.scaling.rule = ScaleRule::fp32; }},
+    {"fp32",       [](Format& f) { set_scale(f, 8, 23); }},
+    {"fp16",       [](Format& f) { set_scale(f, 5, 10); }},
+    {"bf16",       [](Format& f) { set_scale(f, 8, 7); }},
     {"e8m0",       [](Format& f) { if (f.scaling.rule != ScaleRule::e8m0_ceil) f.scaling.rule = ScaleRule::e8m0_floor; }},
     {"floor",      [](Format& f) { f.scaling.rule = ScaleRule::e8m0_floor; }},
     {"ceil",       [](Format& f) { f.scaling.rule = ScaleRule::e8m0_ceil; }},
-    {"e4m3",       [](Format& f) { f.scaling.rule = ScaleRule::e4m3; }},
-    {"4over6",     [](Format& f) { f.scaling.four_over_six = true; }},
+    {"4over6",     [](Format& f) { f.scaling.search = Search::four_over_six; }},
+    {"mse",        [](Format& f) { f.scaling.search = Search::mse; }},
+    {"zeropoint",  [](Format& f) { f.scaling.zero_point = true; }},
+    {"reuse",      [](Format& f) { f.transform.reuse = true; }},
+    {"smooth",     [](Format& f) { f.transform.smooth = true; }},
     {"hadamard",   [](Format& f) { f.transform.hadamard = 16; }},
     {"outliers",   [](Format& f) { f.transform.outliers = 6; }},
 });
@@ -149,7 +172,8 @@ void set_block(Format& f, int length, std::string_view rest) {
 
 // `bias` waits for the end, since an option for the special values sets it too.
 void set_option(Format& f, std::string_view option, std::optional<int>& bias) {
-  std::vector<std::string> names{"block32", "block16x16", "bias7", "promote128"};
+  std::vector<std::string> names{"block32",    "block16x16", "bias7",
+                                 "promote128", "e4m3",       "history1024"};
   for (const Switch& known : switches) {
     names.emplace_back(known.name);
     if (known.name != option) continue;
@@ -160,7 +184,13 @@ void set_option(Format& f, std::string_view option, std::optional<int>& bias) {
   }
   std::string_view rest = option;
   if (const auto length = take(rest, "block")) return set_block(f, *length, rest);
-  if (const auto terms = number_after("promote", option)) {
+  if (const auto exponent = take(rest, "e")) {
+    if (const auto fraction = number_after("m", rest)) return set_scale(f, *exponent, *fraction);
+  }
+  if (const auto steps = number_after("history", option)) {
+    f.scaling.history = int16_t(within("a history's length", *steps, 1, 16384));
+    f.scaling.extent = Scaling::tensor, f.scaling.length = 0;
+  } else if (const auto terms = number_after("promote", option)) {
     f.accumulator.promote = within("the promotion interval", *terms, 1, 1 << 20);
   } else if (const auto size = number_after("outliers", option)) {
     f.transform.outliers = int16_t(within("the outliers' threshold", *size, 1, 16384));
@@ -180,21 +210,44 @@ bool fits(const Format& f, const Format& in) {
           min_exponent(f) >= min_exponent(in));
 }
 
+void check_scaling(const Format& f) {
+  const Scaling& s = f.scaling;
+  const bool searches = s.search != Search::none;
+  if (s.search == Search::four_over_six &&
+      (s.length == 0 || f.grid != Grid{2, 1, Specials::none})) {
+    refuse("4over6 chooses between e2m1's two largest values, block by block. Use nvfp4/4over6.");
+  }
+  if (s.zero_point && (!is_integer(f) || s.rule == ScaleRule::nested)) {
+    refuse(
+        "a zero point needs an integer with one level of scales, as in int4/block128/zeropoint.");
+  }
+  if (s.zero_point && s.headroom && code_bits(f) == 1)
+    refuse("one bit has no step to spare as headroom for a zero point. Use /stochastic.");
+  if (s.zero_point && f.rounding.mode == Rounding::zero)
+    refuse("a zero point moves the code that /zero would round toward. Leave one out.");
+  if (s.history > 0 &&
+      (s.extent != Scaling::tensor || s.rule == ScaleRule::nested || searches || s.zero_point)) {
+    refuse(
+        "a history keeps only the tensor's maximum, as in e4m3/history1024. Leave out the rest.");
+  }
+  if (s.headroom && (s.history > 0 || s.search == Search::mse))
+    refuse("a scale from a history or from /mse can clip, which biases the mean. Use /stochastic.");
+  if (f.transform.outliers > 0 && (searches || s.zero_point || s.history > 0))
+    refuse("outliers need the plain scale of the largest magnitude, as in int8/outliers6.");
+}
+
 void check(const Format& f) {
-  if (f.grid.specials == Specials::positive && (is_scaled(f) || f.transform.hadamard > 0)) {
+  if (f.grid.specials == Specials::positive && !is_integer(f) &&
+      (is_scaled(f) || f.transform.hadamard > 0)) {
     refuse("e8m0 has no sign, so it can be a scale, as in e4m3/block32/e8m0, but cannot take one.");
   }
   if (!fits(f, fp64)) refuse("its range is longer than fp64's. Use fewer exponent bits.");
   if (is_scaled(f) && !fits(f, fp32)) refuse("a scaled format must fit in fp32.");
-  if (!is_scaled(f) && (f.scaling.rule != ScaleRule::fp32 || f.transform.outliers > 0)) {
+  if (!is_scaled(f) &&
+      (f.scaling != Scaling{.headroom = f.scaling.headroom} || f.transform.outliers > 0)) {
     refuse("it has no scale yet. Add /tensor, /row or /block32.");
   }
-  if (f.scaling.four_over_six) {
-    if (f.scaling.length == 0 || f.grid != Grid{2, 1, Specials::none}) {
-      refuse("4over6 chooses between e2m1's two largest values, block by block. Use nvfp4/4over6.");
-    }
-    if (f.transform.outliers > 0) refuse("take either outliers or 4over6, not both.");
-  }
+  check_scaling(f);
   if (f.transform.outliers > 0 && f.transform.hadamard > 0)
     refuse("take either outliers or hadamard, not both.");
   if (f.accumulator.core == Core::none) return;
@@ -206,8 +259,7 @@ void check(const Format& f) {
 Storage storage_for(Format f) {
   const bool deterministic = !is_stochastic(f);
   // These options act before or after the rounding, and leave the values as they are.
-  f.transform.outliers = 0;
-  if (!is_scaled(f)) f.transform.hadamard = 0;
+  f.transform = {.hadamard = is_scaled(f) ? f.transform.hadamard : int16_t{0}};
   f.accumulator.promote = 0;
   if (!deterministic) f.rounding.mode = Rounding::nearest;
   for (const Format& stored : {fp16, bf16, int8}) {
@@ -216,6 +268,14 @@ Storage storage_for(Format f) {
   }
   if (is_scaled(f)) return Storage::packed;
   return fits(f, fp32) ? Storage::f32 : Storage::f64;
+}
+
+// Whether a block's largest values can lie beyond the codes, unless its scale leaves headroom.
+bool can_clip(const Format& f) {
+  const Levels* table = f.grid.levels;
+  if (table != nullptr && table->values[0] != -table->values[table->count - 1]) return is_scaled(f);
+  return f.scaling.zero_point ||
+         (f.scaling.rule != ScaleRule::e8m0_ceil && scale_format(f).grid != fp32.grid);
 }
 
 Format parse(const std::vector<std::string_view>& given) {
@@ -227,14 +287,22 @@ Format parse(const std::vector<std::string_view>& given) {
 
   Format f = elements_named(parts[0]);
   std::optional<int> bias;
-  for (size_t i = 1; i < parts.size(); ++i) set_option(f, parts[i], bias);
+  for (size_t i = 1; i < parts.size(); ++i) {
+    if (f.function != nullptr && !parts[i].starts_with("hadamard") && parts[i] != "reuse" &&
+        parts[i] != "smooth") {
+      refuse("a function does its own scaling and rounding, so it cannot take /{}.", parts[i]);
+    }
+    set_option(f, parts[i], bias);
+  }
   if (bias) f.grid.extra_bias = int16_t(f.grid.extra_bias + *bias - exponent_bias(f));
+  f.scaling.headroom &= is_stochastic(f);
   check(f);
   // These saturate anyway.
   if (is_scaled(f) || f.grid.specials == Specials::none) f.rounding.saturate = false;
-  // Nothing clips under the other rules.
-  const bool clips = f.scaling.rule == ScaleRule::e8m0_floor || f.scaling.rule == ScaleRule::e4m3;
-  f.scaling.headroom &= is_stochastic(f) && clips;
+  // A power of two has one spelling, whatever scale it replaced.
+  if (scale_format(f).grid.specials == Specials::positive)
+    f.scaling.exponent_bits = 8, f.scaling.fraction_bits = 0;
+  f.scaling.headroom &= can_clip(f);
   f.storage = storage_for(f);
   return f;
 }

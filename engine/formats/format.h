@@ -13,26 +13,29 @@ enum class Storage : uint8_t { f64, f32, f16, bf16, i8, i32, packed };
 
 /// How a scale follows from the largest magnitude that it covers.
 enum class ScaleRule : uint8_t {
-  fp32,        ///< That magnitude over the largest code.
+  nearest,     ///< That magnitude over the largest code, rounded to the scale's own format.
   e8m0_floor,  ///< OCP's power of two, under which the largest values may clip.
   e8m0_ceil,   ///< The least power of two under which none does.
-  e4m3,        ///< NVFP4's: an e4m3 number, times one fp32 scale for the tensor.
+  nested,      ///< NVFP4's: a narrow number, times one fp32 scale for the tensor.
 };
+
+/// Which other scales a block tries. It keeps the one with the least squared error.
+enum class Search : uint8_t { none, four_over_six, mse };
 
 enum class Specials : uint8_t {
   ieee,           ///< The top exponent is infinity and NaN.
   nan_only,       ///< The top code is NaN, and so is an overflow.
   unsigned_zero,  ///< The code of -0 is NaN, and so is an overflow.
   none,           ///< Every code is a number, and an overflow saturates.
-  positive,       ///< OCP's e8m0: no sign or zero. Those, and an overflow, are the top code, NaN.
+  positive,       ///< No sign: an unsigned integer, or e8m0, in which zero and overflow are NaN.
 };
 
 /// A GPU whose tensor cores do the sum.
 enum class Core : uint8_t { none, v100, a100, ada, h100, b200 };
 
-/// A table of values in rising order, such as NF4's. The largest magnitude is 1.
+/// A table of values in rising order, such as NF4's. The last is positive.
 struct Levels {
-  static constexpr int most = 16;
+  static constexpr int most = 256;
   int count = 0;
   std::array<float, most> values{};
 
@@ -73,23 +76,32 @@ struct Scaling {
   /// Rows and blocks run along the summed axis. A tile is a square block.
   enum Extent : uint8_t { none, row, tensor, block, tile };
   Extent extent = none;
-  ScaleRule rule = ScaleRule::fp32;
+  ScaleRule rule = ScaleRule::nearest;
+  /// Of the scale's own format.
+  int8_t exponent_bits = 8, fraction_bits = 23;
   /// A block's length, or a tile's side.
   int16_t length = 0;
   /// Whether the scale is made large enough for no value to clip, which would bias the mean.
   bool headroom = false;
-  /// Whether a block also tries the scale that maps its largest value to 4, and not to e2m1's 6.
-  bool four_over_six = false;
+  Search search = Search::none;
+  /// Whether an integer's codes are shifted, to span the block from its least value to its largest.
+  bool zero_point = false;
+  /// Unless zero, a tensor's scale comes from its maxima in this many earlier steps.
+  int16_t history = 0;
 
   constexpr bool operator==(const Scaling&) const = default;
 };
 
-/// What is done to an operand of a product before it is rounded. Zero turns either off.
+/// What is done to an operand of a product before it is rounded. Zero turns each off.
 struct Transform {
   /// The length of the Hadamard rotation.
   int16_t hadamard = 0;
   /// The magnitude from which an input's column is multiplied unquantised.
   int16_t outliers = 0;
+  /// Backward starts from the operand as forward rounded it.
+  bool reuse = false;
+  /// Attention's keys lose their mean over the tokens.
+  bool smooth = false;
 
   constexpr bool operator==(const Transform&) const = default;
 };
@@ -103,6 +115,9 @@ struct Accumulator {
   constexpr bool operator==(const Accumulator&) const = default;
 };
 
+/// A user's own code for rounding; see engine/formats/defined.h.
+struct RoundingFunction;
+
 /// A number format with its options.
 struct Format {
   std::string_view name;
@@ -112,11 +127,14 @@ struct Format {
   Scaling scaling;
   Transform transform;
   Accumulator accumulator;
+  /// If there is one, it does all the rounding, and counts as a scale for the tensor.
+  const RoundingFunction* function = nullptr;
 
   /// Two spellings of one format are equal.
   constexpr bool operator==(const Format& o) const {
     return storage == o.storage && grid == o.grid && rounding == o.rounding &&
-           scaling == o.scaling && transform == o.transform && accumulator == o.accumulator;
+           scaling == o.scaling && transform == o.transform && accumulator == o.accumulator &&
+           function == o.function;
   }
 };
 
@@ -160,20 +178,39 @@ constexpr int code_bits(const Format& f) {
          f.grid.fraction_bits;
 }
 
+constexpr bool is_table(const Format& f) { return f.grid.levels != nullptr; }
+constexpr bool is_integer(const Format& f) { return f.grid.exponent_bits == 0 && !is_table(f); }
 /// Whether each element is a floating-point number by itself, which any op can read.
 constexpr bool is_floating(const Format& f) {
-  return f.grid.exponent_bits > 0 && f.storage != Storage::packed;
+  return !is_integer(f) && f.storage != Storage::packed;
 }
-constexpr bool is_integer(const Format& f) {
-  return f.grid.exponent_bits == 0 && f.grid.levels == nullptr;
+/// Whether a value is a signed byte times a scale, which integer hardware can multiply.
+constexpr bool has_byte_codes(const Format& f) {
+  return is_integer(f) && f.grid.fraction_bits < 8 && !f.scaling.zero_point;
 }
 constexpr bool is_scaled(const Format& f) { return f.scaling.extent != Scaling::none; }
 constexpr bool is_stochastic(const Format& f) { return f.rounding.mode == Rounding::stochastic; }
 
-/// Whether rounding needs more than the value: a scale, a random number or a rotation. Kernels
-/// cannot do that as they write, so it is a pass of its own; see engine/formats/quantise.h.
+/// Whether rounding needs more than the value: a scale, a random number, a table or a rotation. It
+/// is then a pass of its own; see engine/formats/quantise.h.
 constexpr bool rounds_apart(const Format& f) {
-  return is_scaled(f) || is_stochastic(f) || f.transform.hadamard > 0;
+  return is_scaled(f) || is_stochastic(f) || is_table(f) || f.transform.hadamard > 0;
+}
+
+/// The format of a scale itself. It has no sign, so it takes one bit less than its name says.
+constexpr Format scale_format(const Format& f) {
+  const Scaling& s = f.scaling;
+  if (s.rule == ScaleRule::e8m0_floor || s.rule == ScaleRule::e8m0_ceil)
+    return {.grid = {8, 0, Specials::positive}};
+  const bool is_e4m3 = s.exponent_bits == 4 && s.fraction_bits == 3;
+  return {.grid = {s.exponent_bits, s.fraction_bits, is_e4m3 ? Specials::nan_only : Specials::ieee},
+          .rounding = {.saturate = s.rule == ScaleRule::nested}};
+}
+/// The bytes that one scale is stored in.
+constexpr int scale_bytes(const Format& f) {
+  const Grid grid = scale_format(f).grid;
+  const int bits = grid.exponent_bits + grid.fraction_bits;
+  return bits <= 8 ? 1 : (bits <= 16 ? 2 : 4);
 }
 
 constexpr int exponent_bias(const Format& f) {
@@ -199,10 +236,10 @@ constexpr bool is_simulated(const Format& f) {
 
 /// Whether every value of `narrow` is a value of `wide`, so that converting rounds nothing.
 constexpr bool holds(const Format& wide, const Format& narrow) {
-  if (!is_floating(wide) || !is_floating(narrow) ||
-      wide.grid.fraction_bits < narrow.grid.fraction_bits) {
-    return false;
-  }
+  if (!is_floating(wide) || !is_floating(narrow)) return false;
+  if (is_table(wide)) return wide == narrow;
+  if (is_table(narrow)) return wide.grid.fraction_bits >= 23 && wide.grid.exponent_bits >= 8;
+  if (wide.grid.fraction_bits < narrow.grid.fraction_bits) return false;
   if (wide.grid.specials != Specials::ieee || wide.rounding.saturate || wide.rounding.flush)
     return wide == narrow;
   // The least power of two in e8m0 is a subnormal of fp32 and bf16.
@@ -236,8 +273,11 @@ GUARDBIT_HOST_DEVICE double smallest_subnormal(const Format& f) {
          (f.grid.exponent_bits == 0 || f.rounding.flush ? 1 : 2 * unit_roundoff(f));
 }
 GUARDBIT_HOST_DEVICE double largest_finite(const Format& f) {
-  if (f.grid.exponent_bits == 0)
-    return f.grid.levels != nullptr ? 1 : double((int64_t{1} << f.grid.fraction_bits) - 1);
+  if (const Levels* table = f.grid.levels) {
+    const float first = table->values[0], last = table->values[table->count - 1];
+    return -first > last ? -first : last;
+  }
+  if (f.grid.exponent_bits == 0) return double((int64_t{1} << f.grid.fraction_bits) - 1);
   const int steps_below_two =
       f.grid.specials == Specials::nan_only && f.grid.fraction_bits > 0 ? 2 : 1;
   return math::power_of_two<double>(max_exponent(f)) * (2 - steps_below_two * 2 * unit_roundoff(f));

@@ -6,6 +6,8 @@
 
 namespace guardbit {
 
+class ScaleHistory;
+
 /// The values that x has in any format, as a tensor of x's shape in `carrier(format)`; for a scaled
 /// format, fp64 stays fp64. Rows and blocks run along the last axis. A rotation is undone
 /// afterwards. `first` is the index of x's first element, where x is a slice of a larger tensor.
@@ -28,28 +30,38 @@ struct Placing {
   /// Where other ranks hold more of one axis: which, and this rank's part of it.
   int split_axis = -1;
   Split split;
+  /// No scale may span rows, since they do not all exist at once.
+  bool rows_alone = false;
+  /// For delayed scaling. Without one, the scale comes from the matrix itself.
+  ScaleHistory* history = nullptr;
+};
+
+/// A matrix's scales, all fp32. Each is no tensor where the format has none.
+struct Scales {
+  /// [rows of blocks, blocks in a row]
+  Tensor of_blocks, zero_points;
+  /// The factor that is part of all of them, or of those in each row.
+  Tensor outer;
 };
 
 /// A floating matrix with the scales that a format gives it.
 class Quantiser {
  public:
-  /// Magnitudes from `ignored` up do not count toward a scale.
-  Quantiser(Tensor matrix, const Format& format, const Placing& placing = {},
-            double ignored = math::not_a_number<double>);
+  /// The format's outliers do not count toward a scale.
+  Quantiser(Tensor matrix, const Format& format, const Placing& placing = {});
 
   /// code * scale, in the format of `rounded`. `dropped_columns` is int32, and zeroes those
   /// columns.
   Tensor values(Seed seed, int64_t first = 0, const Tensor& dropped_columns = {}) const;
-  /// The codes alone: bytes for an integer format, and otherwise fp32.
-  Tensor codes(Seed seed, const Tensor& dropped_columns = {}) const;
+  /// The codes alone, less their zero points, in `as`: fp32, or bytes if they fit.
+  Tensor codes(const Format& as, Seed seed, int64_t first = 0,
+               const Tensor& dropped_columns = {}) const;
 
-  /// fp32, one for each block. No tensor if the format has no scale.
-  Tensor scales;
-  /// Under ScaleRule::e4m3, the largest magnitude of all.
-  Tensor overall;
+  Scales scales;
   Blocks blocks;
 
  private:
+  Tensor maxima(const Placing& placing, int sign) const;
   Tensor round(const Format& as, bool codes, Seed seed, int64_t first, const Tensor& dropped) const;
 
   Tensor matrix_;
@@ -57,9 +69,18 @@ class Quantiser {
   Split elements_;
 };
 
+/// The blocks of a matrix from `as_rows` that share a scale.
+Blocks blocks_for(const Tensor& matrix, const Format& format, bool down = false);
+
 /// The largest magnitude in each block of `height` x `width`, wide.
-Tensor block_maxima(const Tensor& matrix, int64_t height, int64_t width,
-                    double ignored = math::not_a_number<double>);
+Tensor block_maxima(const Tensor& matrix, int64_t height, int64_t width, Counted counted = {});
+
+/// The whole of a matrix whose `axis` is split over ranks, and the reverse.
+Tensor joined(const Tensor& matrix, int axis, const Split& split);
+Tensor own_part(const Tensor& whole, int axis, const Split& split);
+
+/// The first element of an fp32 tensor, or null for no tensor.
+inline float* floats(const Tensor& x) { return static_cast<float*>(x.array().data); }
 
 /// A matrix after a Hadamard rotation of each `length` elements along its rows, or down its
 /// columns: wide, and padded with zeros to whole blocks.

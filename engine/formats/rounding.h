@@ -82,6 +82,18 @@ class Rounder {
     return finish(x, (size - below) / step > threshold<T>(noise) ? below + step : below);
   }
 
+  /// How far x is from the nearest finite value. With no tie to break and no sign to keep, this is
+  /// much less work than rounding.
+  GUARDBIT_HOST_DEVICE T distance(T x) const {
+    const T size = std::fabs(x), within = size < largest_ ? size : largest_;
+    const T binade =
+        math::from_bits<T>(math::to_bits(within) & (~Bits{0} << math::fraction_bits<T>));
+    const T of_binade = binade * (epsilon_ * T(Bits{1} << math::fraction_bits<T>));
+    const T shifter = of_binade > shifter_ ? of_binade : shifter_;
+    const T nearest = (within + shifter) - shifter;
+    return std::fabs(size - (nearest < least_kept_ ? 0 : nearest));
+  }
+
  private:
   using Bits = math::Bits<T>;
 

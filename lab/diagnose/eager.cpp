@@ -65,7 +65,7 @@ void check_eager(Trials& trials, const Trace& trace, Diagnosis& d) {
   double tolerance = d.tolerance;
   // Under scaled formats any change at all draws new rounding errors, which would drown these.
   if (has_scaled_format(model, Recipe(base))) {
-    base = fmt::format("{0},matmul={1},frozen={1}", base, narrow.name);
+    base = fmt::format("{0},matmul={1},frozen={1},attention={1}", base, narrow.name);
     under = "Without the scaled formats, the";
     tolerance = tolerance_for(narrow);
   }

@@ -36,7 +36,7 @@ void Trace::see_op(const Event& event) {
   if (op.kind == OpKind::view || op.kind == OpKind::cast || event.pass != Pass::forward) return;
   Traits& traits = ops_[std::string(event.scope)][std::string(op.name)];
   traits.output = op.output;
-  traits.is_product = op.kind == OpKind::product;
+  traits.kind = op.kind;
   if (op.inner) traits.inner_role = op.inner->role;
   hides_logits |= op.is_loss && op.inner;
   for (const Parameter* p : event.call.owners) {

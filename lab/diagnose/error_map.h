@@ -15,7 +15,7 @@ class Trace {
  public:
   struct Traits {
     Role output = Role::compute;
-    bool is_product = false;
+    OpKind kind = OpKind::other;
     /// The module of a parameter that it reads.
     std::optional<std::string> reads;
     std::string inner_role;

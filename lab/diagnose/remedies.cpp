@@ -77,8 +77,9 @@ std::vector<const Node*> sites_of(const Subject& subject) {
 
 std::vector<std::string> full_widening(const Node& module, const std::string& recipe,
                                        const Format& target) {
-  std::vector<std::string_view> roles{"compute",    "scores", "logits", "matmul",
-                                      "accumulate", "frozen", "weights"};
+  std::vector<std::string_view> roles{
+      "compute", "scores", "logits", "matmul", "accumulate", "attention", "accumulate.attention",
+      "frozen",  "weights"};
   if (module.path.empty()) roles.insert(roles.end(), {"residual", "reduce", "grads"});
   return widening(module, recipe, roles, target);
 }
@@ -107,10 +108,16 @@ std::vector<std::vector<std::string>> partial_widenings(const Node& module,
   const Format around = Recipe(recipe).at(module.path).compute;
   const Format usual = Recipe(recipe.substr(0, recipe.find(','))).at("").compute;
   using Step = std::pair<std::vector<std::string_view>, Format>;
-  std::vector<Step> steps{{{"scores"}, fp32},     {{"logits"}, fp32},
-                          {{"accumulate"}, fp32}, {{"matmul"}, around},
-                          {{"frozen"}, around},   {{"matmul", "frozen"}, around},
-                          {{"compute"}, usual},   {{"compute", "matmul", "frozen"}, usual}};
+  std::vector<Step> steps{{{"scores"}, fp32},
+                          {{"logits"}, fp32},
+                          {{"accumulate"}, fp32},
+                          {{"matmul"}, around},
+                          {{"accumulate.attention"}, fp32},
+                          {{"attention"}, around},
+                          {{"frozen"}, around},
+                          {{"matmul", "frozen"}, around},
+                          {{"compute"}, usual},
+                          {{"compute", "matmul", "frozen"}, usual}};
   // bf16 has the range of fp32 in the memory of fp16.
   if (has_short_range(around)) {
     steps.insert(steps.end(), {{{"compute"}, bf16}, {{"compute", "matmul", "frozen"}, bf16}});

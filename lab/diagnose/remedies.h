@@ -43,8 +43,9 @@ std::vector<std::string> full_widening(const Node& module, const std::string& re
 
 /// The roles that decide the gradient.
 inline const std::vector<std::string_view> gradient_roles{
-    "compute", "matmul", "frozen",   "weights", "accumulate",
-    "scores",  "logits", "residual", "reduce",  "grads"};
+    "compute",    "matmul",   "frozen",    "weights",
+    "accumulate", "scores",   "attention", "accumulate.attention",
+    "logits",     "residual", "reduce",    "grads"};
 
 /// For each of these roles that is narrower than fp32 anywhere: the entry that widens it alone.
 std::vector<std::string> each_alone(const Node& model, const std::string& recipe,

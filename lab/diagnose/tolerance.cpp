@@ -15,9 +15,11 @@ double detail::tolerance_for(const Format& f) {
 
 double detail::scaled_tolerance(const Formats& f) {
   const MatmulFormats& m = f.matmul;
+  const AttentionFormats& a = f.attention;
   double tolerance = 0;
-  for (const Format& format : {f.frozen, m.forward_input, m.forward_weight, m.dgrad_grad,
-                               m.dgrad_weight, m.wgrad_grad, m.wgrad_input}) {
+  for (const Format& format :
+       {f.frozen, m.forward_input, m.forward_weight, m.dgrad_grad, m.dgrad_weight, m.wgrad_grad,
+        m.wgrad_input, a.query, a.key, a.value, a.probabilities, a.grad}) {
     if (is_scaled(format)) tolerance = std::max(tolerance, tolerance_for(format));
   }
   return tolerance;

@@ -71,7 +71,10 @@ Node tree_of(const Module& module, const Trace& trace) {
   }
   for (const auto& [name, op] : trace.ops_in(node.path)) {
     node.computes |= op.output != Role::residual;
-    if (op.is_product) node.roles.insert({{"matmul", node.reach}, {"accumulate", node.reach}});
+    if (op.kind == OpKind::product)
+      node.roles.insert({{"matmul", node.reach}, {"accumulate", node.reach}});
+    if (op.kind == OpKind::attention)
+      node.roles.insert({{"attention", node.reach}, {"accumulate.attention", node.reach}});
     if (!op.inner_role.empty()) node.roles.emplace(op.inner_role, node.reach);
     if (op.reads && !is_within(*op.reads, node.path)) node.borrows_from = op.reads;
   }

@@ -99,7 +99,7 @@ function diagnosePage({ diagnosis: d }) {
   const figures = {
     retraining: d.retraining && retrainingSection(d.retraining),
     updates: d.figure === "updates" && section("The updates",
-      "AdamW took 32 steps under the recipe and in fp64, with the same gradients.",
+      "The optimizer took 32 steps under the recipe and in fp64, with the same gradients.",
       panels(shareStrips("Weight updates", "The band is the tolerance.", [["erased at first", d.update.erased],
         ["error of the movement", d.update.error, d.update.tolerance],
         ["under the fix", cure.update_error, d.update.tolerance]]))),

@@ -63,6 +63,12 @@ std::string_view inner_cause(const Event& event, size_t result) {
   if (const auto& inner = event.op.inner) {
     try_wider(inner->role, [&](Formats& f) { f.*inner->format = own.wide(); });
   }
+  if (event.op.kind == OpKind::attention &&
+      own.attention != AttentionFormats::following(own.compute)) {
+    try_wider("accumulate.attention", [&](Formats& f) { f.attention.accumulate = own.wide(); });
+    try_wider("attention",
+              [&](Formats& f) { f.attention = AttentionFormats::following(own.wide()); });
+  }
   if (event.op.kind != OpKind::product) return cause;
   try_wider("accumulate", [&](Formats& f) { f.accumulate = own.wide(); });
   try_wider("matmul",
@@ -80,8 +86,11 @@ std::pair<Format, double> worst_operand(const Event& event) {
   const double x = peak(event.call.inputs[0]), w = peak(event.call.inputs[1]);
   const double dy = peak(event.call.dy);
   using Operands = std::vector<std::pair<Format, double>>;
+  const AttentionFormats& a = event.call.formats.attention;
   const Operands all =
-      event.pass == Pass::forward
+      event.op.kind == OpKind::attention
+          ? Operands{{a.query, x}, {a.key, w}, {a.value, peak(event.call.inputs[2])}, {a.grad, dy}}
+      : event.pass == Pass::forward
           ? Operands{{m.forward_input, x}, {m.forward_weight, w}}
           : Operands{
                 {m.dgrad_grad, dy}, {m.dgrad_weight, w}, {m.wgrad_grad, dy}, {m.wgrad_input, x}};
@@ -134,8 +143,9 @@ NonFinite explain(const Event& event, size_t result) {
   if (const auto& inner = event.op.inner; inner && cause == inner->role) {
     return too_large(place, one_of(*inner), cause, f.*inner->format, inner->peak(call));
   }
-  if (cause == "accumulate") return too_large(place, "A running sum", cause, f.accumulate, size);
-  if (cause == "matmul") {
+  if (cause.starts_with("accumulate"))
+    return too_large(place, "A running sum", cause, f.of(cause)[0], size);
+  if (cause == "matmul" || cause == "attention") {
     const auto [operand, operand_size] = worst_operand(event);
     return too_large(place, "An operand of its product", cause, operand, operand_size);
   }

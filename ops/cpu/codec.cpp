@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/codec.cpp"
 #include <hwy/foreach_target.h>
 
-#include "engine/formats/rounding.h"
+#include "engine/formats/rounders.h"
 #include "ops/cpu/kernels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -112,9 +112,10 @@ void round_values(const T* from, int64_t count, const Format& format, T* to) {
   if constexpr (std::is_same_v<T, float>) {
     if (round_to_half(from, count, format, to)) return;
   }
-  const Rounder<T> round(format);
+  element::with_rounder<T>(format, [=](const auto round) HWY_ATTR {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] = round(from[i]);
+    for (int64_t i = 0; i < count; ++i) to[i] = round(from[i]);
+  });
 }
 
 template <class T>

@@ -57,6 +57,7 @@ HWY_EXPORT(block_maxima);
 HWY_EXPORT(block_scales);
 HWY_EXPORT(round_blocks);
 HWY_EXPORT(hadamard);
+HWY_EXPORT(pack_rows);
 HWY_EXPORT(unpack);
 HWY_EXPORT(gemm);
 HWY_EXPORT(modelled_gemm);
@@ -108,15 +109,13 @@ class Cpu final : public Kernels {
   void add(std::span<const Array> terms, Array out, int64_t count) override {
     HWY_DYNAMIC_DISPATCH(add)(terms, out, count);
   }
-  void block_maxima(const Blocks& in, double ignored, Array maxima) override {
-    HWY_DYNAMIC_DISPATCH(block_maxima)(in, ignored, maxima);
+  void block_maxima(const Blocks& in, Counted counted, Array maxima) override {
+    HWY_DYNAMIC_DISPATCH(block_maxima)(in, counted, maxima);
   }
-  void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
-                    float* scales) override {
-    HWY_DYNAMIC_DISPATCH(block_scales)(in, format, maxima, overall, scales);
-  }
+  void block_scales(const ScaleBlocks& s) override { HWY_DYNAMIC_DISPATCH(block_scales)(s); }
   void round_blocks(const RoundBlocks& r) override { HWY_DYNAMIC_DISPATCH(round_blocks)(r); }
   void hadamard(const Blocks& in, Array out) override { HWY_DYNAMIC_DISPATCH(hadamard)(in, out); }
+  void pack_rows(const PackRows& p) override { HWY_DYNAMIC_DISPATCH(pack_rows)(p); }
   void unpack(Array packed, int64_t rows, int64_t columns, Array out) override {
     HWY_DYNAMIC_DISPATCH(unpack)(packed, rows, columns, out);
   }
@@ -124,7 +123,7 @@ class Cpu final : public Kernels {
     is_plain(g) ? HWY_DYNAMIC_DISPATCH(gemm)(g) : HWY_DYNAMIC_DISPATCH(modelled_gemm)(g);
   }
   bool multiplies_codes(const Format& a, const Format& b) const override {
-    return is_integer(a) && is_integer(b);
+    return has_byte_codes(a) && has_byte_codes(b);
   }
   void map(const Map& m) override { HWY_DYNAMIC_DISPATCH(map)(m); }
   void reduce(const Reduce& r) override { HWY_DYNAMIC_DISPATCH(reduce)(r); }

@@ -212,6 +212,20 @@ inline constexpr int lanes = int(hn::MaxLanes(hn::ScalableTag<T>()));
 template <class T>
 inline constexpr int panel = tile_vectors * lanes<T>;
 
+/// The scale of each of `count` elements from `column` on, in blocks of `width`. `to` has room for
+/// a vector more.
+template <class T>
+void spread_scales(const float* scales, int64_t width, int64_t column, int64_t count, T* to) {
+  if (width == 1) return decode<T>({const_cast<float*>(scales + column), fp32}, count, to);
+  const hn::ScalableTag<T> d;
+  for (int64_t j = 0, block = column / width; j < count; ++block) {
+    const auto scale = hn::Set(d, T(scales[block]));
+    const int64_t end = std::min(count, (block + 1) * width - column);
+    for (; j < end; j += lanes<T>) hn::StoreU(scale, d, to + j);
+    j = end;
+  }
+}
+
 /// Columns [j, j + n) of rows [i, i + k) of a matrix, rounded to `format`, as panels of
 /// [k, Width], the last one filled up with zeros. Width is panel<T> or tile_rows.
 template <int Width, class T>
@@ -357,11 +371,11 @@ bool multiply_thin(const Gemm& g);
 
 void convert(const View& from, const View& to);
 void add(std::span<const Array> terms, Array out, int64_t count);
-void block_maxima(const Blocks& in, double ignored, Array maxima);
-void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
-                  float* scales);
+void block_maxima(const Blocks& in, Counted counted, Array maxima);
+void block_scales(const ScaleBlocks& s);
 void round_blocks(const RoundBlocks& r);
 void hadamard(const Blocks& in, Array out);
+void pack_rows(const PackRows& p);
 void unpack(Array packed, int64_t rows, int64_t columns, Array out);
 void gather_rows(const GatherRows& g);
 void scatter_rows(const ScatterRows& s);

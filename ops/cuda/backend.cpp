@@ -65,20 +65,19 @@ class Backend final : public Kernels {
   void add(std::span<const Array> terms, Array out, int64_t count) override {
     run(cuda::add, terms, out, count);
   }
-  void block_maxima(const Blocks& in, double ignored, Array maxima) override {
-    run(cuda::block_maxima, in, ignored, maxima);
+  void block_maxima(const Blocks& in, Counted counted, Array maxima) override {
+    run(cuda::block_maxima, in, counted, maxima);
   }
-  void block_scales(const Blocks& in, const Format& format, Array maxima, Array overall,
-                    float* scales) override {
-    run(cuda::block_scales, in, format, maxima, overall, scales);
-  }
+  void block_scales(const ScaleBlocks& s) override { run(cuda::block_scales, s); }
   void round_blocks(const RoundBlocks& r) override { run(cuda::round_blocks, r); }
   void hadamard(const Blocks& in, Array out) override { run(cuda::hadamard, in, out); }
+  void pack_rows(const PackRows& p) override { run(cuda::pack_rows, p); }
   void unpack(Array packed, int64_t rows, int64_t columns, Array out) override {
     run(cuda::unpack, packed, rows, columns, out);
   }
   bool multiplies_codes(const Format& a, const Format& b) const override {
-    return is_exact() ? is_integer(a) && is_integer(b) : cuda::multiplies_codes(stream_, a, b);
+    return is_exact() ? has_byte_codes(a) && has_byte_codes(b)
+                      : cuda::multiplies_codes(stream_, a, b);
   }
   void gemm(const Gemm& g) override { run(cuda::gemm, gpu_.blas, g, is_exact()); }
   void map(const Map& m) override { run(cuda::map, m); }

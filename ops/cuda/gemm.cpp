@@ -244,7 +244,7 @@ class GemmRun {
 }  // namespace
 
 bool multiplies_codes(const Stream& stream, const Format& a, const Format& b) {
-  if (is_integer(a) && is_integer(b)) return true;
+  if (has_byte_codes(a) && has_byte_codes(b)) return true;
   // There is no e5m2 x e5m2.
   return stream.capability() >= 89 && is_fp8(a) && is_fp8(b) &&
          std::min(a.grid.exponent_bits, b.grid.exponent_bits) == 4;

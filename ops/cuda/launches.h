@@ -18,11 +18,11 @@ void convert(Stream&, const Matrix& from, const Matrix& to, const Format& throug
 void gather_rows(Stream&, const GatherRows&);
 void scatter_rows(Stream&, const ScatterRows&);
 
-void block_maxima(Stream&, const Blocks& in, double ignored, Array maxima);
-void block_scales(Stream&, const Blocks& in, const Format&, Array maxima, Array overall,
-                  float* scales);
+void block_maxima(Stream&, const Blocks& in, Counted, Array maxima);
+void block_scales(Stream&, const ScaleBlocks&);
 void round_blocks(Stream&, const RoundBlocks&);
 void hadamard(Stream&, const Blocks& in, Array out);
+void pack_rows(Stream&, const PackRows&);
 void unpack(Stream&, Array packed, int64_t rows, int64_t columns, Array out);
 
 /// out = start + a b in a modelled accumulator, for operands that are rounded already. No scale is

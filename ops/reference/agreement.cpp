@@ -8,7 +8,7 @@
 #include <cmath>
 
 #include "engine/error.h"
-#include "engine/formats/quantise.h"
+#include "engine/formats/packing.h"
 #include "ops/reference/cases.h"
 
 namespace guardbit::reference {
@@ -53,8 +53,10 @@ Tensors rounded_every_way(const Format& format, Device& device) {
     if (format.transform.hadamard > 0)
       all.push_back(detail::rotated(x, format.transform.hadamard, true));
     if (!is_scaled(format)) continue;
-    const detail::Quantiser down(x, format, {.down = true}, from == fp32 ? 6 : HUGE_VAL);
-    all.insert(all.end(), {down.scales, down.values(Seed{6})});
+    Format with_outliers = format;
+    if (from == fp32 && format == int8) with_outliers.transform.outliers = 6;
+    const detail::Quantiser down(x, with_outliers, {.down = true});
+    all.insert(all.end(), {down.scales.of_blocks, down.scales.zero_points, down.values(Seed{6})});
   }
   // Whole packs of elements take another build of the kernels.
   all.push_back(rounded(awkward_matrix(fp32, true).to(device), format));
@@ -62,7 +64,9 @@ Tensors rounded_every_way(const Format& format, Device& device) {
 }
 
 Tensors unpacked(const Format& format, Device& device) {
-  const Tensor packed = awkward_matrix(fp32, format.scaling.length > 0).to(format).to(device);
+  const Tensor x = awkward_matrix(fp32, format.scaling.length > 0).to(device);
+  const Tensor packed =
+      pack(detail::quantised(x, format, {}, 0, {.rows_alone = true}), detail::packed(format));
   return {packed.to(bf16), packed.to(fp32), packed.to(fp64)};
 }
 
@@ -119,6 +123,15 @@ std::vector<Check> agreement_checks() {
                            "mxfp8/unbiased",
                            "nvfp4/hadamard16/stochastic",
                            "bf16/hadamard256",
+                           "nvfp4/mse",
+                           "int4/block32/zeropoint/mse",
+                           "int4/zeropoint/unbiased",
+                           "int3/tensor/mse",
+                           "uint8/block32/fp16",
+                           "int12",
+                           "e2m1/block16/e5m3/unbiased",
+                           "levels:-1:0:2/block32/mse",
+                           "levels:-9:-7:-6:-5:-4:-3:-2:-1:0:1:2:3:4:5:6:7:8:11/block32/mse",
                            "nf4",
                            "nf4/stochastic"}) {
     all.push_back(agreeing(fmt::format("round to {}", name), elements, [=](Device& device) {
@@ -126,14 +139,16 @@ std::vector<Check> agreement_checks() {
     }));
   }
   for (const char* name :
-       {"nf4", "int4", "mxfp8", "mxfp4", "nvfp4", "mxfp4/unbiased", "e4m3/row"}) {
-    all.push_back(agreeing(fmt::format("unpack {}", name), elements,
+       {"nf4", "int4", "mxfp8", "mxfp4", "nvfp4", "mxfp4/unbiased", "e4m3/row",
+        "int4/block32/bf16/zeropoint", "uint8/zeropoint", "e4m3/block16x16", "e5m2"}) {
+    all.push_back(agreeing(fmt::format("pack and unpack {}", name), elements,
                            [=](Device& device) { return unpacked(parse_format(name), device); }));
   }
   // A chain fixes the order of the sums, so that a whole layer has one right result.
   for (const char* recipe :
        {"fp8,accumulate=h100/promote128", "mxfp8,accumulate=fp16", "nvfp4,accumulate=fp32/promote8",
-        "nf4,accumulate=a100", "fp32,compute=bf16/stochastic,accumulate=bf16/stochastic"}) {
+        "nf4,accumulate=a100", "deepseek-v3,matmul.forward=e4m3/block32,accumulate=h100/promote32",
+        "fp32,compute=bf16/stochastic,accumulate=bf16/stochastic"}) {
     all.push_back(agreeing_case("linear 29x35x18", recipe));
   }
   all.push_back(agreeing_case("linear 13x261x50", "fp32,matmul=int8"));
@@ -141,6 +156,8 @@ std::vector<Check> agreement_checks() {
   all.push_back(agreeing_case("gelu", "fp32,compute=e4m3/zero"));
   // As closely as any two runs in fp64 must agree.
   all.push_back(agreeing_case("attention rows [49, 1, 131]", "fp64,scores=e5m2/stochastic", 1e-10));
+  for (const char* recipe : {"fp64,attention=int8/block32/smooth", "fp64,softmax=flash-shifted"})
+    all.push_back(agreeing_case("attention rows [49, 1, 131]", recipe, 1e-10));
   return all;
 }
 

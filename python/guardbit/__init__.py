@@ -21,6 +21,7 @@ from ._commands import (
     train,
 )
 from ._engine import Diverged, InputError
+from ._formats import define_format
 from ._functions import (
     Event,
     add_residual,
@@ -61,6 +62,7 @@ __all__ = [
     "cat",
     "compare",
     "cross_entropy",
+    "define_format",
     "diagnose",
     "dropout",
     "eval",

@@ -116,7 +116,11 @@ def under(precision: str) -> Iterator[None]:
 
 # The roles that only some ops obey, with those ops.
 _OPS_OF_ROLES = {
-    "scores": {"attention", "causal_attention"},
+    **{
+        role: {"attention", "causal_attention"}
+        for role in ("scores", "attention", "accumulate.attention", "softmax")
+    },
+    "cache": {"built-in model"},
     "residual": {"add_residual", "embedding"},
 }
 
@@ -126,10 +130,11 @@ def _refuse_idle_roles(precision: str) -> None:
     for role, ops in _OPS_OF_ROLES.items():
         if role not in precision.lower() or ops & (now.ops or set()):
             continue
-        others = [e for e in entries if not re.search(rf"(^|:)\s*{role}\s*=", e, re.IGNORECASE)]
+        naming = re.compile(rf"(^|:)\s*{role}(\.\w+)*\s*=", re.IGNORECASE)
+        others = [entry for entry in entries if not naming.search(entry)]
         asked, without = _engine.Recipe(precision), _engine.Recipe(",".join(others))
         for path in now.paths or ():
-            own, usual = (_engine.roles_at(r, path, Reach.NONE)[role] for r in (asked, without))
+            own, usual = (_engine.roles_at(r, path, Reach.ALWAYS)[role] for r in (asked, without))
             if own != usual:
                 raise InputError(
                     f"autocast cannot obey `{role}`: the block ran no {min(ops)}. Use that op, or "
@@ -162,7 +167,7 @@ def autocast(precision: str = "bf16-mixed", model: Any = None) -> Iterator[None]
 
     With a `torch.nn.Module`, that runs as it would on an NVIDIA card, and is then left as it was.
     What it cannot obey is an InputError: a PyTorch layer with no `model` and, when the block ends,
-    a glob that has matched no scope, or a `scores` or `residual` that no op has had a use for.
+    a glob that has matched no scope, or a role such as `scores` that no op has had a use for.
     """
     if is_torch_module(model):
         from .torch._autocast import emulation

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from . import _formats
 from ._engine import Diverged, InputError
 
 PROGRAM = Path(__file__).resolve().parent / "bin" / "guardbit"
@@ -114,7 +115,7 @@ def run(words: list[str]) -> Any:
         tempfile.TemporaryFile() as result,
         # In a group of its own, since it would take the terminal's Ctrl-C and ours for two.
         subprocess.Popen(
-            [PROGRAM, *words, "--json"],
+            [PROGRAM, *_formats.spelt_out(words, runs_here=False), "--json"],
             stdin=subprocess.DEVNULL,
             stdout=result,
             stderr=subprocess.PIPE,
@@ -131,4 +132,4 @@ def run(words: list[str]) -> Any:
             error = {2: InputError, 3: Diverged}.get(status, RuntimeError)
             raise error(complaint or f"{words[0]} ended early: {ending}.")
         result.seek(0)
-        return json.load(result)
+        return json.loads(_formats.by_name(result.read().decode()))

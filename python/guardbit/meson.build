@@ -21,6 +21,7 @@ foreach name : [
   '_arrays.py',
   '_commands.py',
   '_engine.pyi',
+  '_formats.py',
   '_functions.py',
   '_graph.py',
   '_indexing.py',

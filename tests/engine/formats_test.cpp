@@ -61,7 +61,16 @@ TEST_CASE("two spellings of a format are equal, and a mistake is refused with it
                                   {"mxfp8/4over6", "nvfp4/4over6"},
                                   {"e2m1/row/4over6", "block by block"},
                                   {"e8m24", "from 0 to 23"},
-                                  {"int9", "from 2 to 8"},
+                                  {"int17", "from 2 to 16"},
+                                  {"e4m3/row/zeropoint", "needs an integer"},
+                                  {"int4/mse/unbiased", "/stochastic"},
+                                  {"e4m3/history4/row", "tensor's maximum"},
+                                  {"bf16/mse", "no scale yet"},
+                                  {"levels:1", "2 to 256"},
+                                  {"levels:0:1:1.00000001", "twice"},
+                                  {"levels:0:one", "not a number"},
+                                  {"levels:-1:0", "positive"},
+                                  {"levels:0:inf", "finite"},
                                   {"nvfp5", "nvfp4"},
                                   {"bf16/stochastik", "stochastic"},
                                   {"e4m3/e8m0", "/block32"},
@@ -204,7 +213,7 @@ TEST_CASE("four-over-six keeps the second scale only where its error is smaller"
   x[0] = 6 * 256;
   std::tie(x[16], x[17], x[18], x[32], x[33]) = std::tuple(6, 4.5, -1.5, 6, 3);
   const detail::Quantiser quantiser(Tensor::from(x, {1, 48}, fp32), parse_format("nvfp4/4over6"));
-  CHECK(values(quantiser.scales) == Values{256, 1.5, 1});
+  CHECK(values(quantiser.scales.of_blocks) == Values{256, 1.5, 1});
   CHECK(values(quantiser.values({})) == x);
 }
 
@@ -220,7 +229,7 @@ TEST_CASE(
   const auto count_biased = [&](const std::string& name) {
     const Format format = parse_format(name);
     const detail::Quantiser quantiser(x, format);
-    const Values y = values(quantiser.values(Seed{5})), scales = values(quantiser.scales);
+    const Values y = values(quantiser.values(Seed{5})), scales = values(quantiser.scales.of_blocks);
     int biased = 0;
     for (int64_t j = 0; j < width; ++j) {
       double sum = 0;
@@ -237,13 +246,21 @@ TEST_CASE(
     return biased;
   };
   for (const std::string elements : {"e2m1", "e2m3", "e4m3", "e5m2", "int4", "int8", "nf4"}) {
-    for (const char* scale : {"block16/e4m3", "block16x16/e4m3", "block32/e8m0", "block32/ceil",
-                              "block64/fp32", "row/e8m0", "tensor"}) {
+    for (const char* scale :
+         {"block16/e4m3", "block16x16/e4m3", "block32/e8m0", "block32/ceil", "block64/fp32",
+          "row/e8m0", "tensor", "block32/bf16", "block16/e5m3", "block16/e3m2"}) {
       CAPTURE(elements, scale);
       CHECK(count_biased(elements + "/" + scale + "/unbiased") == 0);
     }
   }
-  CHECK(count_biased("nvfp4/4over6/unbiased") == 0);
+  for (const char* name :
+       {"nvfp4/4over6", "int4/block16/zeropoint", "uint3/block32/zeropoint/bf16",
+        "int4/block32/e8m0/zeropoint", "int12", "levels:-0.4:-0.2:0:0.2:0.5:0.75:1/block16",
+        "levels:-0.4:-0.2:0:0.2:0.5:0.75:1/block16/e8m0"}) {
+    CAPTURE(name);
+    CHECK(count_biased(std::string(name) + "/unbiased") == 0);
+  }
+  CHECK(count_biased("int4/block16/zeropoint/stochastic") > 0);
   CHECK(count_biased("nvfp4/stochastic") > 0);
   CHECK(count_biased("mxfp4/stochastic") > 0);
 }
@@ -252,7 +269,8 @@ TEST_CASE("rounding gives the same bits on every machine, and for a slice alone"
   const Tensor x = weights(70, 1100);
   for (const char* name :
        {"bf16/stochastic", "e3m2/zero", "int5/stochastic", "mxfp6/ceil", "nf4",
-        "nvfp4/block16x16/stochastic/hadamard32", "e5m2/tensor", "nvfp4/4over6/unbiased"}) {
+        "nvfp4/block16x16/stochastic/hadamard32", "e5m2/tensor", "nvfp4/4over6/unbiased",
+        "nvfp4/mse", "int4/mse/zeropoint", "int3/block16x16/mse/fp16", "uint12", "levels:-1:0:3"}) {
     const Format format = parse_format(name);
     const Tensor expected = rounded(x, format, Seed{5});
     for (const std::string& isa : cpu_isas()) {
@@ -268,8 +286,8 @@ TEST_CASE("rounding gives the same bits on every machine, and for a slice alone"
 
 TEST_CASE("scales down the columns are those along the rows of the transpose") {
   const Tensor x = weights(300, 37), turned = x.transposed().contiguous();
-  for (const char* name :
-       {"int4", "mxfp4", "nvfp4", "nvfp4/block16x16", "nvfp4/4over6", "e4m3/tensor"}) {
+  for (const char* name : {"int4", "mxfp4", "nvfp4", "nvfp4/block16x16", "nvfp4/4over6",
+                           "e4m3/tensor", "int4/block32/mse/zeropoint"}) {
     const Format format = parse_format(name);
     CHECK(same_bits(detail::Quantiser(x, format, {.down = true}).values({}).transposed(),
                     rounded(turned, format)));
@@ -299,6 +317,12 @@ TEST_CASE("a packed matrix has its format's values in its format's bytes") {
                                    {"mxfp4/unbiased", 4.25},
                                    {"nf4/e8m0/unbiased", 4.125},
                                    {"int4", 4},
+                                   {"int4/block128/bf16/zeropoint", 4.19},
+                                   {"uint8/zeropoint", 8},
+                                   {"uint4/block32/fp16", 4.5},
+                                   {"e2m1/block16/e5m3/mse", 4.5},
+                                   {"levels:-2:0:1:5/block64", 4.5},
+                                   {"levels:-9:-7:-6:-5:-4:-3:-2:-1:0:1:2:3:4:5:6:7:8:11/row", 8},
                                    {"int3/block128", 4.25},
                                    {"e2m1", 4},
                                    {"e4m3", 8},
@@ -311,29 +335,11 @@ TEST_CASE("a packed matrix has its format's values in its format's bytes") {
     CHECK(values(packed.clone().to(fp32)) == values(rounded(x, format)));
     // A row has 4 bytes of its own, may end inside a block, and is padded to a word.
     CHECK(double(packed.bytes()) <= 35 * (1001 * bits / 8 + 12));
+    CHECK(values(packed.sliced(0, 3, 9).to(fp32)) == values(rounded(x, format).sliced(0, 3, 9)));
     CHECK_THAT(refusal([&] { packed.transposed(); }), Contains("packed"));
     const Tensor broken = Tensor::from({1, NAN}, {1, 2}, fp32).to(detail::packed(format));
     CHECK(std::isnan(values(broken)[1]));
   }
-}
-
-TEST_CASE("a table of levels is a format, and another table is another format") {
-  static constexpr Levels ternary{3, {-1, 0, 1}}, same{3, {-1, 0, 1}}, other{3, {-1, 0.25, 1}};
-  const auto with = [](const Levels& levels) {
-    Format format = parse_format("nf4");
-    format.grid.levels = &levels;
-    return format;
-  };
-  CHECK(with(ternary) == with(same));
-  CHECK(with(ternary) != with(other));
-  CHECK(with(ternary) != parse_format("nf4"));
-
-  // The row's scale is 4.
-  const Tensor x = Tensor::from({-4, -2.1, -1.9, 0.3, 2.1, 3}, {1, 6}, fp32);
-  const std::vector<double> expected{-4, -4, 0, 0, 4, 4};
-  CHECK(rounded(x, with(ternary)).to_vector<double>() == expected);
-  CHECK(x.to(with(ternary)).to(fp32).to_vector<double>() == expected);
-  CHECK(rounded(x, with(other)).to_vector<double>() == std::vector<double>{-4, -4, -4, 1, 1, 4});
 }
 
 }  // namespace

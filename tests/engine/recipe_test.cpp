@@ -14,13 +14,46 @@ using Catch::Contains;
 MatmulFormats operands(const Format& f) { return {f, f, f, f, f, f}; }
 
 // In the order of Formats: weights, frozen, compute, residual, scores, logits, matmul, accumulate,
-// grads, reduce, the two moments and the unscaled matmul.
+// grads, reduce, the two moments, the unscaled matmul, update, attention, the cache and muon.
 Formats mixed(const Format& half) {
-  return {fp32, half, half, fp32, fp32, fp32,          operands(half),
-          fp32, fp32, fp32, fp32, fp32, operands(half)};
+  return {fp32,
+          half,
+          half,
+          fp32,
+          fp32,
+          fp32,
+          operands(half),
+          fp32,
+          fp32,
+          fp32,
+          fp32,
+          fp32,
+          operands(half),
+          UpdateRule::nearest,
+          {half, half, half, half, half, fp32},
+          half,
+          half,
+          bf16};
 }
 Formats pure(const Format& f, const Format& wide = fp32) {
-  return {f, f, f, f, wide, wide, operands(f), wide, f, f, f, f, operands(f)};
+  return {f,
+          f,
+          f,
+          f,
+          wide,
+          wide,
+          operands(f),
+          wide,
+          f,
+          f,
+          f,
+          f,
+          operands(f),
+          UpdateRule::nearest,
+          {f, f, f, f, f, wide},
+          f,
+          f,
+          wide == fp64 ? fp64 : bf16};
 }
 
 Formats in_block(std::string_view text) { return Recipe(text).at("layers.0.up", Reach::always); }
@@ -91,6 +124,9 @@ TEST_CASE("an entry changes its own role and no other") {
                                     {"residual", &Formats::residual},
                                     {"scores", &Formats::scores},
                                     {"logits", &Formats::logits},
+                                    {"cache.key", &Formats::cached_key},
+                                    {"cache.value", &Formats::cached_value},
+                                    {"muon", &Formats::muon},
                                     {"grads", &Formats::grads},
                                     {"reduce", &Formats::reduce},
                                     {"moments.first", &Formats::first_moment},

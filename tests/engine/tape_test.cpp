@@ -277,10 +277,11 @@ struct CountingDevice : Device {
   void add(std::span<const Array> terms, Array out, int64_t n) override {
     cpu().add(terms, out, n);
   }
-  void block_maxima(const Blocks&, double, Array) override { FAIL(); }
-  void block_scales(const Blocks&, const Format&, Array, Array, float*) override { FAIL(); }
+  void block_maxima(const Blocks&, Counted, Array) override { FAIL(); }
+  void block_scales(const ScaleBlocks&) override { FAIL(); }
   void round_blocks(const RoundBlocks&) override { FAIL(); }
   void hadamard(const Blocks&, Array) override { FAIL(); }
+  void pack_rows(const PackRows&) override { FAIL(); }
   void unpack(Array, int64_t, int64_t, Array) override { FAIL(); }
 
   int64_t live = 0;

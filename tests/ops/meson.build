@@ -1,4 +1,5 @@
 suites += {'ops': files(
+  'attention_test.cpp',
   'ops_test.cpp',
   'products_test.cpp',
   'scaled_linear_test.cpp',

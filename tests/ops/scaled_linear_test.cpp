@@ -62,7 +62,8 @@ const Tensor& sample(int which) {
 TEST_CASE("each product rounds its own operands, with blocks along its own k") {
   const Tensor &x = sample(0), &w = sample(1), &dy = sample(2);
   for (const std::string name :
-       {"mxfp4", "int8", "int4/tensor", "e4m3/row", "nvfp4/block16x16", "nf4", "e3m2/zero"}) {
+       {"mxfp4", "int8", "int4/tensor", "e4m3/row", "nvfp4/block16x16", "nf4", "e3m2/zero",
+        "int4/zeropoint", "uint4", "int12", "int3/block32/mse", "levels:-1:0:2"}) {
     const auto q = [&](const Tensor& t) { return rounded(t, parse_format(name)); };
     const Passes found = run("fp32,matmul=" + name, x, w, dy);
     CAPTURE(name);
@@ -135,6 +136,47 @@ TEST_CASE("scaled formats leave LoRA's products alone") {
   const Tensor zero = Tensor::zeros({37, 70}, fp32);
   const LinearWeights layer{zero, {}, sample(1).sliced(0, 0, 4), sample(1).sliced(1, 0, 4)};
   CHECK(forward("mxfp4", sample(0), layer) == forward("bf16-mixed", sample(0), layer));
+}
+
+TEST_CASE("backward can start from the operands as forward rounded them") {
+  const Tensor &x = sample(0), &w = sample(1), &dy = sample(2);
+  const Format int4 = parse_format("int4/block16");
+  const Passes kept = run(
+      "fp32,matmul.forward=int4/block16,matmul.dgrad=fp32/reuse,matmul.wgrad=fp32/reuse", x, w, dy);
+  CHECK(is_product(kept.dx, dy, rounded(w, int4).transposed()));
+  CHECK(is_product(kept.dw, dy.transposed(), rounded(x, int4).transposed()));
+  const Passes again = run("fp32,matmul=int4/block16/reuse", x, w, dy);
+  CHECK(is_product(again.dx, rounded(dy, int4), rounded(rounded(w, int4).transposed(), int4)));
+
+  // With identities for x and dy, y is the weight as forward drew it, and dx as backward saw it.
+  Values diagonal(size_t{37} * 37);
+  for (size_t i = 0; i < 37; ++i) diagonal[i * 38] = 1;
+  const Tensor one = Tensor::from(diagonal, {37, 37}, fp32);
+  const Passes drawn =
+      run("fp32,matmul.forward.weight=int4/stochastic,matmul.dgrad.weight=fp32/reuse", one,
+          w.sliced(1, 0, 37), one);
+  CHECK(values(drawn.y.transposed()) == values(drawn.dx));
+}
+
+TEST_CASE("a tensor core scales each promoted sum by the two blocks that it came from") {
+  const Tensor x = sample(0).sliced(0, 0, 5), &w = sample(1);
+  const detail::Quantiser of_x(x, parse_format("e4m3/block32")),
+      of_w(w, parse_format("e4m3/block32x32"));
+  const Values x_scales = values(of_x.scales.of_blocks), w_scales = values(of_w.scales.of_blocks);
+  const Tensor x_codes = of_x.codes(fp32, {}), w_codes = of_w.codes(fp32, {});
+  std::vector<float> expected(size_t{5} * 37);
+  for (int64_t block = 0; block < 3; ++block) {
+    const auto part = [&](const Tensor& codes) {
+      return codes.sliced(1, 32 * block, std::min<int64_t>(70, 32 * block + 32));
+    };
+    const Values sums = forward("fp32,matmul=e4m3,accumulate=h100", part(x_codes), {part(w_codes)});
+    for (size_t at = 0; at < expected.size(); ++at) {
+      expected[at] += float(sums[at]) * float(x_scales[at / 37 * 3 + block]) *
+                      float(w_scales[at % 37 / 32 * 3 + block]);
+    }
+  }
+  CHECK(forward("fp32,matmul=e4m3/block32,matmul.weight=e4m3/block32x32,accumulate=h100/promote32",
+                x, {w}) == Values(expected.begin(), expected.end()));
 }
 
 }  // namespace

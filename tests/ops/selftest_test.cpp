@@ -62,10 +62,11 @@ struct FullDevice : Device {
   void synchronize() override {}
   void convert(const View&, const View&) override {}
   void add(std::span<const Array>, Array, int64_t) override {}
-  void block_maxima(const Blocks&, double, Array) override {}
-  void block_scales(const Blocks&, const Format&, Array, Array, float*) override {}
+  void block_maxima(const Blocks&, Counted, Array) override {}
+  void block_scales(const ScaleBlocks&) override {}
   void round_blocks(const RoundBlocks&) override {}
   void hadamard(const Blocks&, Array) override {}
+  void pack_rows(const PackRows&) override {}
   void unpack(Array, int64_t, int64_t, Array) override {}
 };
 

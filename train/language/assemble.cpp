@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "engine/error.h"
+#include "engine/formats/defined.h"
 #include "engine/text.h"
 #include "train/language/open_model.h"
 
@@ -109,7 +110,7 @@ Assembly assemble(Settings& s, Fetch what, Purpose purpose, std::optional<int64_
   }
 
   if (a.provenance) recall(s, *a.provenance, purpose);
-  if (s.precision.empty()) s.precision = Recipe().text();
+  s.precision = s.precision.empty() ? Recipe().text() : with_tables_spelt_out(s.precision);
   choose_length(s, a.spec.config);
   a.reading = reading_for(s, a.spec.config, a.provenance, purpose);
   return a;

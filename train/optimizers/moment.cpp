@@ -23,6 +23,12 @@ Tensor as_units(const Tensor& x) {
   return padded.reshaped(shape);
 }
 
+Tensor pack(const Tensor& units, const Format& format, Seed seed = {}, int64_t first = 0,
+            const Split& split = {}) {
+  return detail::pack(detail::quantised(units, format, seed, first, {.split = split}),
+                      detail::packed(format));
+}
+
 bool have_same_bits(const Tensor& a, const Tensor& b) {
   return std::memcmp(a.to(cpu()).data(), b.to(cpu()).data(), a.bytes()) == 0;
 }
@@ -83,8 +89,7 @@ void Moment::write(int64_t begin, const Tensor& exact, Seed seed) {
   }
   for (int64_t at = 0; at < exact.count(); at += length) {
     const Tensor units = as_units(exact.sliced(0, at, std::min(exact.count(), at + length)));
-    pieces_[(begin + at) / length] =
-        detail::pack(units, detail::packed(format_), seed, first + at, parameter_->split);
+    pieces_[(begin + at) / length] = pack(units, format_, seed, first + at, parameter_->split);
   }
 }
 
@@ -97,7 +102,7 @@ void Moment::restore(const Tensor& values) {
     // Packing chooses the scales afresh, and they are usually those that the values had. If any
     // value moves, as one from another recipe does, the piece waits in fp32 for the next step.
     const Tensor units = as_units(values.sliced(0, at, std::min(values.count(), at + length)));
-    const Tensor codes = detail::pack(units, nearest, {}, 0, {});
+    const Tensor codes = pack(units, nearest);
     pieces_[at / length] = have_same_bits(codes.to(fp32), units) ? codes : units.clone();
   }
 }

@@ -7,9 +7,6 @@
 namespace guardbit {
 namespace {
 
-// The role `muon`.
-Format iteration_format(const Formats& f) { return wide_for(f.weights) == fp64 ? fp64 : bf16; }
-
 // a b, or a b', left wide. The operands stay narrow, so that tensor cores can take them.
 Tensor wide_product(const Tensor& a, const Tensor& b, bool transposed = false) {
   const Format wide = wide_for(a.format());
@@ -57,8 +54,7 @@ OptimizerRule muon(double momentum) {
     const auto toward_gradient = [&] { return average + (p.gradient - average) * (1 - momentum); };
     average.assign(toward_gradient());
     // Nesterov's look ahead is the same move once more.
-    const Tensor direction =
-        orthogonalised(toward_gradient(), iteration_format(p.parameter->formats), p.seed);
+    const Tensor direction = orthogonalised(toward_gradient(), p.parameter->formats.muon, p.seed);
     const double aspect = double(p.weights.size(0)) / double(p.weights.size(1));
     p.weights.assign(p.weights * (1 - now.lr * now.options.weight_decay) -
                      direction * (now.lr * std::sqrt(std::max(1.0, aspect))));
@@ -70,7 +66,7 @@ OptimizerRule muon(double momentum) {
           .flags = {"weight-decay"},
           .covers = is_hidden_matrix,
           .takes_whole = true,
-          .inner = {{"muon", iteration_format}}};
+          .inner = {{"muon", &Formats::muon}}};
 }
 
 }  // namespace guardbit

@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "engine/formats/history.h"
 #include "engine/parallel.h"
 #include "engine/profile.h"
 #include "ops/kernels/digest_math.h"
@@ -116,6 +117,7 @@ Optimizer::Optimizer(Module& model, OptimizerOptions options, LossScaler scaler)
       rule_(std::make_shared<OptimizerRule>(options_.rule)) {
   const detail::RuleOfEach rules = detail::assign_rules(model, *rule_);
   for (Parameter* p : model.parameters()) {
+    if (p->histories) (histories[p->name] = p->histories)->are_kept = true;
     if (!p->trainable) continue;
     p->remainder = p->formats.update == UpdateRule::kahan
                        ? Tensor::zeros(p->master.shape(), p->master.format(), p->master.device())
@@ -182,8 +184,23 @@ Update Optimizer::apply(const Tensor& totals, const Shards* shards) {
     for (size_t i = 0; i < states.size(); ++i) missed[i] += states[i].parameter->gradient ? 0 : 1;
     ++updates;
   }
+  advance_histories(update.skipped, shards != nullptr ? shards->mesh().world : Group());
   scaler.update(update.skipped);
   return update;
+}
+
+void Optimizer::advance_histories(bool skipped, const Group& world) {
+  std::vector<ScaleHistory*> all;
+  std::vector<double> seen;
+  for (const auto& [name, layer] : histories) {
+    for (ScaleHistory& history : layer->of) seen.push_back(all.emplace_back(&history)->take_seen());
+  }
+  if (skipped || all.empty()) return;
+  // Each rank has seen only its own micro-batches.
+  const std::vector<double> of_ranks = world.gather(seen);
+  for (size_t i = 0; i < of_ranks.size(); ++i)
+    seen[i % all.size()] = std::max(seen[i % all.size()], of_ranks[i]);
+  for (size_t i = 0; i < all.size(); ++i) all[i]->advance(seen[i]);
 }
 
 void Optimizer::step_unfused(double lr, double gradient_factor, const Shards* shards) {

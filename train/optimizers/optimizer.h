@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "dist/shards.h"
@@ -62,9 +63,12 @@ class Optimizer {
   int64_t updates = 0;
   /// For each of `states`: the updates in which it had no gradient.
   std::vector<int64_t> missed;
+  /// Under delayed scaling: each matrix's, frozen or not, by its name. A step advances them.
+  std::map<std::string, std::shared_ptr<LayerHistories>> histories;
 
  private:
   Update apply(const Tensor& totals, const Shards* shards);
+  void advance_histories(bool skipped, const Group& world);
   void step_unfused(double lr, double gradient_factor, const Shards* shards);
 
   OptimizerOptions options_;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
+#include "engine/formats/history.h"
 #include "engine/text.h"
 #include "io/json_object.h"
 #include "train/run/machine.h"
@@ -41,6 +42,29 @@ std::optional<double> read_loss(const detail::JsonObject& file, const char* key)
   return file.number(key, -INFINITY, INFINITY);
 }
 
+// For each weight, six lists of [age, maximum].
+Json histories_to_json(const Optimizer& optimizer) {
+  Json all = Json::object();
+  for (const auto& [name, layer] : optimizer.histories) {
+    if (std::ranges::all_of(layer->of, [](const ScaleHistory& h) { return h.peaks.empty(); }))
+      continue;
+    for (const ScaleHistory& history : layer->of) {
+      Json peaks = Json::array();
+      for (const auto& [age, size] : history.peaks) peaks.push_back({age, size});
+      all[name].push_back(std::move(peaks));
+    }
+  }
+  return all;
+}
+
+std::shared_ptr<const LayerHistories> histories_from_json(const Json& json) {
+  auto layer = std::make_shared<LayerHistories>();
+  for (size_t i = 0; i < layer->of.size(); ++i) {
+    for (const Json& peak : json.at(i)) layer->of[i].peaks.push_back({peak.at(0), peak.at(1)});
+  }
+  return layer;
+}
+
 // JSON has null for a NaN.
 Json state_to_json(const Progress& progress, const Optimizer& optimizer) {
   const Progress::Best best = progress.best.value_or(Progress::Best{.eval_loss = NAN});
@@ -64,6 +88,7 @@ Json state_to_json(const Progress& progress, const Optimizer& optimizer) {
           {"earlier_updates", progress.earlier_updates},
           {"updates", optimizer.updates},
           {"missed_updates", missed},
+          {"scale_histories", histories_to_json(optimizer)},
           {"dynamic_scale", optimizer.scaler.dynamic},
           {"loss_scale", optimizer.scaler.scale},
           {"clean_steps", optimizer.scaler.clean_steps}};
@@ -152,6 +177,9 @@ Checkpoint::Checkpoint(fs::path folder, const Group& readers) : folder_(std::mov
     const detail::JsonObject counts(missed, state_file().string());
     for (const auto& entry : missed.items())
       missed_[entry.key()] = counts.integer(entry.key().c_str(), 0, updates_);
+    const Json histories = json.value("scale_histories", Json::object());
+    for (const auto& entry : histories.items())
+      histories_[entry.key()] = histories_from_json(entry.value());
     progress_.first_eval_step = state.integer("first_eval_step", 0, progress_.step, 0);
     progress_.earlier_steps = state.integer("earlier_steps", 0, progress_.step, 0);
     progress_.earlier_updates = state.integer("earlier_updates", 0, updates_, 0);
@@ -232,6 +260,10 @@ void Checkpoint::restore(const Shards& shards, Optimizer& optimizer) const {
   for (size_t i = 0; i < optimizer.states.size(); ++i) {
     const auto found = missed_.find(optimizer.states[i].parameter->name);
     if (found != missed_.end()) optimizer.missed[i] = found->second;
+  }
+  for (const auto& [name, layer] : optimizer.histories) {
+    if (const auto found = histories_.find(name); found != histories_.end())
+      layer->of = found->second->of;
   }
   if (optimizer.scaler.dynamic && scaler_.dynamic) {
     optimizer.scaler.scale = scaler_.scale;

@@ -103,8 +103,8 @@ class Checkpoint {
 
   /// Before loading: makes the trainable parameters read from here.
   void supply_weights(Module& model) const;
-  /// The optimizer's state, the count of updates, and the loss scale if both runs have a dynamic
-  /// one.
+  /// The optimizer's state, the count of updates, the scales' histories, and the loss scale if both
+  /// runs have a dynamic one.
   void restore(const Shards& shards, Optimizer& optimizer) const;
 
  private:
@@ -113,6 +113,7 @@ class Checkpoint {
   Progress progress_;
   int64_t updates_ = 0;
   std::map<std::string, int64_t> missed_;
+  std::map<std::string, std::shared_ptr<const LayerHistories>> histories_;
   LossScaler scaler_;
   std::optional<detail::ShardFiles> tensors_;
 };

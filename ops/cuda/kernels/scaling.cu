@@ -1,6 +1,6 @@
 // The kernels of scaled and stochastic rounding. engine/device.h says what they compute.
 
-#include "engine/formats/scale_math.h"
+#include "engine/formats/packed_row.h"
 #include "ops/cuda/kernels/elements.h"
 
 namespace guardbit::detail::cuda {
@@ -30,7 +30,7 @@ struct BlockGrid {
 
 // A warp takes a block, or with one lane, a thread: either way, neighbours read neighbours.
 template <class T>
-__global__ void find_maxima(BlockGrid in, int lanes, T ignored, T* maxima) {
+__global__ void find_maxima(BlockGrid in, int lanes, T limit, T sign, T* maxima) {
   const int64_t block = thread_number() / lanes;
   if (block >= in.count) return;
   const int64_t row = block / in.across * in.height, column = block % in.across * in.width;
@@ -38,39 +38,70 @@ __global__ void find_maxima(BlockGrid in, int lanes, T ignored, T* maxima) {
   T top = 0;
   for (int64_t i = row; i < row + in.height; ++i) {
     for (int64_t j = column + lane; j < column + in.width; j += lanes) {
-      const T size = std::fabs(in.at<T>(i, j));
-      top = math::maximum(top, size >= ignored ? T(0) : size);
+      const T x = in.at<T>(i, j), size = std::fabs(x);
+      top = math::maximum(top, size >= limit || x * sign < 0 ? T(0) : size);
     }
   }
   for (int mask = lanes / 2; mask > 0; mask /= 2) top = math::maximum(top, exchange(top, mask));
   if (lane == 0) maxima[block] = top;
 }
 
+// What a kernel needs of `ScaleBlocks`.
 template <class T>
-__global__ void find_scales(BlockGrid in, Format format, Rounder<T> round, const T* maxima,
-                            const T* overall, float* scales) {
-  const int64_t block = thread_number();
-  if (block >= in.count) return;
-  const element::BlockScale<T> scale_of(format, overall != nullptr ? float(*overall) : 0);
-  const float first = scale_of(maxima[block]);
-  scales[block] = first;
-  if (!format.scaling.four_over_six) return;
+struct ScaleSearch {
+  const T *maxima, *depths, *overall;
+  bool by_rows;
+  T remembered;
+  float *scales, *zero_points, *outers;
+  element::BlockScale<T> scale_of;
+  element::Trials trials;
+};
 
-  const float second = scale_of(T(element::six_over_four) * maxima[block]);
+template <class T, class Round>
+__device__ __forceinline__ T block_error(const BlockGrid& in, int64_t block, const Round& round,
+                                         T scale, T zero_point) {
   const int64_t row = block / in.across * in.height, column = block % in.across * in.width;
   T total = 0;
-  for (int64_t j = column; j < column + in.width; ++j) {
-    T saved = 0;
-    for (int64_t i = row; i < row + in.height; ++i) {
-      saved += element::error_saved<T>(round, in.at<T>(i, j), first, second);
-    }
-    total += saved;
+#pragma unroll 1
+  for (int64_t j = column; j < column + in.width && j < in.columns; ++j) {
+    T sum = 0;
+#pragma unroll 1
+    for (int64_t i = row; i < row + in.height && i < in.rows; ++i)
+      sum += element::squared_error(round, in.at<T>(i, j), scale, zero_point);
+    total += sum;
   }
-  if (total > 0) scales[block] = second;
+  return total;
+}
+
+// A thread takes a block.
+template <class T, class Round>
+__global__ void find_scales(BlockGrid in, Round round, ScaleSearch<T> s) {
+  const int64_t block = thread_number();
+  if (block >= in.count) return;
+  const int64_t row = s.by_rows ? block / in.across : 0;
+  const float outer = s.scale_of.outer(s.overall != nullptr ? float(s.overall[row]) : 0);
+  if (block == row * in.across) s.outers[row] = outer;
+
+  T maximum = s.maxima[block] + (s.depths != nullptr ? s.depths[block] : 0);
+  float scale =
+      s.scale_of(s.remembered > 0 && math::is_finite(maximum) ? s.remembered : maximum, outer);
+  float zero_point = 0;
+  if (s.depths != nullptr)
+    s.zero_points[block] = zero_point = s.scale_of.zero_point(s.depths[block], scale);
+  T least = s.trials.count > 0 ? block_error<T>(in, block, round, scale, zero_point) : 0;
+#pragma unroll 1
+  for (int trial = 0; trial < s.trials.count; ++trial) {
+    const T aim = maximum * T(s.trials.factors[trial]);
+    const float tried = s.scale_of(aim, outer);
+    const T error = block_error<T>(in, block, round, tried, zero_point);
+    if (element::errs_less<T>(error, tried, least, scale))
+      maximum = aim, least = error, scale = tried;
+  }
+  s.scales[block] = scale;
 }
 
 struct Quantisation {
-  const float* scales;
+  const float *scales, *zero_points;
   const int32_t* dropped_columns;
   Seed seed;
   int64_t first;
@@ -83,10 +114,12 @@ __global__ void quantise_elements(BlockGrid in, Round round, Quantisation q, Slo
   const int64_t index = thread_number(), i = index / in.columns, j = index % in.columns;
   if (i >= in.rows) return;
   const T x = in.at<T>(i, j);
-  const T scale = q.scales != nullptr ? q.scales[i / in.height * in.across + j / in.width] : 1;
+  const int64_t block = i / in.height * in.across + j / in.width;
+  const T scale = q.scales != nullptr ? q.scales[block] : 1;
+  const T zero = q.zero_points != nullptr ? q.zero_points[block] : 0;
   T y = q.stochastic
-            ? element::quantise(round, x, scale, q.seed.noise(q.split.whole(q.first + index)))
-            : element::quantise(round, x, scale);
+            ? element::quantise(round, x, scale, zero, q.seed.noise(q.split.whole(q.first + index)))
+            : element::quantise(round, x, scale, zero);
   if (!q.codes) y *= scale;
   if (q.dropped_columns != nullptr && q.dropped_columns[j] != 0) y = 0;
   if (out.storage == Storage::i8) {
@@ -119,49 +152,84 @@ __global__ void rotate(BlockGrid in, T* out) {
   if (block < in.count) out[i * in.across * in.width + j] = x;
 }
 
-struct Decoded {
-  float of_code[256];
+// What a kernel needs of `PackRows`.
+struct Packing {
+  const float *scales, *zero_points, *outers;
+  bool by_rows;
+  uint8_t* out;
 };
 
+// A thread takes a row.
+template <class Encoder>
+__global__ void pack_each_row(BlockGrid in, element::PackedRow layout, Encoder encoder, Packing p) {
+  const int64_t i = thread_number();
+  if (i >= in.rows) return;
+  const int64_t first = i / in.height * in.across;
+  const float* const zero_points = p.zero_points != nullptr ? p.zero_points + first : nullptr;
+  uint8_t* const row = p.out + i * layout.bytes;
+  bool finite = true;
+#pragma unroll 1
+  for (int64_t j = 0; j < in.columns; ++j) {
+    float x = in.at<float>(i, j);
+    if (zero_points != nullptr) x += zero_points[j / in.width];
+    finite &= math::is_finite(x);
+    const int shift = layout.code_bits == 4 && j % 2 == 0 ? 4 : 0;
+    row[layout.codes_at + j * layout.code_bits / 8] |= encoder.code(math::is_finite(x) ? x : 0)
+                                                       << shift;
+  }
+  layout.put_scales(p.scales != nullptr ? p.scales + first : nullptr, zero_points,
+                    p.outers != nullptr ? p.outers[p.by_rows ? i : 0] : 1, finite, row);
+}
+
 template <class T>
-__global__ void unpack_elements(const uint8_t* packed, Format format, element::PackedRow layout,
-                                Decoded levels, int64_t rows, int64_t columns, Slot out) {
-  const int64_t index = thread_number(), i = index / columns, j = index % columns;
+__global__ void unpack_elements(const uint8_t* packed, element::PackedRow layout,
+                                element::PackedLevels levels, int64_t rows, Slot out) {
+  const int64_t index = thread_number(), i = index / layout.columns, j = index % layout.columns;
   if (i >= rows) return;
   const uint8_t* row = packed + i * layout.bytes;
-  const T scale = layout.scale(format, row, j / layout.block);
-  store(out, index, Pack<T, 1>{T(levels.of_code[layout.code(row, j)]) * scale});
+  const T code = levels.of_code[layout.code(row, j)] - layout.zero_point(row, j / layout.block);
+  store(out, index, Pack<T, 1>{code * T(layout.scale(row, j / layout.block))});
 }
 
 }  // namespace
 
-void block_maxima(Stream& stream, const Blocks& in, double ignored, Array maxima) {
+void block_maxima(Stream& stream, const Blocks& in, Counted counted, Array maxima) {
   const BlockGrid grid(in);
   const int lanes = in.width == 1 ? 1 : warp_size;
   with_wide({maxima}, [&]<class T>(T) {
-    launch_threads(stream, find_maxima<T>, grid.count * lanes, grid, lanes, ignored,
-                   static_cast<T*>(maxima.data));
+    launch_threads(stream, find_maxima<T>, grid.count * lanes, grid, lanes, counted.below,
+                   counted.sign, static_cast<T*>(maxima.data));
   });
 }
 
-void block_scales(Stream& stream, const Blocks& in, const Format& format, Array maxima,
-                  Array overall, float* scales) {
-  with_wide({maxima}, [&]<class T>(T) {
-    launch_threads(stream, find_scales<T>, in.down() * in.across(), in, format, Rounder<T>(format),
-                   static_cast<const T*>(maxima.data), static_cast<const T*>(overall.data), scales);
+void block_scales(Stream& stream, const ScaleBlocks& s) {
+  with_wide({s.maxima}, [&]<class T>(T) {
+    const auto of = [](const Array& array) { return static_cast<const T*>(array.data); };
+    const ScaleSearch<T> search{of(s.maxima),
+                                of(s.depths),
+                                of(s.overall),
+                                s.by_rows,
+                                T(s.remembered),
+                                s.scales,
+                                s.zero_points,
+                                s.outers,
+                                element::BlockScale<T>(s.format),
+                                element::Trials::of(s.format.scaling.search)};
+    element::with_rounder<T>(s.format, [&]<class Round>(const Round& round) {
+      launch_threads(stream, find_scales<T, Round>, s.in.down() * s.in.across(), s.in, round,
+                     search);
+    });
   });
 }
 
 void round_blocks(Stream& stream, const RoundBlocks& r) {
-  const Quantisation q{
-      r.scales, r.dropped_columns, r.seed, r.first, is_stochastic(r.format), r.codes, r.split};
+  const Quantisation q{r.scales, r.zero_points,           r.dropped_columns, r.seed,
+                       r.first,  is_stochastic(r.format), r.codes,           r.split};
   with_wide({r.in.array, r.out}, [&]<class T>(T) {
-    const auto run = [&]<class Round>(const Round& round) {
+    element::with_rounder<T>(r.format, [&]<class Round>(const Round& round) {
       launch_threads(stream, quantise_elements<T, Round>, r.in.rows * r.in.columns, r.in, round, q,
                      r.out);
-    };
-    r.format.grid.levels != nullptr ? run(element::LevelRounder<T>(r.format))
-                                    : run(Rounder<T>(r.format));
+    });
   });
 }
 
@@ -173,16 +241,21 @@ void hadamard(Stream& stream, const Blocks& in, Array out) {
   });
 }
 
+void pack_rows(Stream& stream, const PackRows& p) {
+  const element::PackedRow layout(p.out.format, p.codes.columns);
+  const Packing packing{p.scales, p.zero_points, p.outers, p.by_rows,
+                        static_cast<uint8_t*>(p.out.data)};
+  element::with_encoder(p.out.format, layout, [&]<class Encoder>(const Encoder& encoder) {
+    launch_threads(stream, pack_each_row<Encoder>, p.codes.rows, p.codes, layout, encoder, packing);
+  });
+}
+
 void unpack(Stream& stream, Array packed, int64_t rows, int64_t columns, Array out) {
   const element::PackedRow layout(packed.format, columns);
-  Decoded levels{};
-  for (uint32_t code = 0; code < 1U << layout.code_bits; ++code) {
-    levels.of_code[code] = layout.value(packed.format, code);
-  }
   with_wide({out}, [&]<class T>(T) {
     launch_threads(stream, unpack_elements<T>, rows * columns,
-                   static_cast<const uint8_t*>(packed.data), packed.format, layout, levels, rows,
-                   columns, out);
+                   static_cast<const uint8_t*>(packed.data), layout,
+                   element::PackedLevels(packed.format, layout), rows, out);
   });
 }
 

@@ -92,7 +92,7 @@ class LanguageModel(Module):
                 "`hidden`."
             )
         if now.ops is not None:
-            now.ops.update(("attention", "embedding"))
+            now.ops.update(("attention", "embedding", "built-in model"))
         names = now.names or {}
         paths = [names.get(id(module), now.path) for module in modules]
         trained = [weight.requires_grad for weight in weights]

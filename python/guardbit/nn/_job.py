@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _arrays, _engine, _program
+from .. import _arrays, _engine, _formats, _program
 from .._ambient import Ambient, using
 from .._engine import InputError, Values
 from .._graph import require_in_model
@@ -216,7 +216,8 @@ def hosted(
     def log(text: bytes) -> None:
         _program.show(text.decode(errors="replace"))
 
-    command = [os.fsencode(word) for word in [*words, *_program.words_for(flags), "--json"]]
+    words = _formats.spelt_out([*words, *_program.words_for(flags), "--json"], runs_here=True)
+    command = [os.fsencode(word) for word in words]
     with _program.deferring_signals(with_interrupt=True) as caught:
         try:
             result, out = run_command(command, model, log, lambda: bool(caught))
@@ -224,4 +225,4 @@ def hosted(
             if not caught:
                 raise
             _program.show(f"{stopped}\n")
-    return json.loads(result), Path(os.fsdecode(out)).resolve() if out else None
+    return json.loads(_formats.by_name(result)), Path(os.fsdecode(out)).resolve() if out else None

@@ -18,6 +18,10 @@ from . import cure
 _NO_PLACE = {
     "residual": "give the block its own `compute`",
     "scores": "give the attention module its own `compute`",
+    "attention": "give the attention module its own `compute`",
+    "softmax": "its attention rounds in PyTorch's own order",
+    "cache": "it keeps its own cache, whose tensors guardbit.round can round",
+    "muon": "guardbit.torch has only AdamW",
     "logits": "give the head its own `compute`",
     "grads": "a gradient has its parameter's dtype there",
     "reduce": "a gradient has its parameter's dtype there",
@@ -30,8 +34,14 @@ def roles_named(recipe: str) -> set[str]:
 
 
 def refuse_roles(recipe: str) -> None:
-    for role in roles_named(recipe) & _NO_PLACE.keys():
+    named = roles_named(re.sub(r"accumulate\.(?=attention)", "", recipe, flags=re.IGNORECASE))
+    for role in named & _NO_PLACE.keys():
         raise InputError(f"`{role}` cannot be set for a PyTorch model: {_NO_PLACE[role]}.")
+    if _engine.Recipe(recipe).has_history:
+        raise InputError(
+            "a scale's history cannot be kept for a PyTorch model, whose steps Guardbit does not "
+            "see. Use `fp8`, or /tensor in place of /history."
+        )
 
 
 class Region(NamedTuple):

@@ -25,7 +25,7 @@ from .microscope import Knowledge, Microscope, WentBad
 from .sites import described
 
 _KEYWORDS = set(
-    """precision reference tolerance batch batches seed threads out overwrite lr beta1 beta2 eps
+    """precision reference tolerance batch batches seed threads out overwrite lr betas eps
     clip""".split()
 )
 # Casting the weights and comparing their gradients cost about as much as this many tokens do.

@@ -2,7 +2,7 @@
 
 #include "engine/context.h"
 #include "engine/parallel.h"
-#include "ops/operands.h"
+#include "ops/attention/head.h"
 #include "ops/ops.h"
 #include "ops/transformer.h"
 
@@ -118,6 +118,78 @@ struct AttentionOperands {
   }
 };
 
+// The same op where no fused kernel serves: a head of a row at a time.
+class Heads {
+ public:
+  Heads(const Call& c, const Rows& rows, int64_t head_size)
+      : c_(c), in_(c), rows_(rows), size_(head_size), heads_(in_.q.size(1) / head_size) {}
+
+  void forward(const Tensors& outputs) const {
+    for_each(1, [&](const AttentionHead& head, const Place& at) {
+      head.forward(queries_of(outputs[0], at), log_sums_of(outputs[1], at));
+    });
+  }
+
+  Tensors backward() const {
+    const auto zeros = [&](const Tensor& x) {
+      return Tensor::zeros(x.shape(), c_.formats.wide(), x.device());
+    };
+    const Tensors to{zeros(in_.q), zeros(in_.k), zeros(in_.v)};
+    // Heads that share their keys add to the same gradients, in order.
+    for_each(group(), [&](const AttentionHead& head, const Place& at) {
+      head.backward(queries_of(c_.dy, at), queries_of(c_.outputs[0], at),
+                    log_sums_of(c_.outputs[1], at),
+                    {queries_of(to[0], at), keys_of(to[1], at), keys_of(to[2], at)});
+    });
+    return to;
+  }
+
+ private:
+  struct Place {
+    int64_t head, begin, end;
+  };
+
+  // A task is `together` heads of one row.
+  void for_each(int64_t together,
+                const std::function<void(const AttentionHead&, const Place&)>& work) const {
+    const int64_t per_row = heads_ / together;
+    share_heads(c_, (std::ssize(rows_.offsets()) - 1) * per_row, [&](int64_t task) {
+      const int64_t row = task / per_row, first = task % per_row * together;
+      for (int64_t head = first; head < first + together; ++head) {
+        const Place at{head, rows_.offsets()[row], rows_.offsets()[row + 1]};
+        const Seed seed = c_.seed.with(c_.split.part * heads_ + head).with(at.begin);
+        work({c_.formats,
+              seed,
+              queries_of(in_.q, at),
+              keys_of(in_.k, at),
+              keys_of(in_.v, at),
+              {},
+              true},
+             at);
+      }
+    });
+  }
+
+  int64_t group() const { return in_.q.size(1) / in_.k.size(1); }
+
+  Tensor queries_of(const Tensor& x, const Place& at) const {
+    return x.sliced(0, at.begin, at.end).sliced(1, at.head * size_, (at.head + 1) * size_);
+  }
+  Tensor keys_of(const Tensor& x, const Place& at) const {
+    return queries_of(x, {at.head / group(), at.begin, rows_.past() + at.end});
+  }
+  static Tensor log_sums_of(const Tensor& x, const Place& at) {
+    return x.sliced(0, at.head, at.head + 1)
+        .sliced(1, at.begin, at.end)
+        .reshaped({at.end - at.begin, 1});
+  }
+
+  const Call& c_;
+  AttentionOperands in_;
+  const Rows& rows_;
+  int64_t size_, heads_;
+};
+
 // Of each query with the keys that it sees. Queries are taken a few at a time, so that a long
 // row's scores never exist all at once.
 double largest_score(const Call& c, const Rows& rows, int64_t head_size) {
@@ -172,14 +244,17 @@ Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
 
   const auto forward = [=](const Call& c) {
     const AttentionOperands in(c);
-    const Tensors out{empty_like(in.q, c.output),
-                      Tensor::empty({in.q.size(1) / head_size, rows.tokens()}, wide_for(c.output),
-                                    in.q.device())};
-    kernels(in.q).attention(in.describe(c, out, rows, head_size));
+    const bool is_fused = is_fused_attention(c.formats);
+    const auto make = is_fused ? &Tensor::empty : &Tensor::zeros;
+    const Tensors out{empty_like(in.q, c.output), make({in.q.size(1) / head_size, rows.tokens()},
+                                                       wide_for(c.output), in.q.device())};
+    is_fused ? kernels(in.q).attention(in.describe(c, out, rows, head_size))
+             : Heads(c, rows, head_size).forward(out);
     return out;
   };
   const auto gradient = [=](const Call& c) {
     if (rows.past() > 0) refuse("causal_attention: there is no gradient through a cache.");
+    if (!is_fused_attention(c.formats)) return Heads(c, rows, head_size).backward();
     const AttentionOperands in(c);
     const Tensor dy = c.dy.contiguous();
     const Format format = is_stochastic(c.output) ? wide_for(c.output) : c.output;
@@ -193,6 +268,7 @@ Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const
                 .forward = forward,
                 .gradient = gradient,
                 .keeps_result = true,
+                .kind = OpKind::attention,
                 .inner = InnerValues{"scores", &Formats::scores, peak}},
                {{q}, {k}, {v}})[0];
 }
