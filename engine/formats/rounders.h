@@ -14,15 +14,15 @@ template <class T, int Most>
 class LevelRounder {
  public:
   explicit LevelRounder(const Format& f)
-      : last_(f.grid.levels->count - 1), to_zero_(f.rounding.mode == Rounding::zero) {
+      : last_(f.grid.levels->count - 1), to_zero_(f.rounding.mode == Rounding::zero ? 1 : 0) {
     // A short table repeats its last level, so that the search has a fixed length.
     for (int i = 0; i < Most; ++i) levels_[i] = f.grid.levels->values[std::min(i, last_)];
   }
 
   GUARDBIT_HOST_DEVICE T operator()(T x) const {
     const auto [below, above] = neighbours(x);
-    const bool is_inner = (x < 0) & (x > below), is_nearer = x > (below + above) / 2;
-    const T level = (to_zero_ & is_inner) | (!to_zero_ & is_nearer) ? above : below;
+    const T inner = x < 0 ? below : above, middle = (below + above) / 2;
+    const T level = x > (to_zero_ != 0 ? inner : middle) ? above : below;
     return x != x ? x : level;
   }
 
@@ -50,9 +50,10 @@ class LevelRounder {
   };
 
   // The last level that x has reached, or else the first.
-  GUARDBIT_HOST_DEVICE int bisect(T x) const {
-    int place = 0;
-    for (int step = Most / 2; step > 0; step /= 2) place += x >= levels_[place + step] ? step : 0;
+  template <int Step = Most / 2>
+  GUARDBIT_HOST_DEVICE int bisect(T x, int place = 0) const {
+    place += int(x >= levels_[place + Step]) * Step;
+    if constexpr (Step > 1) place = bisect<Step / 2>(x, place);
     return place;
   }
 
@@ -73,7 +74,7 @@ class LevelRounder {
 
   T levels_[Most];
   int last_;
-  bool to_zero_;
+  T to_zero_;  // 1 or 0, which a vector of floats can choose by.
 };
 
 /// The least code of an integer. Only a zero point makes use of a signed one's.

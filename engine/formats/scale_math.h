@@ -120,10 +120,10 @@ struct Trials {
 };
 
 /// x's squared error in steps of the scale, where it cannot overflow. A block adds these up down
-/// each column, and then across.
+/// each column, and then across. `inverse` is 1 / scale.
 template <class Round, class T>
-GUARDBIT_HOST_DEVICE T squared_error(const Round& round, T x, T scale, T zero_point) {
-  T steps = x / scale;
+GUARDBIT_HOST_DEVICE T squared_error(const Round& round, T x, T inverse, T zero_point) {
+  T steps = x * inverse;
   if constexpr (takes_zero_point<Round, T>) steps += zero_point;
   const T error = round.distance(steps);
   return error * error;

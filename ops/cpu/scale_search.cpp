@@ -48,7 +48,10 @@ class Lines {
       const T* const row = read<T>(corner, columns, buffer);
       for (int64_t k = 0; k < together; ++k) {
         const int64_t length = lengths_[done + k] = std::min(b.width, columns - k * b.width);
-        for (int64_t j = 0; j < length; ++j) x_[j * count_ + done + k] = row[k * b.width + j];
+        const T* const from = row + k * b.width;
+        T* const to = x_ + done + k;
+#pragma GCC unroll 8
+        for (int64_t j = 0, pitch = count_; j < length; ++j) to[j * pitch] = from[j];
       }
     }
   }
@@ -56,18 +59,33 @@ class Lines {
   // Each block's sum of element::squared_error.
   template <class Round>
   void errors(const Round round, const float* scales, const float* zero_points, T* totals) const {
-    T *const scale = spread_, *const zero = scale + count_ + lanes<T>,
-             *const sums = each_ == 1 ? totals : zero + count_ + lanes<T>;
-    spread_scales(scales, each_, 0, count_, scale);
-    if (zero_points != nullptr) spread_scales(zero_points, each_, 0, count_, zero);
-    if (zero_points == nullptr) std::fill_n(zero, count_, T(0));
-    std::fill_n(sums, count_, T(0));
-    const int32_t* const lengths = lengths_;
-    for (int32_t i = 0; i < length_; ++i) {
-      const T* const x = x_ + i * count_;
+    const int64_t count = count_, pitch = count + lanes<T>;
+    T *const inverse = spread_, *const zero = inverse + pitch,
+             *const sums = each_ == 1 ? totals : zero + pitch;
+    spread_scales(scales, each_, 0, count, inverse);
+    zero_points != nullptr ? spread_scales(zero_points, each_, 0, count, zero)
+                           : void(std::fill_n(zero, count, T(0)));
 #pragma omp simd
-      for (int64_t j = 0; j < count_; ++j) {
-        const T error = element::squared_error(round, x[j], scale[j], zero[j]);
+    for (int64_t j = 0; j < count; ++j) inverse[j] = 1 / inverse[j], sums[j] = 0;
+    const int32_t* const lengths = lengths_;
+    const int32_t shortest = *std::min_element(lengths, lengths + count);
+    int32_t i = 0;
+    // Four terms at a time, so that the sum and the scale stay in registers between them.
+    for (; i + 4 <= shortest; i += 4) {
+      const T* const x = x_ + i * count;
+#pragma omp simd
+      for (int64_t j = 0; j < count; ++j) {
+        const auto error = [&](int row) HWY_ATTR __attribute__((always_inline)) {
+          return element::squared_error(round, x[row * count + j], inverse[j], zero[j]);
+        };
+        sums[j] = sums[j] + error(0) + error(1) + error(2) + error(3);
+      }
+    }
+    for (; i < length_; ++i) {
+      const T* const x = x_ + i * count;
+#pragma omp simd
+      for (int64_t j = 0; j < count; ++j) {
+        const T error = element::squared_error(round, x[j], inverse[j], zero[j]);
         sums[j] += i < lengths[j] ? error : T(0);
       }
     }
@@ -82,8 +100,8 @@ class Lines {
   Scratch<T> spread_;
 };
 
-// The most blocks that are scaled in one go.
-constexpr int64_t block_group = 128;
+// The most blocks that are scaled in one go. A power of two would put a line in one cache set.
+constexpr int64_t block_group = 112;
 
 // For the blocks from `first` on, which come with their maxima and outer scales.
 template <class T>
@@ -127,8 +145,9 @@ void block_scales_as(const ScaleBlocks& s) {
   // A search takes few enough blocks at a time for their elements to stay in cache.
   const bool searches = s.format.scaling.search != Search::none;
   const int64_t fewest = b.height > 1 && b.width > 1 ? 1 : 2 * lanes<float>;
-  const int64_t group =
-      searches ? std::clamp(4096 / (b.height * b.width), fewest, block_group) : block_group;
+  const int64_t group = searches
+                            ? std::clamp(4096 / (b.height * b.width) / 16 * 16, fewest, block_group)
+                            : block_group;
   parallel_for(b.down() * b.across(), searches ? 4 * group : task_size,
                [&](int64_t begin, int64_t end) HWY_ATTR {
                  const element::BlockScale<T> scale_of = shared;

@@ -67,7 +67,7 @@ __device__ __forceinline__ T block_error(const BlockGrid& in, int64_t block, con
     T sum = 0;
 #pragma unroll 1
     for (int64_t i = row; i < row + in.height && i < in.rows; ++i)
-      sum += element::squared_error(round, in.at<T>(i, j), scale, zero_point);
+      sum += element::squared_error(round, in.at<T>(i, j), 1 / scale, zero_point);
     total += sum;
   }
   return total;
