@@ -34,6 +34,8 @@ const std::vector<Field<Options>> own_fields{
   {"resume", &Options::resume, "train", "Output", "", "Carry on in --out with its stored settings"},
   {"from", &Options::from, "train", "Output", "DIR", "Branch from a checkpoint into a new run; the recipe may change"},
   {"reference", &Options::reference, "eval diagnose", "Output", "RECIPE", "The recipe to measure against; eval adds the KL divergence [for diagnose, fp64]"},
+  {"reference-model", &Options::reference_model, "eval", "Output", "MODEL", "Add the KL divergence from this model, which runs under --reference or else fp32"},
+  {"quantise", &Options::quantise, "merge", "Output", "FORMAT", "Write the blocks' matrices as compressed-tensors: e4m3/row, int8, int4/block128, nvfp4, ... --dtype is then bf16 by default"},
   {"tolerance", &Options::tolerance, "diagnose", "Output", "X", "The largest healthy relative error of the gradient [by preset; 0.1 for bf16]"},
   {"margin", &Options::margin, "compare", "Output", "X", "Call a recipe equivalent if its loss is shown to lie within X of the first's"},
   {"no-weights", &Options::no_weights, "compare", "Output", "", "Remove each run's checkpoints and exported weights once it has ended"},

@@ -15,7 +15,8 @@ namespace guardbit::cli {
 struct Options : TrainRequest {
   bool json = false;
   bool profile = false;
-  std::string reference, logprobs;
+  std::string reference, reference_model, logprobs;
+  std::string quantise;
   std::string prompt, system;
   double temperature = 0;
   /// Those that are not given come from the model's generation_config.json.

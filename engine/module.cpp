@@ -147,8 +147,9 @@ void resolve(Module& model, const Recipe& recipe) {
       }
       // A product rounds codes times scales as it reads them, which then does for `frozen` too.
       const MatmulFormats& operands = parameter->formats.matmul;
-      if (parameter->read_codes && parameter->reach == Reach::always && !rounds_apart(frozen) &&
-          frozen == operands.forward_weight && frozen == operands.dgrad_weight) {
+      if (parameter->read_codes && !parameter->trainable && parameter->reach == Reach::always &&
+          !rounds_apart(frozen) && frozen == operands.forward_weight &&
+          frozen == operands.dgrad_weight) {
         frozen = parameter->codes_format;
       }
       const bool has_history = parameter->shape.size() == 2 && recipe.has_history();

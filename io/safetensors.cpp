@@ -301,11 +301,17 @@ const StoredTensor* Safetensors::find(const std::string& name) const {
   return found == tensors_.end() ? nullptr : &found->second;
 }
 
-const StoredTensor& Safetensors::at(const std::string& name, const Shape& shape) const {
+const StoredTensor& Safetensors::at(const std::string& name, const Shape& shape,
+                                    std::string_view dtype) const {
   constexpr std::string_view fix = "Check that the file and its settings are of the same model.";
   const StoredTensor* tensor = find(name);
   if (tensor == nullptr) refuse("{} has no tensor \"{}\". {}", path().string(), name, fix);
-  readable_format(*tensor);
+  if (dtype.empty()) {
+    readable_format(*tensor);
+  } else if (tensor->dtype != dtype) {
+    refuse("{}: tensor \"{}\" is stored as {}, but the model needs {}. {}",
+           tensor->file->path().string(), name, tensor->dtype, dtype, fix);
+  }
   if (tensor->shape != shape) {
     refuse("{}: tensor \"{}\" is {}, but the model needs {}. {}", tensor->file->path().string(),
            name, to_string(tensor->shape), to_string(shape), fix);
@@ -331,7 +337,8 @@ void write_safetensors(const fs::path& path, const std::vector<TensorEntry>& ent
       refuse("{} cannot hold two entries named \"{}\".", path.string(), entry.name);
     }
     most += element_count(entry.shape) * element_bytes(fp64);
-    room += int64_t(header_entry(entry, "BF16", most, most).size());
+    room +=
+        int64_t(header_entry(entry, entry.dtype.empty() ? "BF16" : entry.dtype, most, most).size());
   }
   room = round_up(room, 8);
 
@@ -341,12 +348,12 @@ void write_safetensors(const fs::path& path, const std::vector<TensorEntry>& ent
   int64_t written = 0;
   for (const TensorEntry& entry : entries) {
     Tensor tensor = entry.tensor().to(cpu());
-    if (tensor.count() != element_count(entry.shape)) {
+    if (entry.dtype.empty() && tensor.count() != element_count(entry.shape)) {
       refuse("{}: tensor \"{}\" was declared as {}, but is {}.", path.string(), entry.name,
              to_string(entry.shape), to_string(tensor.shape()));
     }
     const Format format = entry.format.value_or(tensor.format());
-    const std::string_view dtype = dtype_of(format);
+    const std::string_view dtype = entry.dtype.empty() ? dtype_of(format) : entry.dtype;
     tensor = tensor.to(format).contiguous();
     file.write({static_cast<const char*>(tensor.data()), size_t(tensor.bytes())});
     header += header_entry(entry, dtype, written, written + tensor.bytes());

@@ -53,8 +53,10 @@ class Safetensors {
 
   /// Null if there is none.
   const StoredTensor* find(const std::string& name) const;
-  /// Refuses a tensor that is missing, has another shape, or cannot be read.
-  const StoredTensor& at(const std::string& name, const Shape& shape) const;
+  /// Refuses a tensor that is missing, has another shape, or has another type than `dtype`, which
+  /// by default is any that can be read.
+  const StoredTensor& at(const std::string& name, const Shape& shape,
+                         std::string_view dtype = {}) const;
 
  private:
   void open_file(const fs::path& path);
@@ -73,6 +75,8 @@ struct TensorEntry {
   std::optional<Format> format;
   /// Gives a tensor of that many elements. It is called once, in the order of the entries.
   std::function<Tensor()> tensor;
+  /// For a type that no tensor has, its name in the file: "F8_E4M3". `tensor` then gives the bytes.
+  std::string_view dtype;
 };
 
 /// Replaces the file atomically, holding one tensor at a time. Its bytes depend on the arguments

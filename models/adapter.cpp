@@ -1,22 +1,21 @@
 #include "models/adapter.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
 #include <fmt/ranges.h>
-#include <pcre2.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "engine/error.h"
-#include "io/json_object.h"
+#include "models/pattern.h"
 #include "models/stored_tensors.h"
 
 namespace guardbit {
 namespace {
 
 using detail::JsonObject;
-using Selector = std::function<bool(const std::string& path)>;
+using detail::matching;
+using detail::Selector;
 
 constexpr std::string_view config_name = "adapter_config.json";
 constexpr std::string_view weights_name = "adapter_model.safetensors";
@@ -67,25 +66,6 @@ void require_plain_lora(const Json& json, const JsonObject& file, const Transfor
       if (name == "embed_tokens" || name == "lm_head") file.reject("ensure_weight_tying", fix);
     }
   }
-}
-
-// Whether a whole path matches a regular expression that comes from the setting `key`.
-Selector matching(const std::string& pattern, const JsonObject& file, const std::string& key) {
-  int error = 0;
-  size_t place = 0;
-  const std::shared_ptr<pcre2_code> code(
-      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
-                    PCRE2_ANCHORED | PCRE2_ENDANCHORED, &error, &place, nullptr),
-      pcre2_code_free);
-  if (!code) file.reject(key, "That is not a valid regular expression.");
-  return [code, &file, key](const std::string& path) {
-    const std::shared_ptr<pcre2_match_data> match(pcre2_match_data_create(1, nullptr),
-                                                  pcre2_match_data_free);
-    const int result = pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(path.data()),
-                                   path.size(), 0, 0, match.get(), nullptr);
-    if (result < PCRE2_ERROR_NOMATCH) file.reject(key, "It is too costly to match: use a list.");
-    return result >= 0;
-  };
 }
 
 Selector any_of(std::vector<std::string> names) {
@@ -278,6 +258,7 @@ LoraOptions load_adapter(Transformer& model, const fs::path& folder) {
   for (Parameter* parameter : model.parameters()) {
     if (!parameter->trainable) continue;
     parameter->source = detail::stored_source(model, *parameter, file, prefix + parameter->name);
+    parameter->read_codes = nullptr;
     landed.insert(prefix + parameter->name);
   }
   load_tables(model, file, options);

@@ -110,10 +110,15 @@ ModelConfig parse_config(std::string_view json, std::string_view where) {
   const JsonObject file(parsed, std::string(where));
   ModelConfig config{.family = read_family(file), .json = std::string(json)};
   if (file.is_set("quantization_config")) {
-    refuse(
-        "{}: \"quantization_config\" says that the checkpoint is quantised ({}), which cannot "
-        "be read. Use the unquantised model; the recipe int8 quantises it as it loads.",
-        where, file.object("quantization_config").text("quant_method", "method not named"));
+    const std::string method =
+        file.object("quantization_config").text("quant_method", "method not named");
+    if (method != "compressed-tensors") {
+      refuse(
+          "{}: \"quantization_config\" says that the checkpoint is quantised ({}), and only "
+          "compressed-tensors can be read. Use the unquantised model; the recipe int8 quantises it "
+          "as it loads.",
+          where, method);
+    }
   }
 
   config.vocabulary = file.integer("vocab_size", 1, max_vocabulary);
@@ -147,6 +152,7 @@ ModelConfig parse_config(std::string_view json, std::string_view where) {
 
 std::string config_json(const ModelConfig& config, const Format& format) {
   Json file = parse_json(config.json, "the model's config");
+  file.erase("quantization_config");
   file["architectures"] = Json::array({config.family->with_head});
   file["tie_word_embeddings"] = config.tied;
   file["vocab_size"] = config.vocabulary;

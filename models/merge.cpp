@@ -4,6 +4,7 @@
 
 #include "engine/context.h"
 #include "engine/error.h"
+#include "engine/formats/quantise.h"
 #include "models/stored_tensors.h"
 #include "ops/ops.h"
 
@@ -27,15 +28,17 @@ struct Tally {
   int64_t changed = 0, vanished = 0;
 };
 
+// The exact sum, which is going to be rounded to `format`.
 Tensor fold(const Linear& layer, const Tensor& frozen, const Format& format, Tally& tally) {
   const Tensor base = frozen.to(fp64).contiguous();
   const Tensor update =
       matmul(read_whole(*layer.lora_b).to(fp64), read_whole(*layer.lora_a).to(fp64)) *
       layer.lora_scale;
-  const Tensor exact = base + update;
-  Tensor written = exact.to(format);
+  Tensor exact = base + update;
 
-  const Tensor after = written.to(fp64), before = base.to(format).to(fp64);
+  const Seed seed = layer.weight->seed_for("export");
+  const Tensor after = rounded(exact, format, seed).to(fp64);
+  const Tensor before = rounded(base, format, seed).to(fp64);
   const auto wanted = elements(exact), step = elements(update);
   const auto now = elements(after), was = elements(before);
   for (size_t i = 0; i < wanted.size(); ++i) {
@@ -44,17 +47,18 @@ Tensor fold(const Linear& layer, const Tensor& frozen, const Format& format, Tal
     tally.changed += step[i] != 0 ? 1 : 0;
     tally.vanished += step[i] != 0 && now[i] == was[i] ? 1 : 0;
   }
-  return written;
+  return exact;
 }
 
 }  // namespace
 
 MergeReport merge(Transformer& model, const ModelSpec& spec, const Tokenizer& tokenizer,
-                  const Recipe& recipe, const Format& format, const fs::path& out) {
+                  const Recipe& recipe, const Format& format, const fs::path& out,
+                  const std::optional<Format>& quantised) {
   if (!is_floating(format)) {
     refuse(
-        "a merged model cannot be written as {}: quantising again would round the update away. "
-        "Write fp32, and quantise it as it loads.",
+        "a merged model's embedding and norms cannot be {}. Write fp32, and give that format for "
+        "the quantised matrices alone.",
         format.name);
   }
   if (std::error_code ignored; fs::equivalent(out, spec.folder, ignored)) {
@@ -77,19 +81,28 @@ MergeReport merge(Transformer& model, const ModelSpec& spec, const Tokenizer& to
   MergeReport report{.merged = int64_t(adapted.size()),
                      .untied = spec.config.tied && !model.head().is_tied()};
   Tally tally;
-  save_model(model, spec, tokenizer, out, [&](const Parameter& parameter) {
+  const auto base_of = [&](const Parameter& parameter) {
     if (parameter.trainable) {
       ++report.replaced;
-      return read_whole(parameter).to(format);
+      return read_whole(parameter);
     }
-    Tensor frozen = parameter.read_frozen();
-    if (!is_floating(frozen.format())) {
-      ++report.dequantised;
-      frozen = frozen.to(fp64);
+    // fp64 holds whatever the source gives, so that need not be widened.
+    if (parameter.formats.frozen == fp64) return read_whole(parameter);
+    const Tensor frozen = parameter.read_frozen();
+    if (is_floating(frozen.format())) return frozen;
+    ++report.dequantised;
+    return frozen.to(fp64);
+  };
+  const Whole merged = [&](const Parameter& parameter) {
+    const bool has_codes = quantised && parameter.reach == Reach::always;
+    Tensor whole = base_of(parameter);
+    if (const auto layer = adapted.find(&parameter);
+        layer != adapted.end() && !parameter.trainable) {
+      whole = fold(*layer->second, whole, has_codes ? *quantised : format, tally);
     }
-    const auto layer = adapted.find(&parameter);
-    return layer == adapted.end() ? frozen.to(format) : fold(*layer->second, frozen, format, tally);
-  });
+    return has_codes ? whole : whole.to(format);
+  };
+  save_model(model, spec, tokenizer, out, merged, quantised);
   if (tally.changed > 0) {
     report.error = std::sqrt(tally.error / tally.update);
     report.vanished = double(tally.vanished) / double(tally.changed);

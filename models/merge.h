@@ -21,8 +21,9 @@ struct MergeReport {
 /// Writes a described model, with its adapter folded in, to the folder `out`, a tensor at a time.
 ///
 /// Each is the base as `recipe` freezes it, plus s B A, summed in fp64 and rounded once to the
-/// floating `format`.
+/// floating `format`. The blocks' matrices are rounded to `quantised` instead, if it is given.
 MergeReport merge(Transformer& model, const ModelSpec& spec, const Tokenizer& tokenizer,
-                  const Recipe& recipe, const Format& format, const fs::path& out);
+                  const Recipe& recipe, const Format& format, const fs::path& out,
+                  const std::optional<Format>& quantised = {});
 
 }  // namespace guardbit

@@ -1,5 +1,8 @@
 sources += files(
   'adapter.cpp',
+  'compressed/activations.cpp',
+  'compressed/matrices.cpp',
+  'compressed/schemes.cpp',
   'config.cpp',
   'families/gpt2.cpp',
   'families/gpt_neox.cpp',
@@ -11,6 +14,7 @@ sources += files(
   'lora.cpp',
   'merge.cpp',
   'model.cpp',
+  'pattern.cpp',
   'stored_tensors.cpp',
   'tokenizer/bpe.cpp',
   'tokenizer/files.cpp',

@@ -5,7 +5,10 @@
 #include <set>
 
 #include "engine/error.h"
+#include "engine/formats/packing.h"
 #include "io/json.h"
+#include "models/compressed/matrices.h"
+#include "models/compressed/schemes.h"
 #include "models/stored_tensors.h"
 
 namespace guardbit {
@@ -40,8 +43,12 @@ ModelConfig tiny_config(const Tokenizer& tokenizer) {
   return parse_config(file.dump(), "tiny");
 }
 
-ModelConfig read_config(const fs::path& path) {
-  return parse_config(read_file(path, config_size_limit), path.string());
+void read_config(ModelSpec& spec, const fs::path& path) {
+  spec.files = {path};
+  spec.config = parse_config(read_file(path, config_size_limit), path.string());
+  if (auto found = detail::read_compression(spec.config, path.string())) {
+    spec.compression = std::make_shared<detail::Compression>(std::move(*found));
+  }
 }
 
 // The folder of what is neither a file nor a folder here. `kind` is "model" or "tokenizer".
@@ -98,9 +105,23 @@ const StoredTensor* find_stored(const ModelSpec& spec, const std::string& name) 
   return spec.weights->find(stored_name(spec, name));
 }
 
+// Null unless the checkpoint has this module's matrix as codes and scales.
+const Format* quantised_format(const ModelSpec& spec, const std::string& module) {
+  if (!spec.compression) return nullptr;
+  const auto found = spec.compression->weights.find(module);
+  return found == spec.compression->weights.end() ? nullptr : &found->second;
+}
+
+const Format* quantised_format(const ModelSpec& spec, const Parameter& parameter) {
+  return parameter.shape.size() == 2 ? quantised_format(spec, parameter.module) : nullptr;
+}
+
 // As in transformers, a stored head that differs from the embedding overrules the config.
 bool has_own_head(const ModelSpec& spec) {
   const StoredTensor* head = spec.weights->find(head_name);
+  if (quantised_format(spec, "lm_head") != nullptr) return true;
+  if (quantised_format(spec, spec.config.family->embedding_path()) != nullptr)
+    return head != nullptr;
   const StoredTensor* embedding = find_stored(spec, head_name);
   if (head == nullptr || head == embedding) return false;
   if (head->shape != embedding->shape) return true;
@@ -120,6 +141,13 @@ bool may_go_unused(std::string_view name) {
   return name == head_name || name.starts_with("v_head.") || name.starts_with("score.");
 }
 
+// Calibrated scales of activations, in whose place a recipe has to name a format.
+bool is_activation_scale(std::string_view name) {
+  return std::ranges::any_of(std::array{".input_scale", ".input_zero_point", ".input_global_scale",
+                                        ".k_scale", ".k_zero_point", ".v_scale", ".v_zero_point"},
+                             [&](const char* end) { return name.ends_with(end); });
+}
+
 void attach_weights(Transformer& model, const ModelSpec& spec) {
   std::set<std::string> used;
   for (Parameter* parameter : model.parameters()) {
@@ -127,7 +155,11 @@ void attach_weights(Transformer& model, const ModelSpec& spec) {
     used.insert(name);
     const bool is_table = parameter == model.embedding().weight || parameter == model.head().weight;
     if (!spec.is_resized || !is_table) {
-      parameter->source = detail::stored_source(model, *parameter, *spec.weights, name);
+      if (const Format* format = quantised_format(spec, *parameter)) {
+        detail::attach_compressed(*parameter, *format, *spec.weights, used);
+      } else {
+        parameter->source = detail::stored_source(model, *parameter, *spec.weights, name);
+      }
       continue;
     }
     // `load_adapter` replaces this source, if the adapter is whole.
@@ -140,6 +172,8 @@ void attach_weights(Transformer& model, const ModelSpec& spec) {
   }
   for (const auto& [name, tensor] : spec.weights->tensors()) {
     if (used.contains(name) || may_go_unused(name)) continue;
+    if (spec.compression && !spec.compression->activations.empty() && is_activation_scale(name))
+      continue;
     refuse(
         "{} has a tensor \"{}\", for which the model of config.json has no place. Check that "
         "the two files are of the same model.",
@@ -171,9 +205,14 @@ ModelSpec find_model(const std::string& name, Fetch what) {
       if (!name.ends_with(end)) continue;
       refuse("{} is not a whole model. Name a folder with config.json and safetensors.", name);
     }
-    spec.config = read_config(name);
+    read_config(spec, name);
+    if (spec.compression) {
+      refuse(
+          "{} has a \"quantization_config\", but weights that are drawn have no codes. Name the "
+          "model's folder, or remove that key.",
+          name);
+    }
     spec.generation.eos = spec.config.eos;
-    spec.files = {name};
     return spec;
   }
 
@@ -181,8 +220,7 @@ ModelSpec find_model(const std::string& name, Fetch what) {
                     ? fs::path(name)
                     : fetch_named(name, Fetch::config, "model", "tiny, a folder, a config.json");
   require_config(spec.folder);
-  spec.files = {spec.folder / "config.json"};
-  spec.config = read_config(spec.files.front());
+  read_config(spec, spec.folder / "config.json");
   // Only now, so that an architecture is refused before its weights are downloaded.
   if (!is_folder(name)) {
     spec.commit = spec.folder.filename();
@@ -197,7 +235,9 @@ ModelSpec find_model(const std::string& name, Fetch what) {
     return spec;
   }
   spec.weights->rename([&](const std::string& stored) {
-    return stored == spec.config.family->stored_head ? head_name : stored;
+    // The names of a quantised head's tensors all start with that of its weight.
+    const std::string_view head = spec.config.family->stored_head;
+    return stored.starts_with(head) ? head_name + stored.substr(head.size()) : stored;
   });
   spec.files.insert(spec.files.end(), spec.weights->files().begin(), spec.weights->files().end());
   if (spec.config.tied && has_own_head(spec)) spec.config.tied = false;
@@ -253,6 +293,14 @@ std::unique_ptr<Transformer> describe(const ModelSpec& spec, Seed seed) {
       parameter->source = [name = spec.name](int64_t /*begin*/, int64_t /*end*/) -> Tensor {
         refuse("{} was found without its weights. Find it with Fetch::all to load them.", name);
       };
+      // A plan counts the matrices as they would be packed.
+      if (const Format* format = quantised_format(spec, *parameter)) {
+        parameter->codes_format =
+            detail::with_scales_in(*format, spec.config.declared_format.value_or(fp32));
+        parameter->read_codes = [read = parameter->source] {
+          return detail::Quantised{read(0, 0)};
+        };
+      }
     }
   }
   return model;
@@ -266,7 +314,14 @@ std::optional<Format> stored_format(const ModelSpec& spec, const Parameter& para
 }
 
 void save_model(Transformer& model, const ModelSpec& spec, const Tokenizer& tokenizer,
-                const fs::path& folder, const Whole& whole) {
+                const fs::path& folder, const Whole& whole,
+                const std::optional<Format>& quantised) {
+  if (quantised && spec.config.family->stores_transposed) {
+    refuse(
+        "{} cannot be written as {}: in transformers its layers are Conv1D, and "
+        "compressed-tensors quantises only Linear. Write it unquantised.",
+        spec.name, quantised->name);
+  }
   // transformers loads every tensor in the config's dtype, so that must hold them all.
   std::optional<Format> common;
   const Whole noting = [&](const Parameter& parameter) {
@@ -282,6 +337,11 @@ void save_model(Transformer& model, const ModelSpec& spec, const Tokenizer& toke
   std::vector<TensorEntry> entries;
   for (const Parameter* parameter : model.parameters()) {
     if (is_factor(*parameter)) continue;
+    if (quantised && parameter->reach == Reach::always) {
+      std::ranges::move(detail::compressed_entries(*parameter, *quantised, whole),
+                        std::back_inserter(entries));
+      continue;
+    }
     const std::string name(parameter->name == head_name ? spec.config.family->stored_head
                                                         : parameter->name);
     entries.push_back(detail::stored_entry(model, *parameter, name, noting));
@@ -294,7 +354,9 @@ void save_model(Transformer& model, const ModelSpec& spec, const Tokenizer& toke
   // Last, so that a new folder is not taken for a model until it is whole.
   ModelConfig config = spec.config;
   config.tied = model.head().is_tied();
-  write_file(folder / "config.json", config_json(config, *common));
+  const std::string json = config_json(config, *common);
+  write_file(folder / "config.json",
+             quantised ? detail::with_compression(json, *config.family, *quantised) : json);
 }
 
 }  // namespace guardbit

@@ -16,6 +16,10 @@
 
 namespace guardbit {
 
+namespace detail {
+struct Compression;
+}
+
 struct ModelSpec {
   /// As it was given.
   std::string name;
@@ -29,6 +33,8 @@ struct ModelSpec {
   bool is_resized = false;
   /// Always there for a folder or hub id found with `Fetch::all`; otherwise if they are at hand.
   std::optional<Safetensors> weights;
+  /// Null unless the checkpoint is quantised.
+  std::shared_ptr<const detail::Compression> compression;
   /// The config and the weights: what to hash to identify the model. None for `tiny`.
   std::vector<fs::path> files;
 
@@ -61,8 +67,9 @@ using Whole = std::function<Tensor(const Parameter&)>;
 
 /// Writes a folder that transformers loads, making it if need be. `whole` is called once for each
 /// of `model.parameters()` but LoRA's factors, in that order. A value that is not finite is
-/// refused.
+/// refused. With `quantised`, the blocks' matrices are rounded to it, as compressed-tensors.
 void save_model(Transformer& model, const ModelSpec& spec, const Tokenizer& tokenizer,
-                const fs::path& folder, const Whole& whole);
+                const fs::path& folder, const Whole& whole,
+                const std::optional<Format>& quantised = {});
 
 }  // namespace guardbit

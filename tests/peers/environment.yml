@@ -17,4 +17,5 @@ dependencies:
   # The newest PyTorch needs Python 3.13, for which conda-forge has only an older transformers.
   # TRL is here for its copies of published chat templates, and for `datasets`.
   - pip:
-      [transformers==5.17.0, peft==0.18.1, gfloat==0.5.2, torchao==0.18.0, bitsandbytes==0.50.2, trl==1.20.0]
+      [transformers==5.17.0, peft==0.18.1, gfloat==0.5.2, torchao==0.18.0, bitsandbytes==0.50.2, trl==1.20.0,
+       compressed-tensors==0.21.0]

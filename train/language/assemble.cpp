@@ -5,6 +5,7 @@
 #include "engine/error.h"
 #include "engine/formats/defined.h"
 #include "engine/text.h"
+#include "models/compressed/activations.h"
 #include "train/language/open_model.h"
 
 namespace guardbit {
@@ -111,6 +112,9 @@ Assembly assemble(Settings& s, Fetch what, Purpose purpose, std::optional<int64_
 
   if (a.provenance) recall(s, *a.provenance, purpose);
   s.precision = s.precision.empty() ? Recipe().text() : with_tables_spelt_out(s.precision);
+  if (a.spec.compression) {
+    s.precision = detail::with_activations(s.precision, *a.spec.compression, *a.model);
+  }
   choose_length(s, a.spec.config);
   a.reading = reading_for(s, a.spec.config, a.provenance, purpose);
   return a;

@@ -73,6 +73,11 @@ Assembly open_checkpoint(const std::string& folder, const Settings& s, Fetch wha
         a.tokenizer.folder().string(), folder);
   }
   checkpoint.supply_weights(*a.model);
+  // What has been trained is no longer what a quantised base holds.
+  for (Parameter* parameter : a.model->parameters()) {
+    if (parameter->trainable) parameter->read_codes = nullptr;
+  }
+  if (!a.lora) a.spec.compression.reset();
   if (!a.tokenizer.is_missing()) adopt_end_tokens(info.end_tokens, a.spec, a.tokenizer);
   a.provenance = Provenance::of(info);
   a.files[a.lora ? "adapter" : "model"].push_back(checkpoint.state_file());

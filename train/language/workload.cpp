@@ -2,6 +2,7 @@
 
 #include "engine/error.h"
 #include "engine/parallel.h"
+#include "models/compressed/activations.h"
 #include "train/data/columns.h"
 #include "train/data/read_text.h"
 #include "train/language/end_token.h"
@@ -125,6 +126,13 @@ Workload workload_of(const Assembly& assembly, const Settings& s, int64_t longes
              .chance_loss = std::log(double(config.vocabulary)),
              .export_overhead = 150.0 * a->tokenizer.size(),
              .inputs = a->inputs};
+  // Here and not in `assemble`, so that a command that only reads the weights needs no recipe.
+  if (const auto& checkpoint = a->spec.compression;
+      checkpoint && !checkpoint->activations.empty()) {
+    detail::require_activations(s.precision, *checkpoint, *a->model);
+    w.warnings.push_back(fmt::format(
+        "The checkpoint quantises activations too, and the recipe is {}.", s.precision));
+  }
   if (*s.seq_len > config.positions) {
     w.warnings.push_back(
         fmt::format("--seq-len {} is past the {} positions that this model was made for.",
