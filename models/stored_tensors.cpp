@@ -39,10 +39,15 @@ TensorEntry stored_entry(const Transformer& model, const Parameter& parameter, s
 }
 
 void require_finite(const Tensor& tensor, const std::string& name) {
-  const int64_t count = tensor.count();
-  const auto largest =
-      block_maxima(tensor.reshaped({1, count}).contiguous(), 1, count).item<double>();
-  if (math::is_finite(largest)) return;
+  // In pieces, since the search for a maximum keeps wide copies of its row.
+  constexpr int64_t piece = 1 << 16;
+  const Tensor row = tensor.reshaped({1, tensor.count()}).contiguous();
+  bool finite = true;
+  for (int64_t at = 0; finite && at < row.count(); at += piece) {
+    const Tensor part = row.sliced(1, at, std::min(row.count(), at + piece));
+    finite = math::is_finite(block_maxima(part, 1, part.count()).item<double>());
+  }
+  if (finite) return;
   refuse(
       "the tensor \"{}\" has a NaN or an infinity in {}, and no model is written with one. Check "
       "the file that it comes from{}.",
