@@ -88,7 +88,7 @@ MergeReport merge(Transformer& model, const ModelSpec& spec, const Tokenizer& to
     }
     // fp64 holds whatever the source gives, so that need not be widened.
     if (parameter.formats.frozen == fp64) return read_whole(parameter);
-    const Tensor frozen = parameter.read_frozen();
+    Tensor frozen = parameter.read_frozen();
     if (is_floating(frozen.format())) return frozen;
     ++report.dequantised;
     return frozen.to(fp64);

@@ -248,6 +248,19 @@ Tensor as_tensor(const std::vector<T>& values) {
   return out;
 }
 
+// The library divides NVFP4's scales by this, and a packed row multiplies them by its inverse. A
+// last bit between the two can decide a tie in bf16, so this is the first number from 1 / outer up
+// for which they agree on all eight significands of e4m3.
+float divisor_for(float outer) {
+  // A matrix of zeros has no scale to invert.
+  for (float divisor = outer > 0 ? 1 / outer : 1;; divisor = std::nextafter(divisor, INFINITY)) {
+    bool agree = true;
+    for (int scale = 8; scale < 16; ++scale)
+      agree &= float(scale) / divisor == float(scale) * (1 / divisor);
+    if (agree) return divisor;
+  }
+}
+
 // The scales as the file has them.
 Tensor stored_scales(const Layout& layout, const Scales& scales) {
   if (has_floating_scales(layout.format)) {
@@ -330,9 +343,7 @@ std::vector<TensorEntry> compressed_entries(const Parameter& parameter, const Fo
     return as_tensor(transposed_words(coding.encode(all.transposed().contiguous()), coding.rows));
   };
   const auto divisor = [=] {
-    // A matrix of zeros has no scale to invert.
-    const auto outer = scales->outer.item<float>();
-    Tensor inverse = Tensor::from({outer > 0 ? 1 / outer : 1}, {1}, fp32);
+    Tensor inverse = Tensor::from({divisor_for(scales->outer.item<float>())}, {1}, fp32);
     require_finite(inverse, layout.prefix + "_global_scale");
     return inverse;
   };

@@ -70,8 +70,8 @@ std::string read_format(const JsonObject& owner, const std::string& key) {
                 "Groups that follow a g_idx are not supported. Use a checkpoint that was made with "
                 "actorder \"weight\", or with none.");
   }
-  const std::string text = fmt::format("{}/{}{}", read_elements(args), read_scaling(args),
-                                       args.flag("symmetric", true) ? "" : "/zeropoint");
+  std::string text = fmt::format("{}/{}{}", read_elements(args), read_scaling(args),
+                                 args.flag("symmetric", true) ? "" : "/zeropoint");
   for (const auto& [parts, name] : {std::pair{"e2m1/block16/e4m3", "nvfp4"},
                                     {"e2m1/block32/e8m0", "mxfp4"},
                                     {"e4m3/block32/e8m0", "mxfp8"}}) {

@@ -260,6 +260,7 @@ def test_a_damaged_tensor_is_refused(guardbit, data, checkpoint, tmp_path, name,
         ("int4/block128/mse", torch.float16, "llama"),
         ("int4/block32/zeropoint", torch.bfloat16, "llama"),
         ("int3/row/zeropoint/bf16", torch.float32, "llama"),
+        ("nvfp4", torch.bfloat16, "llama"),
         ("nvfp4/4over6", torch.bfloat16, "llama"),
         ("mxfp4", torch.bfloat16, "llama"),
         ("mxfp8/ceil", torch.bfloat16, "llama"),
@@ -275,11 +276,12 @@ def test_what_merge_writes_loads_in_transformers(guardbit, data, tmp_path, forma
     guardbit("merge", *base, "--quantise", format, "--dtype", name, "--out", tmp_path / "out")
     assert_same_weights(guardbit, data, tmp_path / "out", model)
 
-    # They are also the weights that the same format gives as a recipe.
+    # They are also the weights that the same format gives as a recipe. NVFP4's outer scale moves by
+    # some units in fp32's last place, and a divergence goes with the square of that.
     scales = f"/{name}" if format[0] in "ei" and not format.endswith("bf16") else ""
-    recipe = f"{RECIPES[dtype]},frozen={format}{scales}"
-    flags = ["--reference", RECIPES[dtype], "--reference-model", tmp_path / "plain"]
-    assert guardbit("eval", *base, *data, "--precision", recipe, *flags)["kl"] == 0
+    flags = ["--precision", f"fp32,frozen={format}{scales}", "--reference-model", tmp_path / "out"]
+    bound = (100 * torch.finfo(torch.float32).eps) ** 2 if "nvfp4" in format else 0
+    assert abs(guardbit("eval", *base, *data, *flags)["kl"]) <= bound
 
 
 def test_the_divergence_from_another_model_is_pytorchs(guardbit, data, tmp_path):
