@@ -25,6 +25,17 @@ from turns import Contender, Result, program, race, steps
 
 HERE = Path(__file__).parent
 PRESETS = {"fp32": "fp32", "bf16": "bf16-mixed", "fp16": "fp16-mixed", "int8": "int8"}
+ENTRIES = [
+    "matmul=nvfp4/unbiased",
+    "matmul=nvfp4/4over6",
+    "matmul=nvfp4/mse",
+    "matmul=int4/block32/fp16/zeropoint",
+    "matmul=int12",
+    "matmul=levels:-1:0:1/block32",
+    "softmax=flash",
+    "attention=e4m3/row/smooth",
+    "attention=nvfp4/smooth",
+]
 RANK = 8
 PARTS = ["steps", "variants", "products", "kernels"]
 
@@ -194,7 +205,9 @@ class Bench:
         table([*head, "GB: ours / eager / compiled"], lines)
 
     def variants(self, row: Row) -> None:
-        recipes = ["fp32", "fp32,matmul=e5m4", "fp8", "mxfp8", "nf4", "llm-int8"]
+        recipes = ["fp32", "fp32,matmul=e5m4", "fp8", "mxfp8", "nf4", "llm-int8", "nvfp4"]
+        recipes += ["fp8-delayed", "mxfp8-ceil", "deepseek-v3,accumulate=fp32"]
+        recipes += [f"bf16-mixed,{entry}" for entry in ENTRIES]
         contenders = {f"`{recipe}`": self.ours(row, recipe) for recipe in recipes}
         contenders["`fp32 --observe 1`"] = self.ours(row, "fp32", "--observe=1")
         alone = self.ours(row, "fp32", threads=1).works * self.args.threads

@@ -3,6 +3,7 @@
 // Rounding to the grids that Rounder does not cover, and the choice between them all.
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/formats/rounding.h"
 
@@ -40,7 +41,9 @@ class LevelRounder {
 
   /// The place of a level in the table.
   GUARDBIT_HOST_DEVICE uint32_t code(T level) const {
-    const int place = bisect(level);
+    int place = 0;
+    if constexpr (Most > 16) place = bisect(level);
+    if constexpr (Most <= 16) place = count_reached(level, std::make_index_sequence<Most>()) - 1;
     return place < last_ ? place : last_;
   }
 
@@ -49,7 +52,7 @@ class LevelRounder {
     T below, above;
   };
 
-  // The last level that x has reached, or else the first.
+  // The place of the last level that x has reached, or else of the first.
   template <int Step = Most / 2>
   GUARDBIT_HOST_DEVICE int bisect(T x, int place = 0) const {
     place += int(x >= levels_[place + Step]) * Step;
@@ -57,7 +60,13 @@ class LevelRounder {
     return place;
   }
 
-  // That level and the next. A short table is read from end to end, which vectorises.
+  template <size_t... Place>
+  GUARDBIT_HOST_DEVICE int count_reached(T x, std::index_sequence<Place...> /*all*/) const {
+    return (int(x >= levels_[Place]) + ...);
+  }
+
+  // The last level that x has reached, and the next. A short table is read from end to end, which
+  // vectorises.
   template <int Place = Most - 1>
   GUARDBIT_HOST_DEVICE Pair neighbours(T x) const {
     if constexpr (Most > 16) {

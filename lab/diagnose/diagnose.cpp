@@ -107,7 +107,16 @@ class Diagnoser {
         trials_(subject),
         settings_(settings),
         trace_(trace),
-        history_(history) {}
+        history_(history) {
+    const auto with_sums = [&model = subject.model](auto call) {
+      return [&model, call](const std::string& recipe, auto... more) {
+        return call(with_possible_sums(model, recipe), more...);
+      };
+    };
+    subject.load = with_sums(subject.load);
+    subject.examine = with_sums(subject.examine);
+    subject.bytes = with_sums(subject.bytes);
+  }
 
   // `ruinous` are the roles that training again has shown to be at fault.
   void run(const Remedies& ruinous) {
@@ -190,12 +199,14 @@ class Diagnoser {
 
     Judge::Rules rules{d_.tolerance, d_.first_nonfinite.has_value()};
     if (history_ != nullptr)
-      rules.survives = [this](const std::string& r) { return history_->survives(r); };
+      rules.survives = [this](const std::string& r) {
+        return history_->survives(with_possible_sums(subject_.model, r));
+      };
     Judge judge(trials_, rules);
     const std::optional<Fix> fix = find_fix(trials_, judge, recipe, *seen_);
     if (!fix) return;
     list_sites(*fix, for_updates);
-    d_.fix = with_remedies(recipe, fix->remedies());
+    d_.fix = with_possible_sums(subject_.model, with_remedies(recipe, fix->remedies()));
     d_.is_stopped = fix->is_stopped;
 
     Remedies all = fix->remedies();
@@ -257,9 +268,9 @@ class Diagnoser {
   void measure_roles() {
     subject_.purpose = "each role widened alone";
     for (const std::string& entry : each_alone(subject_.model, d_.recipe, gradient_roles)) {
-      const std::string recipe = d_.recipe + "," + entry;
-      d_.roles.push_back({entry.substr(0, entry.find('=')), entry, trials_.run(recipe).error,
-                          int64_t(subject_.bytes(recipe))});
+      const std::string recipe = with_possible_sums(subject_.model, d_.recipe + "," + entry);
+      d_.roles.push_back({entry.substr(0, entry.find('=')), recipe.substr(d_.recipe.size() + 1),
+                          trials_.run(recipe).error, int64_t(subject_.bytes(recipe))});
     }
     std::stable_sort(d_.roles.begin(), d_.roles.end(), [](const RoleCost& a, const RoleCost& b) {
       return a.gradient_error < b.gradient_error;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "engine/formats/tensor_core.h"
 #include "engine/text.h"
 #include "train/warnings.h"
 
@@ -21,6 +22,19 @@ bool falls_short(std::string_view role, const Node& node, const Recipe& recipe,
   if (role == "compute") return is_narrow(node.reach);
   return std::ranges::any_of(
       node.roles, [&](const auto& use) { return use.first == role && is_narrow(use.second); });
+}
+
+// Whether `sum` is a tensor core that has no model for some of the `operands` at this module.
+bool cannot_multiply(const Node& node, const Recipe& recipe, const char* sum,
+                     const char* operands) {
+  // LoRA's products have the formats of a tensor that no scaled format reaches.
+  return std::ranges::any_of(std::array{node.reach, Reach::none}, [&](Reach reach) {
+    const Formats f = recipe.at(node.path, reach);
+    const Core core = f.of(sum)[0].accumulator.core;
+    return core != Core::none && std::ranges::any_of(f.of(operands), [&](const Format& operand) {
+             return core_model(core, operand, operand) == nullptr;
+           });
+  });
 }
 
 // An entry for each of the roles that falls short of `target` inside `module`.
@@ -57,6 +71,20 @@ std::string with_remedies(const std::string& recipe, Remedies remedies) {
                    [&](const Remedy& a, const Remedy& b) { return order(a) < order(b); });
   std::string text = recipe;
   for (const Remedy& remedy : remedies) text += "," + remedy.text();
+  return text;
+}
+
+std::string with_possible_sums(const Node& model, std::string text) {
+  Recipe recipe(text);
+  if (recipe.spelled_out().find("accumulate") == std::string::npos) return text;
+  for (const Node* node : model.all()) {
+    for (const auto& [sum, operands] :
+         {std::pair{"accumulate", "matmul"}, {"accumulate.attention", "attention"}}) {
+      if (!cannot_multiply(*node, recipe, sum, operands)) continue;
+      text += fmt::format(",{}{}{}=fp32", node->path, node->path.empty() ? "" : ":", sum);
+      recipe = Recipe(text);
+    }
+  }
   return text;
 }
 

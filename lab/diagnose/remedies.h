@@ -30,6 +30,10 @@ using Remedies = std::vector<Remedy>;
 /// Those for the whole model come first, since later entries win.
 std::string with_remedies(const std::string& recipe, Remedies remedies);
 
+/// A tensor core's model takes only some narrow operands. This is the recipe with an ordinary sum
+/// wherever they have been widened beyond those.
+std::string with_possible_sums(const Node& model, std::string recipe);
+
 /// The modules that can be blamed, in the order of the tree. Unless the subject names them, they
 /// are the largest subtrees whose root computes something itself, as an attention or an MLP does,
 /// and the leaves outside those. A subtree with most of the model's modules is too large for one.

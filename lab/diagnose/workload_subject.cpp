@@ -1,5 +1,6 @@
 #include "lab/diagnose/workload_subject.h"
 
+#include "lab/diagnose/remedies.h"
 #include "lab/diagnose/update_check.h"
 #include "lab/telemetry/first_bad.h"
 #include "lab/telemetry/recorder.h"
@@ -142,7 +143,8 @@ std::string WorkloadSubject::reshuffling(const std::string& recipe, double error
   const int bits = -std::ilogb(std::clamp(1e-3 * error, 0x1p-22, 0x1p-4));
   const std::string format =
       own.grid.fraction_bits <= bits ? std::string(own.name) : fmt::format("e8m{}", bits);
-  return fmt::format("{},{}{}compute={}/stochastic", recipe, path, path.empty() ? "" : ":", format);
+  return with_possible_sums(subject.model, fmt::format("{},{}{}compute={}/stochastic", recipe, path,
+                                                       path.empty() ? "" : ":", format));
 }
 
 // Batch 0 comes last, so that the gradient that is kept whole never lies beside another.

@@ -71,8 +71,11 @@ std::string_view inner_cause(const Event& event, size_t result) {
   }
   if (event.op.kind != OpKind::product) return cause;
   try_wider("accumulate", [&](Formats& f) { f.accumulate = own.wide(); });
-  try_wider("matmul",
-            [&](Formats& f) { f.matmul = f.unscaled_matmul = Formats::all(own.wide()).matmul; });
+  try_wider("matmul", [&](Formats& f) {
+    f.matmul = f.unscaled_matmul = Formats::all(own.wide()).matmul;
+    // A tensor core takes no wide operands.
+    if (f.accumulate.accumulator.core != Core::none) f.accumulate = own.wide();
+  });
   return cause;
 }
 

@@ -81,7 +81,9 @@ TEST_CASE("the GPU trains at most 4 times as far from fp64 as the CPU does, in e
 
 TEST_CASE("the exact GPU has the CPU's loss, weights and gradients at each step, in every preset") {
   const std::string preset =
-      GENERATE(from_range(Recipe::presets()), "bf16-true,update=stochastic,scores=bf16/stochastic");
+      GENERATE(from_range(Recipe::presets()), "bf16-true,update=stochastic,scores=bf16/stochastic",
+               "bf16-mixed,attention=int8/smooth/stochastic,softmax=flash-shifted,matmul=int4/"
+               "block16/mse/zeropoint/reuse");
   const int64_t rank =
       preset.ends_with("int8") || preset == "nf4" || preset == "fp16-mixed" ? 2 : 0;
   CAPTURE(preset);

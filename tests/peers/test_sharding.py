@@ -37,6 +37,8 @@ CONFIGS = {
 }
 PRESETS = ["fp64", "fp32", "tf32", "bf16-mixed", "bf16-true", "fp16-mixed", "fp16-true", "int8"]
 SCALED_PRESETS = ["nf4", "llm-int8", "fp8", "mxfp8", "mxfp4", "nvfp4"]
+# These add one option to one of those, and are tested with the options.
+OTHER_PRESETS = ["fp8-delayed", "deepseek-v3", "mxfp8-ceil"]
 # Between them, every role with scales or random numbers.
 ROUNDINGS = [
     "bf16-true,update=stochastic,compute=bf16/stochastic,residual=bf16/stochastic,"
@@ -46,6 +48,8 @@ ROUNDINGS = [
     "reduce=mxfp8,moments.first=int8/block32,moments.second=e5m2/block32/stochastic",
     "fp8,accumulate=h100/promote32",
     "fp32,matmul=int6,accumulate=fp16/stochastic,compute=e6m9/zero",
+    "fp8-delayed,matmul.forward=e4m3/history2,matmul.wgrad.input=int4/mse/zeropoint/reuse,"
+    "attention=nvfp4/smooth/stochastic,attention.grad=e5m2/tensor,softmax=flash-shifted",
 ]
 MODES = {
     "lora": ["--lora-rank", 3, "--lora-dropout", 0.1],
@@ -85,7 +89,7 @@ def same_bits_on(meshes, guardbit, flags, folder, statuses=(0,)):
 
 def test_the_matrix_covers_every_preset(guardbit):
     listed = guardbit.run("--help").stdout.split("Presets for --precision: ")[1].splitlines()[0]
-    assert sorted(listed.split(", ")) == sorted(PRESETS + SCALED_PRESETS)
+    assert sorted(listed.split(", ")) == sorted(PRESETS + SCALED_PRESETS + OTHER_PRESETS)
 
 
 def in_whole_blocks(folder, family):
@@ -133,12 +137,28 @@ def test_scaled_and_stochastic_recipes_keep_their_bits_through_a_resume_on_anoth
         ("gpt2", "matmul=int4/outliers1"),
         ("gpt2", "frozen=nvfp4"),
         ("llama", "frozen=int4"),
+        ("gpt2", "frozen=int4/block64/bf16/zeropoint/mse"),
+        ("gpt2", "matmul.forward=uint12/zeropoint/unbiased,matmul.dgrad=levels:-1:0:2/tensor/mse"),
+        ("llama", "matmul=int4/stochastic/reuse,matmul.wgrad=nvfp4/mse,matmul.grad=mxfp8/ceil"),
     ],
 )
 def test_scales_span_the_tensor_parallel_ranks(guardbit, tmp_path, family, entries):
     flags = [*in_whole_blocks(tmp_path, family), "--precision", f"fp32,{entries}", "--steps", 3]
     flags += MODES["lora" if "frozen" in entries else "full"]
     same_bits_on([(1, 1), (1, 2)], guardbit, flags, tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["lora", "full"])
+def test_deepseeks_promoted_blocks_have_the_same_bits_on_a_mesh(guardbit, tmp_path, mode):
+    flags = training(tmp_path, "gpt2", n_embd=256, n_inner=256, n_layer=1, n_head=2)
+    flags += [*MODES[mode], "--precision", "deepseek-v3", "--steps", 2]
+    same_bits_on([(1, 1), (2, 2)], guardbit, flags, tmp_path)
+
+
+def test_a_cache_rounds_alike_on_any_mesh(guardbit, tmp_path):
+    flags = ["eval", *in_whole_blocks(tmp_path, "gpt2")[1:7]]
+    flags += ["--precision", "fp32,cache.key=nvfp4/stochastic,cache.value=int8"]
+    assert guardbit(*flags)["loss"] == guardbit(*flags, "--tp", 2)["loss"]
 
 
 def test_a_split_that_cuts_a_scale_block_is_refused(guardbit, tmp_path):
