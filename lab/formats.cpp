@@ -10,7 +10,7 @@ namespace guardbit {
 namespace {
 
 std::string specials_of(const Format& f) {
-  if (f.grid.specials == Specials::none) return "none";
+  if (f.grid.specials == Specials::none || is_integer(f)) return "none";
   return f.grid.specials == Specials::ieee ? "inf, NaN" : "NaN";
 }
 
@@ -40,7 +40,7 @@ uint64_t magnitude_code(const Format& f, double size) {
 }
 
 std::string bits_of(const Format& f, double code) {
-  if (std::isnan(code) && (f.grid.specials == Specials::none)) return "";
+  if (std::isnan(code) && specials_of(f) == "none") return "";
   if (const Levels* table = f.grid.levels) {
     const auto place = std::ranges::find(table->values, code) - table->values.begin();
     return fmt::format("{:0{}b}", place, code_bits(f));

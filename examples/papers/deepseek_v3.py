@@ -14,7 +14,7 @@ def largest_error(accumulate: str) -> str:
     return f"{np.max(abs(found / (a @ b.T) - 1)):.2%}"
 
 
-(gap,) = gaps(args, ["bf16-mixed", "deepseek-v3,accumulate=fp32"], steps=300)
+(gap,) = gaps(args, ["bf16-mixed", "deepseek-v3,accumulate=fp32"], steps=300, lr=1e-3)
 show(
     [
         ("Largest error of 4096 terms on an H100", largest_error("h100"), "nearly 2%"),

@@ -13,5 +13,5 @@ rows = {
     in_backward("mxfp4"): ("MXFP4 in backward, to nearest", "worse"),
     in_backward("mxfp4/unbiased/hadamard64"): ("Unbiased and rotated", "nearly as bf16"),
 }
-found = gaps(arguments(__doc__), ["bf16-mixed", *rows], steps=300)
+found = gaps(arguments(__doc__), ["bf16-mixed", *rows], steps=300, lr=1e-3)
 show([(what, gap, theirs) for (what, theirs), gap in zip(rows.values(), found, strict=True)])

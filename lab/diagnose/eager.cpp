@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/text.h"
 #include "lab/diagnose/tolerance.h"
 #include "lab/wording.h"
 
@@ -65,7 +66,9 @@ void check_eager(Trials& trials, const Trace& trace, Diagnosis& d) {
   double tolerance = d.tolerance;
   // Under scaled formats any change at all draws new rounding errors, which would drown these.
   if (has_scaled_format(model, Recipe(base))) {
-    base = fmt::format("{0},matmul={1},frozen={1},attention={1}", base, narrow.name);
+    if (lower_case(base).find("attention") != std::string::npos)
+      base += fmt::format(",attention={}", narrow.name);
+    base += fmt::format(",matmul={0},frozen={0}", narrow.name);
     under = "Without the scaled formats, the";
     tolerance = tolerance_for(narrow);
   }

@@ -22,6 +22,7 @@ class Telemetry(ProgramTest):
     def test_observing_changes_no_bit(self):
         lora = "--lora-rank 2 --lora-dropout 0.1 --recompute"
         jobs = [("fp16-mixed,scale=0.01", ""), ("nvfp4", ""), ("nf4", lora), ("llm-int8", lora)]
+        jobs.append(("fp8-delayed,attention=int8/smooth/stochastic,softmax=flash", "--recompute"))
         for recipe, more in jobs:
             flags = f"{TEXT} --steps 3 --micro-batch 3 --precision {recipe} {more}"
             plain = self.train(flags, out="plain")
@@ -127,6 +128,19 @@ class Diagnose(ProgramTest):
         fix = self.result(f"diagnose {TEXT} --tolerance 0.004")["fix"]
         self.assertTrue(fix.startswith("bf16-mixed,"))
         self.assertLess(self.result(f"diagnose {TEXT} --precision {fix}")["gradient_error"], 0.004)
+
+    def test_attention_is_blamed_for_its_operands_and_its_sums(self):
+        site = "model.layers.0.self_attn"
+        for role, value in [("attention", "e2m1"), ("accumulate.attention", "e5m1")]:
+            recipe = f"fp32,{site}:{role}={value}"
+            found = self.result(f"diagnose {TEXT} --precision {recipe}")
+            self.assertEqual(found["fix"], f"{recipe},{site}:{role}=fp32")
+
+    def test_operands_that_a_tensor_core_cannot_take_get_an_ordinary_sum(self):
+        recipe = "bf16-mixed,accumulate=h100,accumulate.attention=h100"
+        found = self.result(f"diagnose {TEXT} --precision {recipe} --tolerance 1e-3")
+        self.assertIn(",accumulate=fp32", found["fix"])
+        self.train(f"{TEXT} --steps 1 --precision {found['fix']}")
 
     def test_mistakes_are_refused_with_the_fix(self):
         self.train(f"{TEXT} --steps 1")
