@@ -66,7 +66,7 @@ MergeReport write_merged(const Assembly& a, const Recipe& recipe, const Format& 
 }  // namespace
 
 int merge_command(Options& o) {
-  if (!run_folder.describes(o.settings.model) && !o.has("quantise")) {
+  if (!run_folder.describes(o.settings.model) && !o.has("quantise") && !o.has("dtype")) {
     require(o, "adapter", "the adapter to fold in");
   }
   require(o, "out", "the folder for the merged model");

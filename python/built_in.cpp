@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "cli/options.h"
+#include "models/compressed/schemes.h"
 #include "python/binding.h"
 #include "python/tree.h"
 
@@ -17,7 +18,14 @@ Assembly assembled(const std::vector<std::string>& flags) {
       cli::parse_flags(cli::find_command("train"), int(words.size()), words.data());
   if (!options) refuse("help is no keyword.");
   check(options->settings);
-  return assemble(options->settings, Fetch::all, Purpose::training);
+  Assembly assembly = assemble(options->settings, Fetch::all, Purpose::training);
+  if (const auto& stored = assembly.spec.compression; stored && !stored->activations.empty()) {
+    refuse(
+        "the checkpoint's \"{}\" rounds activations, and a module holds only weights. Load what "
+        "guardbit.merge writes from it with dtype=\"fp32\", and name `{}` in your recipe.",
+        stored->activations[0].field, stored->activations[0].role);
+  }
+  return assembly;
 }
 
 class BuiltIn {

@@ -1,5 +1,4 @@
 #include "train/own_model.h"
-#include "engine/formats/defined.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -145,7 +144,7 @@ Workload open_own_model(const std::function<Workload(const Opening&)>& open,
   }
   refuse_language_settings(s);
   if (s.model.empty()) s.model = "module";
-  s.precision = s.precision.empty() ? Recipe().text() : with_tables_spelt_out(s.precision);
+  if (s.precision.empty()) s.precision = Recipe().text();
   if (!s.micro_batch) s.micro_batch = 1;
   if (!s.lr) s.lr = 1e-3;
   check(s);

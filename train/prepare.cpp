@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/error.h"
+#include "engine/formats/defined.h"
 #include "engine/parallel.h"
 #include "train/language/open.h"
 #include "train/own_model.h"
@@ -75,9 +76,15 @@ Settings settings_after(const std::optional<RunInfo>& origin, const TrainRequest
     refuse("give --steps or --epochs, not both.");
   }
   Settings s = anchored(request.settings);
+  s.precision = with_tables_spelt_out(s.precision);
   if (origin) {
-    s = overlay(origin->settings, s, request.given,
-                request.resume ? Changes::freely : Changes::in_a_branch);
+    // A quantised checkpoint adds entries to the recipe as it is opened. `prepare` compares then.
+    Settings stored = origin->settings;
+    if (request.resume && !s.precision.empty() && stored.precision.starts_with(s.precision + ",") &&
+        std::ranges::count(request.given, "precision") > 0) {
+      stored.precision = s.precision;
+    }
+    s = overlay(stored, s, request.given, request.resume ? Changes::freely : Changes::in_a_branch);
   }
   check(s);
   if (s.own_rule) s.optimizer = s.own_rule->name;
@@ -202,6 +209,8 @@ Prepared prepare(const TrainRequest& request, const Worker& worker,
   run.workload =
       request.open ? open_own_model(request.open, opening) : open_language_model(opening);
   check_inputs();
+  if (request.resume)
+    overlay(before->settings, s, std::array{std::string("precision")}, Changes::freely);
 
   run.recipe = Recipe(s.precision);
   // A flag that repeats what the run has stored asks for nothing.

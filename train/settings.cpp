@@ -67,7 +67,7 @@ const std::vector<Field<Settings>> fields{
   {"observe", &Settings::observe, "train", "Machine", "N", "Record each module's ranges and losses in telemetry.jsonl every N steps", freely, Limits{0, many}},
   {"save-every", &Settings::save_every, "train", "Output", "N", "Steps between checkpoints; 0 saves only at the end", freely, Limits{0, many}},
   {"keep", &Settings::keep, "train", "Output", "N", "Checkpoints to keep, besides the best on held-out data; 0 keeps all", freely, Limits{0, many}},
-  {"dtype", &Settings::dtype, "train merge", "Output", "FORMAT", "Of the saved weights: fp32, bf16, fp16 or fp64 [as trained; for merge, fp32]", freely},
+  {"dtype", &Settings::dtype, "train merge", "Output", "FORMAT", "Of the saved weights: fp32, bf16, fp16 or fp64 [as trained; for merge, fp32, or bf16 with --quantise]", freely},
   {"fits-rows", &Settings::fits_rows},
   {"split-seed", &Settings::split_seed},
   {"layout-version", &Settings::layout_version},

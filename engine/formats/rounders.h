@@ -24,13 +24,13 @@ class LevelRounder {
     const auto [below, above] = neighbours(x);
     const T inner = x < 0 ? below : above, middle = (below + above) / 2;
     const T level = x > (to_zero_ != 0 ? inner : middle) ? above : below;
-    return x != x ? x : level;
+    return std::isnan(x) ? x : level;
   }
 
   GUARDBIT_HOST_DEVICE T operator()(T x, uint32_t noise) const {
     const auto [below, above] = neighbours(x);
     const T level = (x - below) / (above - below) > threshold<T>(noise) ? above : below;
-    return x != x ? x : level;
+    return std::isnan(x) ? x : level;
   }
 
   GUARDBIT_HOST_DEVICE T distance(T x) const {

@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 
+import guardbit as gb
 import pytest
 import torch
 from compressed_tensors.compressors import ModelCompressor
@@ -174,6 +175,26 @@ def test_dynamic_activations_are_rounded_as_the_library_does(guardbit, data, tmp
     unrounded = guardbit(*flags, "fp32,matmul.forward.input=fp32")["loss"]
     assert unrounded != pytest.approx(expected, rel=1e-4)
     assert "matmul.forward.input=e4m3/" in guardbit.run(*flags, "fp32").stderr
+
+
+def test_a_run_on_quantised_activations_resumes_by_its_own_command(guardbit, data, tmp_path):
+    folder = compress(make_model(), tmp_path / "model", preset("FP8_DYNAMIC"))
+    flags = ["train", "--model", folder, *data, "--lora-rank", 2, "--out", tmp_path / "run"]
+    guardbit(*flags, "--precision", "fp32,scores=bf16", "--steps", 1)
+    flags += ["--resume", "--steps", 2, "--precision"]
+    assert "--precision" in refusal(guardbit, *flags, "fp32")
+    assert guardbit(*flags, "fp32,scores=bf16")["steps"] == 2
+
+
+def test_a_module_has_the_dequantised_weights_and_cannot_drop_activations(guardbit, tmp_path):
+    model = make_model(torch.float32)
+    folder = compress(model, tmp_path / "both", preset("FP8_DYNAMIC"))
+    with pytest.raises(gb.InputError, match="input_activations.*guardbit.merge"):
+        gb.load(folder)
+    guardbit("merge", "--model", folder, "--dtype", "fp32", "--out", tmp_path / "plain")
+    alone = compress(make_model(torch.float32), tmp_path / "alone", weights_only("FP8_DYNAMIC"))
+    weights = [gb.load(f).state_dict()[f"{UP}.weight"].numpy() for f in (tmp_path / "plain", alone)]
+    assert (weights[0] == weights[1]).all() and len(set(weights[0][0])) < 256
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ CLAIMS = {
     "flash_bias": (1, "", lambda f: f[1] < -0.2 and max(abs(f[0]), abs(f[2])) < 0.05),
     "fp8_cache": (0.25, "", lambda f: f[0] < 60 and f[2] > 10 * max(f[1], f[3])),
     "deepseek_v3": (0.02, "text", lambda f: f[0] > 10 * f[1] and abs(f[2]) < 2),
-    "microscaling": (0.02, "text", lambda f: max(map(abs, f)) < 5),
+    "microscaling": (0.02, "text", lambda f: max(map(abs, f[:4])) < 5 and f[4] > 5 * f[5]),
     "muon_8_bit": (0.03, "text", lambda f: abs(f[0]) < 1 and f[1] > 50),
     "bf16_stochastic": (0.06, "model", lambda f: f[0] > 3 * abs(f[1]) and f[2] > 25),
     "four_over_six": (0.15, "model", lambda f: f[1] > f[2] > 0),

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include "engine/error.h"
-#include "engine/formats/defined.h"
 #include "engine/text.h"
 #include "models/compressed/activations.h"
 #include "train/language/open_model.h"
@@ -111,7 +110,7 @@ Assembly assemble(Settings& s, Fetch what, Purpose purpose, std::optional<int64_
   }
 
   if (a.provenance) recall(s, *a.provenance, purpose);
-  s.precision = s.precision.empty() ? Recipe().text() : with_tables_spelt_out(s.precision);
+  if (s.precision.empty()) s.precision = Recipe().text();
   if (a.spec.compression) {
     s.precision = detail::with_activations(s.precision, *a.spec.compression, *a.model);
   }
