@@ -50,9 +50,9 @@ AttentionHead::AttentionHead(const Formats& formats, Seed seed, const Tensor& q,
     : formats_(formats),
       f_(formats.attention),
       seed_(seed),
-      q_(as_rows(q)),
-      k_(as_rows(k)),
-      v_(as_rows(v)),
+      q_(q.contiguous()),
+      k_(k.contiguous()),
+      v_(v.contiguous()),
       mask_(std::move(mask)),
       is_causal_(is_causal),
       scale_(1 / std::sqrt(double(q.size(1)))) {
@@ -149,7 +149,7 @@ void AttentionHead::backward(const Tensor& dy, const Tensor& out, const Tensor& 
   const Format wide = formats_.wide();
   for (const Tile& tile : tiles()) {
     const Seed seed = seed_.with(tile.begin);
-    const Tensor dout = as_rows(tile.rows_of(dy)), scores = scaled_scores(tile);
+    const Tensor dout = tile.rows_of(dy).contiguous(), scores = scaled_scores(tile);
     const Tensor p = is_flash ? exp(scores - tile.rows_of(log_sums)) : softmax(scores);
     const Tensor dp =
         product(seed.with("dp"), {{dout, f_.grad}, {tile.keys_of(v_), f_.value, true}});

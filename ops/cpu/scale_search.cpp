@@ -28,7 +28,8 @@ class Lines {
         x_(length_ * count_),
         lengths_(count_),
         spread_(3 * (count_ + lanes<T>)) {
-    std::fill_n(+x_, length_ * count_, T(0));
+    if (b.rows % b.height != 0 || b.columns % b.width != 0)
+      std::fill_n(+x_, length_ * count_, T(0));
     std::fill_n(+lengths_, count_, 0);
     const Scratch<T> buffer(b.columns);
     // Each pass takes the blocks that lie side by side.
@@ -103,6 +104,13 @@ class Lines {
 // The most blocks that are scaled in one go. A power of two would put a line in one cache set.
 constexpr int64_t block_group = 112;
 
+// choice ? a : b. Written so, it would become a masked store, which is slow on AMD's cores.
+template <class T>
+HWY_INLINE T blend(bool choice, T a, T b) {
+  const auto mask = math::Bits<T>{0} - math::Bits<T>{choice};
+  return math::from_bits<T>((math::to_bits(a) & mask) | (math::to_bits(b) & ~mask));
+}
+
 // For the blocks from `first` on, which come with their maxima and outer scales.
 template <class T>
 void search_scales(const ScaleBlocks& s, const element::BlockScale<T> scale_of, int64_t first,
@@ -118,17 +126,23 @@ void search_scales(const ScaleBlocks& s, const element::BlockScale<T> scale_of, 
   };
   measure(scales, least);
   const auto trials = element::Trials::of(s.format.scaling.search);
+  T failed = 0;
   for (const T factor : std::span(trials.factors, trials.count)) {
+    // A trial that has just failed for every block would only fail again.
+    if (factor == failed) continue;
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) tried[i] = scale_of(maxima[i] * factor, outers[i]);
     measure(tried, errors);
-#pragma omp simd
+    int32_t winners = 0;
+#pragma omp simd reduction(+ : winners)
     for (int64_t i = 0; i < count; ++i) {
       const bool wins = element::errs_less<T>(errors[i], tried[i], least[i], scales[i]);
-      maxima[i] = wins ? maxima[i] * factor : maxima[i];
-      least[i] = wins ? errors[i] : least[i];
-      scales[i] = wins ? tried[i] : scales[i];
+      maxima[i] = blend(wins, maxima[i] * factor, maxima[i]);
+      least[i] = blend(wins, errors[i], least[i]);
+      scales[i] = blend(wins, tried[i], scales[i]);
+      winners += wins ? 1 : 0;
     }
+    failed = winners == 0 ? factor : 0;
   }
 }
 

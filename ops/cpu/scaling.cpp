@@ -13,6 +13,14 @@ HWY_BEFORE_NAMESPACE();
 namespace guardbit::detail::HWY_NAMESPACE {
 namespace {
 
+// Short rows that lie end to end, in whole blocks, are quicker to take as one long row.
+Blocks end_to_end(Blocks b) {
+  if (b.height > 1 || b.row_stride != b.columns || b.columns % b.width != 0) return b;
+  b.row_stride = b.columns *= b.rows;
+  b.rows = 1;
+  return b;
+}
+
 // Calls `work(block row, first column, columns)` on stretches of whole blocks, in parallel.
 template <class Work>
 void for_stretches(const Blocks& b, const Work& work) {
@@ -99,7 +107,7 @@ void store(const T* values, int64_t count, Array to) {
 
 template <class T, class Round>
 void round_blocks_with(const RoundBlocks& r, const Round& round) {
-  const Blocks& b = r.in;
+  const Blocks b = r.dropped_columns != nullptr ? r.in : end_to_end(r.in);
   const int64_t strips = ceil_div(b.columns, strip), across = b.across();
   const int64_t grain = rows_per_task(std::min(strip, b.columns));
   parallel_for(b.rows * strips, grain, [&](int64_t begin, int64_t end) HWY_ATTR {
@@ -198,8 +206,8 @@ template void round_values(const float*, int64_t, const Format&, float*, Seed, i
 template void round_values(const double*, int64_t, const Format&, double*, Seed, int64_t);
 
 void block_maxima(const Blocks& in, Counted counted, Array maxima) {
-  any_fp64({maxima}) ? block_maxima_as(in, counted, static_cast<double*>(maxima.data))
-                     : block_maxima_as(in, counted, static_cast<float*>(maxima.data));
+  any_fp64({maxima}) ? block_maxima_as(end_to_end(in), counted, static_cast<double*>(maxima.data))
+                     : block_maxima_as(end_to_end(in), counted, static_cast<float*>(maxima.data));
 }
 
 void round_blocks(const RoundBlocks& r) {
