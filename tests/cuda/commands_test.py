@@ -88,7 +88,8 @@ class Commands(unittest.TestCase):
         self.assertTrue(self.guardbit("replay gpu")["same"])
         self.assertTrue(self.guardbit("replay cpu --device cuda")["same"])
         ask = "generate --model cpu --prompt the --max-tokens 4"
-        self.assertEqual(self.guardbit(f"{ask} --device cuda --exact"), self.guardbit(ask))
+        for asked in (ask, f"{ask} --precision bf16-mixed,cache=nvfp4,attention.key=int8/smooth"):
+            self.assertEqual(self.guardbit(f"{asked} --device cuda --exact"), self.guardbit(asked))
 
         self.guardbit(f"{train} --out fast --device cuda")
         self.assertTrue(self.guardbit("replay fast --device cuda")["same"])

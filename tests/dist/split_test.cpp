@@ -3,6 +3,7 @@
 #include <catch2/catch.hpp>
 
 #include "dist/shards.h"
+#include "engine/formats/defined.h"
 #include "models/lora.h"
 #include "ops/ops.h"
 #include "tests/dist/ranks.h"
@@ -78,6 +79,8 @@ Values outcome(const Sizes& s, const Recipe& recipe, Device& device, const Mesh&
 }  // namespace
 
 TEST_CASE("a split layer has a whole one's bits, under every sum and wherever the cut falls") {
+  // Each value depends on its place, and on the whole row along the sum.
+  define_format("less-the-first", [](const Tensor& x) { return x - x.sliced(1, 0, 1) * 0.25; });
   const auto [text, multiple] = GENERATE(table<std::string, int>({
       {"fp32", 1},
       {"fp64", 1},
@@ -96,6 +99,9 @@ TEST_CASE("a split layer has a whole one's bits, under every sum and wherever th
       {"fp32,compute=bf16/stochastic,reduce=bf16/stochastic,grads=bf16/stochastic", 1},
       {"nvfp4", 16},
       {"bf16-mixed,matmul=nvfp4/4over6,matmul.grad=nvfp4/unbiased", 16},
+      {"fp32,matmul=uint4/zeropoint/mse/stochastic/reuse", 1},
+      {"fp32,matmul=less-the-first", 1},
+      {"bf16-mixed,matmul=e4m3/block32,matmul.weight=e4m3/block32x32,accumulate=ada/promote32", 32},
   }));
   const Recipe recipe(text);
   const bool on_cpu = &rank_device() == &cpu();

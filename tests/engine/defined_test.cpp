@@ -5,6 +5,7 @@
 #include "engine/formats/defined.h"
 #include "engine/formats/quantise.h"
 #include "engine/recipe.h"
+#include "tests/engine/rounding.h"
 #include "tests/support/refusal.h"
 #include "tests/support/tensors.h"
 
@@ -13,10 +14,6 @@ namespace {
 
 using namespace testing;
 using Catch::Contains;
-
-Values round_all(const Values& x, std::string_view format) {
-  return values(rounded(Tensor::from(x, {std::ssize(x)}, fp32), parse_format(format)));
-}
 
 TEST_CASE("a table of levels is a format, and another table is another format") {
   define_format("Trit", {1, 0, -1});

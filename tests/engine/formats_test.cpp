@@ -5,6 +5,7 @@
 #include "engine/formats/names.h"
 #include "engine/formats/packing.h"
 #include "engine/formats/quantise.h"
+#include "tests/engine/rounding.h"
 #include "tests/support/refusal.h"
 #include "tests/support/tensors.h"
 
@@ -15,10 +16,6 @@ using namespace testing;
 using Catch::Contains;
 
 constexpr double inf = INFINITY;
-
-Values round_all(const Values& x, std::string_view format, const Format& from = fp64) {
-  return values(rounded(Tensor::from(x, {std::ssize(x)}, from), parse_format(format)));
-}
 
 // Weights with rows of very different sizes.
 Tensor weights(int64_t rows, int64_t columns) {

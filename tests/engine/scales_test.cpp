@@ -4,18 +4,13 @@
 
 #include "engine/formats/history.h"
 #include "engine/formats/quantise.h"
-#include "tests/support/refusal.h"
+#include "tests/engine/rounding.h"
 #include "tests/support/tensors.h"
 
 namespace guardbit {
 namespace {
 
 using namespace testing;
-using Catch::Contains;
-
-Values round_all(const Values& x, std::string_view format) {
-  return values(rounded(Tensor::from(x, {std::ssize(x)}, fp32), parse_format(format)));
-}
 
 TEST_CASE("a zero point spreads all the codes over a block's range, which takes in zero") {
   // The step is 15 / 15, and zero has the fourth code.

@@ -14,6 +14,7 @@ foreach source : [
   'dist/layout.cpp',
   'dist/split.cpp',
   'io/files.cpp',
+  'engine/formats/defined.cpp',
   'engine/formats/format.cpp',
   'engine/formats/packing.cpp',
   'engine/formats/quantise.cpp',

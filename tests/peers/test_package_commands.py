@@ -29,6 +29,7 @@ Function
 InputError
 Optimizer
 Result
+Rule
 Tensor
 Tensor.T
 Tensor.abs(self)
@@ -70,6 +71,7 @@ autocast(precision='bf16-mixed', model=None)
 cat(tensors, dim=0)
 compare(*, precision=(), **flags)
 cross_entropy(input, target)
+define_format(name, *, levels=None, function=None)
 diagnose(**flags)
 dropout(input, p=0.5, training=True)
 eval(**flags)
