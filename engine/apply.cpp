@@ -63,12 +63,15 @@ Tensors apply(Op op, std::vector<Input> inputs) {
   check_devices(op, inputs);
   const std::shared_ptr<detail::Frame> frame = ambient().frame;
   Tape* const tape = ambient().tape;
-  uint64_t* const ops = frame ? &(*frame->ops)[frame->path] : nullptr;
+  uint64_t* const ops = frame ? frame->own_ops : nullptr;
   const uint64_t place = frame ? *ops : 0;
 
   Call call{.formats = ambient().recipe != nullptr ? frame->formats : Formats::all(widest(inputs)),
             .seed = (frame ? frame->seed : Seed{}).with(place),
             .is_training = tape != nullptr};
+  call.inputs.reserve(inputs.size());
+  call.owners.reserve(inputs.size());
+  call.wanted.reserve(inputs.size());
   bool differentiable = false;
   for (Input& input : inputs) {
     Tensor& x = input.tensor;
@@ -111,7 +114,7 @@ Tensor cast(const Tensor& x, const Format& format) {
   // A cast that the model asks for keeps its place even where the recipe leaves it nothing to do.
   // The ops after it then have the same seeds under every recipe.
   if (const auto& frame = ambient().frame; frame && x.format() == format) {
-    ++(*frame->ops)[frame->path];
+    ++*frame->own_ops;
   }
   return converted(x, format);
 }

@@ -79,7 +79,9 @@ Context::Context(const Recipe& recipe, Seed seed, std::vector<Observer> observer
   root.formats = recipe.at(root.path, root.reach);
   root.observers = std::make_shared<const std::vector<Observer>>(std::move(observers));
   root.seed = seed.with(root.path);
-  root.ops = std::make_shared<Frame::Counts>(Frame::Counts{{root.path, (*root.ops)[root.path]}});
+  const uint64_t ops_so_far = root.ops ? *root.own_ops : 0;
+  root.count_ops_in(std::make_shared<Frame::Counts>(Frame::Counts{{root.path, ops_so_far}}));
+  ambient().frames = &frames_;
   ambient().frame = std::make_shared<Frame>(std::move(root));
 }
 
@@ -97,17 +99,23 @@ Scope::Scope(const Module& module)
   // backward leaves it.
   if (now.tape != nullptr) now.tape->mark(module.on_exit);
 
-  Frame frame{.path = module.path(), .seed = now.seed.with(module.path()), .reach = module.reach};
-  if (now.recipe != nullptr) frame.formats = now.recipe->at(module.path(), module.reach);
-  if (outer_) {
-    frame.observers = outer_->observers;
-    frame.segment = outer_->segment;
-    frame.ops = outer_->ops;
-    frame.stage = outer_->stage;
+  const uint64_t segment = module.recompute ? ++segments : (outer_ ? outer_->segment : 0);
+  const Module* const stage = module.on_enter ? &module : (outer_ ? outer_->stage : nullptr);
+  std::shared_ptr<Frame> none;
+  std::shared_ptr<Frame>& last = now.frames != nullptr ? (*now.frames)[&module] : none;
+  if (!last || last->segment != segment || last->stage != stage || last->ops != outer_->ops ||
+      last->reach != module.reach || last->path != module.path()) {
+    last = std::make_shared<Frame>(Frame{
+        .path = module.path(),
+        .formats = now.recipe != nullptr ? now.recipe->at(module.path(), module.reach) : Formats{},
+        .observers = outer_ ? outer_->observers : nullptr,
+        .segment = segment,
+        .seed = now.seed.with(module.path()),
+        .reach = module.reach,
+        .stage = stage});
+    last->count_ops_in(outer_ ? outer_->ops : std::make_shared<Frame::Counts>());
   }
-  if (module.on_enter) frame.stage = &module;
-  if (module.recompute) frame.segment = ++segments;
-  now.frame = std::make_shared<Frame>(std::move(frame));
+  now.frame = last;
 }
 
 Scope::~Scope() noexcept(false) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "engine/apply.h"
@@ -45,11 +46,22 @@ struct Frame {
   // How many ops each module has run under this context. An op's seed depends on that count, so a
   // module that is called twice draws new numbers the second time.
   using Counts = std::map<std::string, uint64_t>;
-  std::shared_ptr<Counts> ops = std::make_shared<Counts>();
+  std::shared_ptr<Counts> ops;
+  // This module's entry there.
+  uint64_t* own_ops = nullptr;
   Reach reach = Reach::always;
   // The module around this one whose weights FSDP gathers only while it runs, or null.
   const Module* stage = nullptr;
+
+  void count_ops_in(std::shared_ptr<Counts> counts) {
+    ops = std::move(counts);
+    own_ops = &(*ops)[path];
+  }
 };
+
+// Each module's last frame under one context. Decoding calls a module once for each token, and
+// making its frame anew would cost more than most of its ops.
+using Frames = std::unordered_map<const Module*, std::shared_ptr<Frame>>;
 
 // The recipe, module and tape that ops now run under. Each thread has its own, so two runs can
 // share a process.
@@ -57,6 +69,7 @@ struct Ambient {
   const Recipe* recipe = nullptr;
   Seed seed;
   std::shared_ptr<Frame> frame;
+  Frames* frames = nullptr;
   Tape* tape = nullptr;
   // Sees the indices that `topk` has chosen, k for each row, and may put others in their place.
   std::function<void(std::vector<int32_t>& indices, int64_t k)> on_choice;
@@ -95,6 +108,7 @@ class Context {
 
  private:
   detail::Ambient outer_;
+  detail::Frames frames_;
 };
 
 /// While it lives, ops belong to `module`: they take its formats, and the tape marks its ends.

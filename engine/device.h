@@ -94,6 +94,17 @@ struct PackRows {
   Array out;
 };
 
+/// element::PackedRow's values, wide, rounded to the dense `out`.
+struct Unpack {
+  Array packed;
+  int64_t rows = 0, columns = 0;
+  Array out;
+  /// Optional: row i of `out` comes from row indices[i].
+  const int32_t* indices = nullptr;
+  /// Optional, for integers in blocks: it gets the scales, and `out` gets the codes, as i8.
+  float* scales = nullptr;
+};
+
 /// Memory, and the kernels that tensors, rounding and the tape need. The rest are in
 /// ops/kernels/kernels.h.
 ///
@@ -145,8 +156,7 @@ class Device {
   /// has whole blocks: the input is taken to end in zeros.
   virtual void hadamard(const Blocks& in, Array out) = 0;
   virtual void pack_rows(const PackRows&) = 0;
-  /// element::PackedRow's values, wide, rounded to the dense `out`.
-  virtual void unpack(Array packed, int64_t rows, int64_t columns, Array out) = 0;
+  virtual void unpack(const Unpack&) = 0;
 };
 
 Device& cpu();

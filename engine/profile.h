@@ -37,6 +37,7 @@ class Profile {
   /// From now on this thread's profile, if it has one, waits for the device's work at both ends of
   /// each section. Otherwise it would time only the queueing of that work.
   static void follow(Device& device);
+  const Device& device() const { return device_ != nullptr ? *device_ : cpu(); }
 
  private:
   using Clock = std::chrono::steady_clock;

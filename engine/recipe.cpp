@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <map>
+#include <mutex>
 
 #include "engine/error.h"
 #include "engine/formats/defined.h"
@@ -78,6 +80,15 @@ constexpr std::array preset_table{
     Preset{"nf4", "fp32", "bf16", "fp32", "frozen=nf4"},
     Preset{"llm-int8", "fp32", "fp16", "fp32",
            "scale=dynamic,frozen=int8,matmul.forward=int8/outliers6"},
+    // The glob takes in the embedding and the head, which are a fifth of a small model's bytes.
+    Preset{"w8a8", "fp32", "fp32", "fp32",
+           "frozen=int8/block32/fp16,matmul=int8/block32,matmul.forward.weight=int8/block32/fp16,"
+           "*:frozen=int8/block32/fp16,*:matmul=int8/block32,"
+           "*:matmul.forward.weight=int8/block32/fp16"},
+    Preset{"w4a8", "fp32", "fp32", "fp32",
+           "*:frozen=int8/block32/fp16,*:matmul=int8/block32,"
+           "*:matmul.forward.weight=int8/block32/fp16,frozen=int4/block32/fp16/mse,"
+           "matmul=int8/block32,matmul.forward.weight=int4/block32/fp16/mse"},
     Preset{"fp8", "fp32", "bf16", "fp32", "matmul=e4m3/tensor,matmul.grad=e5m2/tensor"},
     Preset{"fp8-delayed", "fp32", "bf16", "fp32",
            "matmul=e4m3/history1024,matmul.grad=e5m2/history1024"},
@@ -230,7 +241,13 @@ std::vector<std::string> Recipe::presets() {
   return names;
 }
 
-Recipe::Recipe(std::string_view text) : text_(trim(text)) {
+// Every call of a module asks, and going through the entries would cost more than a small op.
+struct Recipe::Resolved {
+  std::mutex mutex;
+  std::array<std::map<std::string, Formats, std::less<>>, 3> by_reach;
+};
+
+Recipe::Recipe(std::string_view text) : text_(trim(text)), resolved_(std::make_shared<Resolved>()) {
   constexpr size_t longest = 1 << 16;
   if (text.size() > longest) {
     refuse("the recipe has {} characters, and the limit is {}. Use globs.", text.size(), longest);
@@ -328,6 +345,13 @@ Formats Recipe::assigned(std::string_view path, Reach reach) const {
 }
 
 Formats Recipe::at(std::string_view path, Reach reach) const {
+  const std::lock_guard lock(resolved_->mutex);
+  auto& known = resolved_->by_reach.at(size_t(reach));
+  const auto found = known.find(path);
+  return (found != known.end() ? found : known.emplace(path, resolve(path, reach)).first)->second;
+}
+
+Formats Recipe::resolve(std::string_view path, Reach reach) const {
   Formats formats = assigned(path, reach);
   bool has_scaled_operand = false, has_fp64_operand = false;
   for (const Slot& slot : slots) {
@@ -350,7 +374,8 @@ void Recipe::check(std::span<const std::string> paths) const {
 void Recipe::check_globs(std::span<const std::string> paths) const {
   for (const Entry& entry : entries_) {
     const auto is_covered = [&](const std::string& path) { return covers(entry.glob, path); };
-    if (!entry.glob.empty() && std::none_of(paths.begin(), paths.end(), is_covered)) {
+    if (!entry.glob.empty() && entry.glob != "*" &&
+        std::none_of(paths.begin(), paths.end(), is_covered)) {
       refuse("recipe \"{}\": the glob \"{}\" matches no module. The nearest path is \"{}\".", text_,
              entry.glob, nearest(entry.glob, paths));
     }

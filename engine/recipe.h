@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -109,12 +110,15 @@ class Recipe {
     std::optional<UpdateRule> update;
     std::optional<SoftmaxOrder> softmax;
   };
+  struct Resolved;
   void add(std::string_view entry);
+  Formats resolve(std::string_view path, Reach reach) const;
   Formats assigned(std::string_view path, Reach reach) const;
 
   std::string text_;
   std::vector<Entry> entries_;
   LossScaling scaling_;
+  std::shared_ptr<Resolved> resolved_;
 };
 
 }  // namespace guardbit

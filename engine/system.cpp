@@ -95,4 +95,15 @@ bool is_process_stopped(int pid) {
   return value_in("/proc/" + std::to_string(pid) + "/status", "State").starts_with('T');
 }
 
+double seconds_waited_for_cores(int pid) {
+  double nanoseconds = 0;
+  std::error_code ended;
+  for (const auto& thread :
+       std::filesystem::directory_iterator("/proc/" + std::to_string(pid) + "/task", ended)) {
+    if (double ran = 0, waited = 0; std::ifstream(thread.path() / "schedstat") >> ran >> waited)
+      nanoseconds += waited;
+  }
+  return nanoseconds / 1e9;
+}
+
 }  // namespace guardbit::detail

@@ -30,5 +30,7 @@ void drop_pages(char* start, int64_t bytes);
 /// Has the system send this process `signal` when its parent ends.
 void signal_when_orphaned(int signal);
 bool is_process_stopped(int pid);
+/// How long a process's threads have been ready to run and had no core, all added up.
+double seconds_waited_for_cores(int pid);
 
 }  // namespace guardbit::detail

@@ -14,13 +14,8 @@ namespace {
 
 using Operand = KernelOperand;
 
-CodeScales code_scales(const Operand& x) {
-  if (!x.scales) return {};
-  return {static_cast<const float*>(x.scales.data()), x.scales.count() == 1 ? 0 : 1};
-}
-
 Product product(const Operand& a, const Operand& b, double scale) {
-  return {a.elements(), b.elements(), a.format, b.format, scale, code_scales(a), code_scales(b)};
+  return {a.elements(), b.elements(), a.format, b.format, scale, a.by, b.by};
 }
 
 // This rank's part of each axis of the main product, [m, k] x [k, n]. At most one is split.
@@ -46,17 +41,60 @@ Format code_format(Format f) {
   return f;
 }
 
+// `scales` has one for each block of `format`, whose k runs down or along the rows of `codes`.
+Operand with_scales(const Tensor& codes, const Format& format, bool transposed, Tensor scales,
+                    bool down) {
+  const int64_t length = format.scaling.length;
+  if (length == 0) {
+    const CodeScales by{floats(scales), scales.count() == 1 ? 0 : 1};
+    return {codes, code_format(format), transposed, scales, by};
+  }
+  if (format.scaling.extent == Scaling::tile) {
+    // Each row or column gets its own copy of its tile's scale.
+    if (down) scales = scales.transposed();
+    const int64_t tiles = scales.size(0), along = scales.size(1);
+    scales = scales.reshaped({tiles, 1, along}).broadcast({tiles, length, along});
+    scales = scales.reshaped({tiles * length, along});
+    down = false;
+  }
+  const CodeScales by{floats(scales), down ? 1 : scales.size(1), length, down ? scales.size(1) : 1};
+  return {codes, code_format(format), transposed, scales, by};
+}
+
 bool has_blocks(const Term& t) {
   return t.a.format.scaling.length > 0 || t.b.format.scaling.length > 0;
 }
 
-// A scale that is the same all along k can wait until after the sum, as it does in hardware. A
-// tensor core's model always multiplies codes.
+// A scale that is the same all along k can wait until after the sum, as it does in hardware, and
+// that of a block of integers until after the block's. A tensor core's model always takes codes.
 bool takes_codes(const Sum& sum, Device& device) {
   const Format &a = sum.main.a.format, &b = sum.main.b.format;
   if (sum.accumulate.accumulator.core != Core::none) return is_scaled(a) || is_scaled(b);
-  return !has_blocks(sum.main) && sum.accumulate == fp32 && is_scaled(a) && is_scaled(b) &&
+  return is_scaled(a) && is_scaled(b) && a.scaling.length % integer_block == 0 &&
+         b.scaling.length % integer_block == 0 && sum.accumulate == fp32 &&
          kernels(device).multiplies_codes(a, b);
+}
+
+// Whether a packed weight has the very integers that the product asks for.
+bool has_its_codes(const Factor& f, bool down) {
+  return !down && f.format.scaling.extent == Scaling::block && has_byte_codes(f.format) &&
+         f.x.format() == f.format;
+}
+
+Operand unpacked_codes(const Factor& f) {
+  const int64_t rows = f.x.size(0), columns = f.x.size(1);
+  const Tensor codes = empty_like(f.x, byte);
+  const Tensor scales =
+      Tensor::empty({rows, ceil_div(columns, f.format.scaling.length)}, fp32, f.x.device());
+  f.x.device().unpack({f.x.array(), rows, columns, codes.array(), nullptr, floats(scales)});
+  return with_scales(codes, f.format, f.transposed, scales, false);
+}
+
+// Decoding uses each weight once, which would not repay unpacking it.
+bool can_stay_packed(const Sum& sum, bool codes, const Tensor& out) {
+  const Factor& b = sum.main.b;
+  return out.size(0) == 1 && b.transposed && b.x.format().storage == Storage::packed &&
+         (codes ? has_its_codes(b, false) : !rounds_apart(b.format));
 }
 
 class Operands {
@@ -79,9 +117,11 @@ class Operands {
     Tensor x = f.x;
     const bool is_int8 = x.format() == int8;
     if (is_int8 && !down && format == int8) {
-      return codes ? Operand{x, code_format(format), f.transposed, x.scales()}
+      return codes ? with_scales(x, format, f.transposed, x.scales(), down)
                    : Operand{x, wide_, f.transposed};
     }
+    if (has_its_codes(f, down))
+      return codes ? unpacked_codes(f) : Operand{x.to(wide_), wide_, f.transposed};
     if (!rounds_apart(format)) {
       return {is_floating(x.format()) || is_int8 ? x : x.to(format), format, f.transposed};
     }
@@ -97,8 +137,8 @@ class Operands {
     if (!is_scaled(format))
       return {quantiser.values(seed), is_table(format) ? wide_ : format, f.transposed};
     if (!codes) return {quantiser.values(seed, 0, outliers), wide_, f.transposed};
-    return {quantiser.codes(is_integer(format) ? byte : fp32, seed, 0, outliers),
-            code_format(format), f.transposed, quantiser.scales.of_blocks};
+    return with_scales(quantiser.codes(is_integer(format) ? byte : fp32, seed, 0, outliers), format,
+                       f.transposed, quantiser.scales.of_blocks, down);
   }
 
   const Sum& sum_;
@@ -177,32 +217,9 @@ void add_totals(Gemm gemm, const Split& k, const Tensor& out) {
   out.assign(k.peers->sum(total, out.format()));
 }
 
-// An operand's scales as [rows of a or columns of b, blocks along k].
-class BlockScales {
- public:
-  BlockScales(const Operand& x, const Format& format, bool down) {
-    if (!x.scales) return;
-    const Blocks blocks = blocks_for(x.x, format, down);
-    const Tensor scales = down ? x.scales.transposed() : x.scales;
-    const int64_t groups = scales.size(0), along = scales.size(1);
-    const int64_t lines = down ? blocks.width : blocks.height;
-    length_ = down ? blocks.height : blocks.width;
-    table_ = scales.reshaped({groups, 1, along}).broadcast({groups, lines, along}).contiguous();
-  }
-
-  CodeScales at(int64_t term) const {
-    return table_ ? CodeScales{floats(table_) + term / length_, table_.size(2)} : CodeScales{};
-  }
-
- private:
-  Tensor table_;
-  int64_t length_ = 1;
-};
-
 // DeepSeek-V3's product. The tensor core sums the codes between two promotions, and that sum is
 // multiplied by both blocks' scales as it joins the fp32 total.
-void promote_blocks(const Gemm& whole, const BlockScales& a, const BlockScales& b,
-                    const Tensor& out) {
+void promote_blocks(const Gemm& whole, const Tensor& out) {
   const int64_t k = whole.main.a.columns, interval = whole.accumulate.accumulator.promote;
   const Tensor total = empty_like(out, fp32);
   for (int64_t first = 0; first < k; first += interval) {
@@ -210,8 +227,8 @@ void promote_blocks(const Gemm& whole, const BlockScales& a, const BlockScales& 
     Gemm g = whole;
     g.main.a = columns_of(whole.main.a, first, terms);
     g.main.b = rows_of(whole.main.b, first, terms);
-    g.main.a_scales = a.at(first);
-    g.main.b_scales = b.at(first);
+    g.main.a_scales = scales_for_term(whole.main.a_scales, first);
+    g.main.b_scales = scales_for_term(whole.main.b_scales, first);
     if (first > 0) g.addend = matrix(total);
     if (first + terms < k) g.out = matrix(total), g.extra = {};
     kernels(out).gemm(g);
@@ -261,15 +278,14 @@ void multiply(const Sum& sum, const Tensor& out) {
     return out.assign(rounded(total, out.format(), sum.seed.with(3), 0, splits.n));
   }
 
-  const bool codes = takes_codes(sum, out.device()),
-             promotes_blocks = codes && has_blocks(sum.main);
+  const bool codes = takes_codes(sum, out.device());
+  const bool promotes_blocks = codes && has_blocks(sum.main) && is_chain(sum.accumulate);
   if (promotes_blocks && splits.k) return multiply(with_whole_k(sum, splits.k), out);
 
   const Operands main(sum, sum.seed.with(0)), extra(sum, sum.seed.with(1));
   const Outliers outliers(sum.main.a, splits.k);
-  const Operand a = main.left(sum.main.a, codes, outliers.flags), b = main.right(sum.main.b, codes);
-  Gemm gemm{.main = product(a, b, sum.main.scale),
-            .addend = sum.addend,
+  const Operand a = main.left(sum.main.a, codes, outliers.flags);
+  Gemm gemm{.addend = sum.addend,
             .out = matrix(out),
             .accumulate = sum.accumulate,
             .seed = sum.seed.with(2)};
@@ -280,6 +296,12 @@ void multiply(const Sum& sum, const Tensor& out) {
     extra_b = extra.right(sum.extra.b);
     gemm.extra = product(extra_a, extra_b, sum.extra.scale);
   }
+  if (!splits.k && !outliers.flags && can_stay_packed(sum, codes, out)) {
+    gemm.main = product(a, {sum.main.b.x, sum.main.b.format, true}, sum.main.scale);
+    if (kernels(out).packed_gemm(gemm)) return;
+  }
+  const Operand b = main.right(sum.main.b, codes);
+  gemm.main = product(a, b, sum.main.scale);
   Tensor unquantised;
   if (outliers.flags) {
     unquantised = outliers.term(sum.main, codes ? main.right(sum.main.b) : b, gemm.addend, out,
@@ -287,10 +309,7 @@ void multiply(const Sum& sum, const Tensor& out) {
     gemm.addend = matrix(unquantised);
   }
 
-  if (promotes_blocks) {
-    return promote_blocks(gemm, {a, sum.main.a.format, a.transposed},
-                          {b, sum.main.b.format, !b.transposed}, out);
-  }
+  if (promotes_blocks) return promote_blocks(gemm, out);
   if (splits.k) {
     // cuBLASLt's wide sums have no order that could be kept.
     const bool has_order = &out.device().exact() == &out.device() || is_chain(sum.accumulate);

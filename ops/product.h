@@ -42,8 +42,9 @@ struct KernelOperand {
   Tensor x;
   Format format;
   bool transposed = false;
-  /// Only if x holds codes: the scales that apply to the finished sum.
+  /// Only if x holds codes: their scales, and how those lie.
   Tensor scales;
+  CodeScales by;
 
   Matrix elements() const {
     Matrix m = matrix(x);

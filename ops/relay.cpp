@@ -124,6 +124,9 @@ void relay(const Gemm& gemm, const KernelOperand& a, const KernelOperand& b, con
     Gemm g = gemm;
     g.main.a = KernelOperand{as[s / k.parts], a.format, a.transposed, a.scales}.elements();
     g.main.b = KernelOperand{bs[s / k.parts], b.format, b.transposed, b.scales}.elements();
+    // A split cuts no block, so a stretch of blocks is just one of this rank's runs.
+    for (CodeScales* by : {&g.main.a_scales, &g.main.b_scales})
+      by->data = scales_for_term(*by, s / k.parts * k.run).data;
     g.origin.term = stretches.begin(s);
     const Matrix before = totals[t] ? matrix(totals[t]) : Matrix{};
     const bool is_last = s + 1 == stretches.count();

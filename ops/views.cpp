@@ -65,11 +65,12 @@ Tensor rows_of(std::string_view name, const Tensor& table, std::span<const int32
   check_rows(name, table, indices);
   const std::vector<int32_t> rows(indices.begin(), indices.end());
   const auto forward = [rows](const Call& c) {
-    const bool packed = c.inputs[0].format().storage == Storage::packed;
-    const Tensor from = detail::as_rows(packed ? c.inputs[0].to(c.output) : c.inputs[0]);
+    const Tensor from = detail::as_rows(c.inputs[0]);
     const Tensor list = Tensor::indices(rows, from.device());
     const Tensor out = Tensor::empty({list.count(), from.size(1)}, c.output, from.device());
-    if (out.count() > 0) {
+    if (out.count() > 0 && from.format().storage == Storage::packed) {
+      from.device().unpack({from.array(), out.size(0), out.size(1), out.array(), index_data(list)});
+    } else if (out.count() > 0) {
       kernels(from).gather_rows(
           {detail::matrix(from), index_data(list), list.count(), out.array()});
     }

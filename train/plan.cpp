@@ -180,7 +180,12 @@ void require_something_frozen(const std::vector<Parameter*>& parameters, const R
   };
   if (std::any_of(parameters.begin(), parameters.end(), is_frozen)) return;
   for (const Parameter* p : parameters) {
-    if (!is_scaled(p->formats.frozen)) continue;
+    // Under w8a8, the products round a trained weight to that same format as they read it.
+    const MatmulFormats& read = p->formats.matmul;
+    if (!is_scaled(p->formats.frozen) ||
+        (p->formats.frozen == read.forward_weight && is_scaled(read.dgrad_weight))) {
+      continue;
+    }
     refuse(
         "recipe \"{}\": \"{}\" would be stored as {}, which cannot be trained. Add --lora-rank 8 "
         "to train an adapter over it (in a model of your own, freeze it), or train everything with "

@@ -58,7 +58,7 @@ Tensor quantise(const Tensor& matrix, const Format& format) {
 Tensor dequantise(const Tensor& matrix, const Format& format) {
   if (matrix.format().storage == Storage::packed) {
     Tensor out = Tensor::empty(matrix.shape(), format, matrix.device());
-    matrix.device().unpack(matrix.array(), out.size(0), out.size(1), out.array());
+    matrix.device().unpack({matrix.array(), out.size(0), out.size(1), out.array()});
     return out;
   }
   const Tensor source = matrix.to(cpu()).contiguous();

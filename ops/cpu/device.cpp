@@ -11,6 +11,7 @@
 #include <cstdlib>
 
 #include "engine/error.h"
+#include "engine/profile.h"
 #include "engine/text.h"
 #include "ops/cpu/isa.h"
 #include "ops/kernels/digest_math.h"
@@ -51,6 +52,15 @@ void cap_isa(std::string_view name) {
   refuse("GUARDBIT_ISA: \"{}\" is no instruction set. {}", name, choices(name, isa_names(~0)));
 }
 
+std::string_view kind_of(const Gemm& g) {
+  return std::min(g.out.rows, g.out.columns) <= 16 ? "thin products" : "products";
+}
+
+double flops_of(const Gemm& g) {
+  const int64_t k = g.main.a.columns + (g.extra.a ? g.extra.a.columns : 0);
+  return 2 * double(g.out.rows * g.out.columns) * double(k);
+}
+
 HWY_EXPORT(convert);
 HWY_EXPORT(add);
 HWY_EXPORT(block_maxima);
@@ -61,6 +71,7 @@ HWY_EXPORT(pack_rows);
 HWY_EXPORT(unpack);
 HWY_EXPORT(gemm);
 HWY_EXPORT(modelled_gemm);
+HWY_EXPORT(packed_gemm);
 HWY_EXPORT(map);
 HWY_EXPORT(reduce);
 HWY_EXPORT(dropout);
@@ -116,11 +127,17 @@ class Cpu final : public Kernels {
   void round_blocks(const RoundBlocks& r) override { HWY_DYNAMIC_DISPATCH(round_blocks)(r); }
   void hadamard(const Blocks& in, Array out) override { HWY_DYNAMIC_DISPATCH(hadamard)(in, out); }
   void pack_rows(const PackRows& p) override { HWY_DYNAMIC_DISPATCH(pack_rows)(p); }
-  void unpack(Array packed, int64_t rows, int64_t columns, Array out) override {
-    HWY_DYNAMIC_DISPATCH(unpack)(packed, rows, columns, out);
-  }
+  void unpack(const Unpack& u) override { HWY_DYNAMIC_DISPATCH(unpack)(u); }
   void gemm(const Gemm& g) override {
+    const Section section(kind_of(g));
+    count_flops(flops_of(g));
     is_plain(g) ? HWY_DYNAMIC_DISPATCH(gemm)(g) : HWY_DYNAMIC_DISPATCH(modelled_gemm)(g);
+  }
+  bool packed_gemm(const Gemm& g) override {
+    const Section section(kind_of(g));
+    const bool is_done = HWY_DYNAMIC_DISPATCH(packed_gemm)(g);
+    if (is_done) count_flops(flops_of(g));
+    return is_done;
   }
   bool multiplies_codes(const Format& a, const Format& b) const override {
     return has_byte_codes(a) && has_byte_codes(b);

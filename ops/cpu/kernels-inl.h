@@ -292,6 +292,10 @@ HWY_INLINE void add_pair(D, [[maybe_unused]] V& sum, [[maybe_unused]] V a, [[may
 /// a b for i8 matrices: the exact sums, each rounded once to T.
 template <class T>
 void integer_sums(const Matrix& a, const Matrix& b, T* to, int64_t to_row);
+/// totals += the product, for one that `has_block_sums`. They have room for whole tiles.
+void add_block_sums(const Product& p, float* totals, int64_t pitch);
+/// The rows that those two take at once.
+inline constexpr int64_t integer_tile_rows = 48;
 
 /// a b + c, rounded once. Highway's scalar MulAdd rounds twice.
 template <class D, class V>
@@ -361,11 +365,23 @@ void start_sums(const Gemm& g, const Place& place, T* sums, int64_t pitch) {
   }
 }
 
-// one_row.cpp and thin.cpp: products in float whose time goes into reading one operand. Each gives
-// the bits of the general kernel, or returns false if the product is not of its kind.
+// one_row.cpp, one_row_codes.cpp and thin.cpp: products whose time goes into reading one operand.
+// Each gives the bits of the general kernel, or returns false if the product is not of its kind.
 
 bool multiply_one_row(const Gemm& g);
+bool multiply_one_row_of_codes(const Gemm& g);
 bool multiply_thin(const Gemm& g);
+
+// attention/
+
+/// Turns rows of scores, `pitch` apart, into probabilities. The first is that of this head and
+/// query and sees `visible` keys, and each later query sees one more. All are filled up with zeros
+/// to whole groups of lanes. `log_sums` is optional.
+template <class T>
+void softmax_of_scores(const Attention& a, int64_t head, int64_t query, int64_t visible,
+                       int64_t rows, T* scores, int64_t pitch, T* log_sums);
+/// For decoding, in float.
+void attend_one_query(const Attention& a);
 
 // The kernels of ops/kernels/kernels.h.
 
@@ -376,12 +392,13 @@ void block_scales(const ScaleBlocks& s);
 void round_blocks(const RoundBlocks& r);
 void hadamard(const Blocks& in, Array out);
 void pack_rows(const PackRows& p);
-void unpack(Array packed, int64_t rows, int64_t columns, Array out);
+void unpack(const Unpack& u);
 void gather_rows(const GatherRows& g);
 void scatter_rows(const ScatterRows& s);
 void gemm(const Gemm& g);
 /// For what is not `is_plain`.
 void modelled_gemm(const Gemm& g);
+bool packed_gemm(const Gemm& g);
 void map(const Map& m);
 void dropout(const Dropout& d);
 void digest(std::span<const Run> runs);

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -41,6 +42,13 @@ class Pool {
  public:
   void* allocate(int64_t bytes) {
     const std::lock_guard lock(mutex_);
+    const auto same = std::ranges::find(recent_.rbegin(), recent_.rend(), bytes, &Block::bytes);
+    if (same != recent_.rend()) {
+      char* const start = same->start;
+      recent_.erase(std::next(same).base());
+      return start;
+    }
+    if (bytes > small) join_recent(0);
     if (by_size_.lower_bound({bytes, nullptr}) == by_size_.end()) grow(bytes);
     const auto [size, start] = *by_size_.lower_bound({bytes, nullptr});
     remove(start);
@@ -50,6 +58,33 @@ class Pool {
 
   void release(char* start, int64_t bytes) {
     const std::lock_guard lock(mutex_);
+    if (bytes > small) return join(start, bytes);
+    recent_.push_back({start, bytes});
+    join_recent(most_recent);
+  }
+
+  void drop_idle_pages() {
+    const std::lock_guard lock(mutex_);
+    join_recent(0);
+    for (const auto& [start, bytes] : by_start_) drop_pages(start, bytes);
+  }
+
+ private:
+  // A small block that was just freed is kept whole for the next op, which often wants the same
+  // size. Cutting and joining it would cost more than a small op's arithmetic.
+  static constexpr int64_t small = 32 << 10;
+  static constexpr size_t most_recent = 32;
+  struct Block {
+    char* start;
+    int64_t bytes;
+  };
+
+  void join_recent(size_t keep) {
+    for (; recent_.size() > keep; recent_.erase(recent_.begin()))
+      join(recent_[0].start, recent_[0].bytes);
+  }
+
+  void join(char* start, int64_t bytes) {
     if (by_start_.contains(start + bytes) && !mappings_.contains(start + bytes)) {
       bytes += remove(start + bytes);
     }
@@ -64,12 +99,6 @@ class Pool {
     insert(start, bytes);
   }
 
-  void drop_idle_pages() {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [start, bytes] : by_start_) drop_pages(start, bytes);
-  }
-
- private:
   void grow(int64_t bytes) {
     // Mappings that lie wholly idle were too small for this request: give them back first.
     std::erase_if(mappings_, [&](const auto& mapping) {
@@ -103,6 +132,7 @@ class Pool {
   }
 
   std::mutex mutex_;
+  std::vector<Block> recent_;
   std::map<char*, int64_t> mappings_, by_start_;
   std::set<std::pair<int64_t, char*>> by_size_;
 };

@@ -61,34 +61,90 @@ void pack_rows_with(const PackRows& p, const element::PackedRow& layout, const E
   });
 }
 
+const uint8_t* row_for(const Unpack& u, const element::PackedRow& layout, int64_t i) {
+  return static_cast<const uint8_t*>(u.packed.data) +
+         (u.indices != nullptr ? u.indices[i] : i) * layout.bytes;
+}
+
+void read_scales(const Format& format, const element::PackedRow& layout, const uint8_t* row,
+                 float* to) {
+  const Grid grid = scale_format(format).grid;
+  if (layout.blocks == 0 || (grid != fp16.grid && grid != fp32.grid)) {
+    for (int64_t k = 0; k < std::max<int64_t>(layout.blocks, 1); ++k) to[k] = layout.scale(row, k);
+    return;
+  }
+  // These have their format's own codes.
+  decode({const_cast<uint8_t*>(row + 4), grid == fp16.grid ? fp16 : fp32}, layout.blocks, to);
+  const float outer = *reinterpret_cast<const float*>(row);
+#pragma omp simd
+  for (int64_t k = 0; k < layout.blocks; ++k) to[k] *= outer;
+}
+
 template <class T>
-void unpack_as(Array packed, int64_t rows, int64_t columns, Array out) {
-  const element::PackedRow layout(packed.format, columns);
-  const element::PackedLevels levels(packed.format, layout);
+void read_integers(const Format& format, const element::PackedRow& layout, const uint8_t* row,
+                   T* to) {
+  const uint8_t* const codes = row + layout.codes_at;
+  const int32_t least = element::least_code(format);
+  const int64_t columns = layout.columns;
+  // NOLINTNEXTLINE(bugprone-branch-clone): it does not look inside an OpenMP loop.
+  if (layout.code_bits == 8) {
+#pragma omp simd
+    for (int64_t j = 0; j < columns; ++j) to[j] = T(codes[j] + least);
+  } else {
+#pragma omp simd
+    for (int64_t j = 0; j < columns / 2; ++j) {
+      to[2 * j] = T((codes[j] >> 4) + least);
+      to[2 * j + 1] = T((codes[j] & 15) + least);
+    }
+    if (columns % 2 == 1) to[columns - 1] = T((codes[columns / 2] >> 4) + least);
+  }
+}
+
+void unpack_codes(const Unpack& u) {
+  const element::PackedRow layout(u.packed.format, u.columns);
+  parallel_for(u.rows, 4 * rows_per_task(u.columns), [&](int64_t begin, int64_t end) HWY_ATTR {
+    for (int64_t i = begin; i < end; ++i) {
+      const uint8_t* const row = row_for(u, layout, i);
+      read_scales(u.packed.format, layout, row, u.scales + i * layout.blocks);
+      read_integers(u.packed.format, layout, row, static_cast<int8_t*>(u.out.data) + i * u.columns);
+    }
+  });
+}
+
+template <class T>
+void unpack_as(const Unpack& u) {
+  const Format& format = u.packed.format;
+  const int64_t columns = u.columns;
+  const element::PackedRow layout(format, columns);
+  const element::PackedLevels levels(format, layout);
   // What each byte holds: one value or two.
   const int64_t each = 8 / layout.code_bits, blocks = ceil_div(columns, layout.block);
   std::array<std::array<T, 2>, 256> table{};
   for (uint32_t byte = 0; byte < 256; ++byte)
     table[byte] = {levels.of_code[each == 1 ? byte : byte >> 4], levels.of_code[byte & 15]};
-  parallel_for(rows, rows_per_task(columns), [&](int64_t begin, int64_t end) HWY_ATTR {
+  parallel_for(u.rows, rows_per_task(columns), [&](int64_t begin, int64_t end) HWY_ATTR {
     const Scratch<T> values(columns + 1), spread(columns + lanes<T>);
     const Scratch<float> of_blocks(blocks);
     T *const x = values, *const s = spread;
     for (int64_t i = begin; i < end; ++i) {
-      const uint8_t* row = static_cast<const uint8_t*>(packed.data) + i * layout.bytes;
-      const uint8_t* codes = row + layout.codes_at;
-      for (int64_t j = 0; j < columns; j += each) memcpy(x + j, &table[*codes++], 2 * sizeof(T));
-      if (packed.format.scaling.zero_point) {
+      const uint8_t* const row = row_for(u, layout, i);
+      if (is_integer(format)) {
+        read_integers(format, layout, row, x);
+      } else {
+        const uint8_t* codes = row + layout.codes_at;
+        for (int64_t j = 0; j < columns; j += each) memcpy(x + j, &table[*codes++], 2 * sizeof(T));
+      }
+      if (format.scaling.zero_point) {
         for (int64_t k = 0; k < blocks; ++k) of_blocks[k] = layout.zero_point(row, k);
         spread_scales<T>(of_blocks, layout.block, 0, columns, s);
 #pragma omp simd
         for (int64_t j = 0; j < columns; ++j) x[j] -= s[j];
       }
-      for (int64_t k = 0; k < blocks; ++k) of_blocks[k] = layout.scale(row, k);
+      read_scales(format, layout, row, of_blocks);
       spread_scales<T>(of_blocks, layout.block, 0, columns, s);
 #pragma omp simd
       for (int64_t j = 0; j < columns; ++j) x[j] *= s[j];
-      encode(x, columns, out + i * columns);
+      encode(x, columns, u.out + i * columns);
     }
   });
 }
@@ -101,9 +157,9 @@ void pack_rows(const PackRows& p) {
                         [&](const auto& encoder) HWY_ATTR { pack_rows_with(p, layout, encoder); });
 }
 
-void unpack(Array packed, int64_t rows, int64_t columns, Array out) {
-  any_fp64({out}) ? unpack_as<double>(packed, rows, columns, out)
-                  : unpack_as<float>(packed, rows, columns, out);
+void unpack(const Unpack& u) {
+  if (u.scales != nullptr) return unpack_codes(u);
+  any_fp64({u.out}) ? unpack_as<double>(u) : unpack_as<float>(u);
 }
 
 }  // namespace guardbit::detail::HWY_NAMESPACE

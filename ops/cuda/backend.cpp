@@ -72,9 +72,7 @@ class Backend final : public Kernels {
   void round_blocks(const RoundBlocks& r) override { run(cuda::round_blocks, r); }
   void hadamard(const Blocks& in, Array out) override { run(cuda::hadamard, in, out); }
   void pack_rows(const PackRows& p) override { run(cuda::pack_rows, p); }
-  void unpack(Array packed, int64_t rows, int64_t columns, Array out) override {
-    run(cuda::unpack, packed, rows, columns, out);
-  }
+  void unpack(const Unpack& u) override { run(cuda::unpack, u); }
   bool multiplies_codes(const Format& a, const Format& b) const override {
     return is_exact() ? has_byte_codes(a) && has_byte_codes(b)
                       : cuda::multiplies_codes(stream_, a, b);

@@ -79,10 +79,15 @@ class GemmRun {
                   p.scale, adds, sum);
   }
 
-  // The product before any of its scales, wide or in int32. Only a chain takes `start`.
+  // The product before any of its scales, wide or in int32. Only chains and blocks take `start`.
   Matrix unscaled(Product p, const Draws& draws, const Matrix& start) {
     const int64_t m = g_.out.rows, n = g_.out.columns;
     p.scale = 1;
+    if (has_block_sums(p)) {
+      const Matrix sum = temporary(m, n, fp32);
+      block_sums(stream_, p, start, sum);
+      return sum;
+    }
     if (has_integer_sums(p)) {
       if (p.a.columns <= safe_integer_terms) return product_of_bytes(p, int8, int32);
       // A double holds the longer sums exactly.
@@ -244,6 +249,8 @@ class GemmRun {
 }  // namespace
 
 bool multiplies_codes(const Stream& stream, const Format& a, const Format& b) {
+  // cuBLASLt cannot scale blocks of integers, so those are multiplied as their values.
+  if (a.scaling.length > 0 || b.scaling.length > 0) return false;
   if (has_byte_codes(a) && has_byte_codes(b)) return true;
   // There is no e5m2 x e5m2.
   return stream.capability() >= 89 && is_fp8(a) && is_fp8(b) &&

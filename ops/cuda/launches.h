@@ -23,7 +23,7 @@ void block_scales(Stream&, const ScaleBlocks&);
 void round_blocks(Stream&, const RoundBlocks&);
 void hadamard(Stream&, const Blocks& in, Array out);
 void pack_rows(Stream&, const PackRows&);
-void unpack(Stream&, Array packed, int64_t rows, int64_t columns, Array out);
+void unpack(Stream&, const Unpack&);
 
 /// out = start + a b in a modelled accumulator, for operands that are rounded already. No scale is
 /// applied, and `start` is optional.
@@ -31,6 +31,8 @@ void chain_sums(Stream&, const Product&, const Format& accumulate, const Draws&,
                 const Matrix& start, const Matrix& out);
 /// The same by the GPU's own mma.sync, for bf16 operands.
 void instruction_sums(Stream&, const Product&, const Matrix& start, const Matrix& out);
+/// out = start + a b, for a product that `has_block_sums`.
+void block_sums(Stream&, const Product&, const Matrix& start, const Matrix& out);
 /// Values of int8, e4m3 or e5m2 as their bytes. What `to` has beyond `from` is zeroed.
 void encode_codes(Stream&, const Matrix& from, const Format&, const Matrix& to);
 /// Writes the Gemm's result, given its products before any scale. `main` may be int32.

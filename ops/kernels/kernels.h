@@ -34,6 +34,8 @@ struct Matrix {
 struct CodeScales {
   const float* data = nullptr;
   int64_t stride = 0;
+  /// For integers in blocks along k: each `length` terms on, the scales lie `step` further.
+  int64_t length = 0, step = 0;
 };
 
 /// scale * a b, with each operand first rounded to its `format`. `b` may be int8.
@@ -42,7 +44,8 @@ struct Product {
   Format a_format, b_format;
   double scale = 1;
   /// Optional, for a's rows and b's columns, in the main product only. That operand then holds
-  /// codes, as i8 for an integer format and otherwise as fp32, and the finished sum is scaled.
+  /// codes, as i8 for an integer format and otherwise as fp32, and the finished sum is scaled. If
+  /// either has blocks, see `has_block_sums` in sums.h.
   CodeScales a_scales, b_scales;
 };
 
@@ -218,7 +221,11 @@ struct AdamTensor {
 class Kernels : public Device {
  public:
   virtual void gemm(const Gemm&) = 0;
-  /// Whether `gemm` should get these operands, scaled by row or by tensor, as codes and scales.
+  /// For decoding: `gemm` with one row of a, where b is the transpose of a whole packed matrix. If
+  /// a has scales, b stands for its integer codes and scales, and otherwise for its values. False
+  /// means that nothing was done, and b must be unpacked.
+  virtual bool packed_gemm(const Gemm&) { return false; }
+  /// Whether `gemm` should get these scaled operands as codes and scales.
   virtual bool multiplies_codes(const Format& /*a*/, const Format& /*b*/) const { return false; }
   virtual void map(const Map&) = 0;
   virtual void reduce(const Reduce&) = 0;

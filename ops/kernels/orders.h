@@ -11,6 +11,8 @@ namespace guardbit::detail {
 inline constexpr int64_t k_chunk = 256;
 /// The same for attention's dk and dv, which are sums over the queries.
 inline constexpr int64_t query_block = 24;
+/// Integers with block scales are summed exactly in runs of this many terms.
+inline constexpr int64_t integer_block = 32;
 /// How many tokens' logits the head holds at once. Its gradient is added up in these pieces.
 inline constexpr int64_t exact_head_chunk = 256;
 

@@ -27,8 +27,25 @@ constexpr float scale_at(const CodeScales& scales, int64_t i) {
   return scales.data != nullptr ? scales.data[i * scales.stride] : 1;
 }
 
+constexpr CodeScales scales_for_term(const CodeScales& scales, int64_t p) {
+  return {scales.data + (scales.length > 0 ? p / scales.length * scales.step : 0), scales.stride};
+}
+
+/// Both operands are integers with scales. Each `integer_block` terms are summed exactly, and then
+/// total = fma(sum * a's scale, b's scale, total), in fp32 and in order.
+constexpr bool has_block_sums(const Product& p) {
+  return p.a_scales.length > 0 || p.b_scales.length > 0;
+}
+
+/// The product with the scales that are left to apply once it is summed.
+constexpr Product with_last_scales(Product p) {
+  if (has_block_sums(p)) p.a_scales = p.b_scales = {};
+  return p;
+}
+
+/// Whether one exact sum runs over all of k.
 constexpr bool has_integer_sums(const Product& p) {
-  return p.a_scales.data != nullptr && p.b_scales.data != nullptr &&
+  return p.a_scales.data != nullptr && p.b_scales.data != nullptr && !has_block_sums(p) &&
          p.a.array.format.storage == Storage::i8 && p.b.array.format.storage == Storage::i8;
 }
 
@@ -113,6 +130,7 @@ inline Gemm tile_of(Gemm g, int64_t row, int64_t rows, int64_t column, int64_t c
 /// A sum can be cut along k at multiples of this, where its whole state is one running total.
 inline int64_t cut_unit(const Gemm& g) {
   if (has_integer_sums(g.main)) return 1;
+  if (has_block_sums(g.main)) return integer_block;
   if (!is_chain(g.accumulate)) return k_chunk;
   const Accumulator& sum = g.accumulate.accumulator;
   if (sum.promote > 0) return sum.promote;
@@ -139,6 +157,7 @@ inline Gemm stretch_of(Gemm g, const Matrix& before, const Matrix& after, const 
   g.out = after;
   if (plain) return g;
   g.main.scale = 1;
+  if (has_block_sums(g.main)) return g;
   g.main.a_scales = g.main.b_scales = has_integer_sums(g.main) ? CodeScales{one} : CodeScales{};
   return g;
 }

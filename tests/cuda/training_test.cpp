@@ -71,7 +71,8 @@ TEST_CASE("the GPU trains at most 4 times as far from fp64 as the CPU does, in e
                                       "bf16-true,update=kahan,moments=e4m3/block256/stochastic",
                                       "bf16-true,update=stochastic,grads=bf16/stochastic");
   const int64_t rank =
-      preset.ends_with("int8") || preset == "nf4" || preset == "fp16-mixed" ? 2 : 0;
+      preset.ends_with("int8") || preset == "nf4" || preset == "w4a8" || preset == "fp16-mixed" ? 2
+                                                                                                : 0;
   CAPTURE(preset);
   const Losses exact = Training("fp64", rank, cpu()).run();
   const double allowed =
@@ -85,7 +86,8 @@ TEST_CASE("the exact GPU has the CPU's loss, weights and gradients at each step,
                "bf16-mixed,attention=int8/smooth/stochastic,softmax=flash-shifted,matmul=int4/"
                "block16/mse/zeropoint/reuse");
   const int64_t rank =
-      preset.ends_with("int8") || preset == "nf4" || preset == "fp16-mixed" ? 2 : 0;
+      preset.ends_with("int8") || preset == "nf4" || preset == "w4a8" || preset == "fp16-mixed" ? 2
+                                                                                                : 0;
   CAPTURE(preset);
   const auto hashes = [&](Device& device) {
     Training training(preset, rank, device);

@@ -201,11 +201,11 @@ TEST_CASE("greedy generation with a cache is what the whole row would give") {
 }
 
 TEST_CASE("a decoded token has the loss that training gives it, alone or among other rows") {
-  const std::string text =
-      GENERATE("fp64", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true", "int8",
-               "nf4", "mxfp8", "mxfp4", "fp16-mixed,scores=fp16,logits=fp16", "fp32,matmul=int8",
-               "fp32,lm_head:compute=fp64", "bf16-mixed,accumulate=h100", "bf16-mixed,cache=e4m3",
-               "fp32,cache.key=nvfp4,cache.value=int4/zeropoint", "fp32,cache=fp16");
+  const std::string text = GENERATE(
+      "fp64", "fp32", "tf32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true", "int8", "nf4",
+      "w8a8", "w4a8", "mxfp8", "mxfp4", "fp16-mixed,scores=fp16,logits=fp16", "fp32,matmul=int8",
+      "fp32,lm_head:compute=fp64", "bf16-mixed,accumulate=h100", "bf16-mixed,cache=e4m3",
+      "fp32,cache.key=nvfp4,cache.value=int4/zeropoint", "fp32,cache=fp16");
   const auto model = disturbed(GENERATE(from_range(families)), R"("num_hidden_layers": 1)");
   CAPTURE(text, model->config().family->body);
   add_lora(*model, {.rank = 2}, Seed{1});

@@ -1,5 +1,6 @@
 suites += {'ops': files(
   'attention_test.cpp',
+  'blocks_test.cpp',
   'ops_test.cpp',
   'products_test.cpp',
   'scaled_linear_test.cpp',

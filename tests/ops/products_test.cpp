@@ -196,13 +196,15 @@ TEST_CASE("a profile counts each op's arithmetic, and finds a task for each of 6
   const detail::Profile profile;
   linear(x, {.weight = w});
   attend({1024}, 3);
+  linear(Tensor::zeros({1, 1536}, fp32), {.weight = Tensor::zeros({576, 1536}, fp32)});
 
   std::map<std::string, detail::Profile::Row> rows;
   for (const detail::Profile::Row& row : profile.rows()) rows[row.name] = row;
   CHECK(rows.at("linear forward, products").flops == 2.0 * 1024 * 192 * 576);
   // Two products over the 1024 * 1025 / 2 scores of each of three heads.
   CHECK(rows.at("attention forward").flops == 2.0 * 1024 * 1025 * 3 * 16);
-  for (const char* name : {"linear forward, products", "attention forward", "attention backward"}) {
+  for (const char* name : {"linear forward, products", "linear forward, thin products",
+                           "attention forward", "attention backward"}) {
     CAPTURE(name);
     CHECK(rows.at(name).tasks >= 64);
   }

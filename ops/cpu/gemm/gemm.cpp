@@ -10,7 +10,6 @@
 
 #include <utility>
 
-#include "engine/profile.h"
 #include "ops/cpu/kernels-inl.h"
 #include "ops/kernels/sums.h"
 
@@ -289,11 +288,13 @@ void finish(const Gemm& g, const Place& place, T* sums, int64_t pitch) {
 template void finish(const Gemm&, const Place&, float*, int64_t);
 
 void gemm(const Gemm& g) {
-  const int64_t k = g.main.a.columns + (g.extra.a ? g.extra.a.columns : 0);
-  const Section section(std::min(g.out.rows, g.out.columns) <= 16 ? "thin products" : "products");
-  count_flops(2 * double(g.out.rows * g.out.columns) * double(k));
   if (wide_format(g) == fp64) return gemm_as<double>(g);
   if (!multiply_one_row(g) && !multiply_thin(g)) gemm_as<float>(g);
+}
+
+bool packed_gemm(const Gemm& g) {
+  if (wide_format(g) == fp64 || is_chain(g.accumulate)) return false;
+  return has_scales(g.main) ? multiply_one_row_of_codes(g) : multiply_one_row(g);
 }
 
 }  // namespace guardbit::detail::HWY_NAMESPACE

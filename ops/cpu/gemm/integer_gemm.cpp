@@ -1,5 +1,6 @@
-// int8 x int8 with exact sums. A 32-bit word holds consecutive codes along k, and one instruction
-// adds a word's products to a lane.
+// int8 x int8 with exact sums: over all of k, or over each block of it, which is then scaled. A
+// 32-bit word holds consecutive codes along k, and one instruction adds a word's products to a
+// lane.
 
 #include "ops/cpu/targets.h"
 
@@ -9,170 +10,202 @@
 
 #include <vector>
 
-#include "ops/cpu/kernels-inl.h"
+#include "ops/cpu/gemm/words-inl.h"
+#include "ops/kernels/sums.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace guardbit::detail::HWY_NAMESPACE {
 namespace {
 
-using Words = hn::ScalableTag<int32_t>;
-using Vector = hn::Vec<Words>;
-
-constexpr int block_rows = 6, block_vectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
-constexpr int block_columns = block_vectors * lanes<int32_t>;
-constexpr int64_t chunk_words = 256;
-// So many products of 255 x 128 still fit an int32. Longer sums are carried on in int64.
+constexpr int block_vectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
+constexpr int64_t block_columns = int64_t{block_vectors} * lanes<int32_t>;
+// These rows of A, a panel of B and their sums stay in L1 together.
+constexpr int64_t group_rows = integer_tile_rows, chunk_words = 64;
+// So many products of 128 x 128 still fit an int32. Longer sums are carried on in int64.
 constexpr int64_t safe_terms = 65536;
 
-#if HWY_TARGET != HWY_SCALAR
-// Two 16-bit codes a word. AVX2's instruction for bytes saturates, and avoiding that costs as much.
-struct Pairs {
-  using Code = int16_t;
-  static constexpr int a_offset = 0;
-
-  static HWY_INLINE void add(Vector a, Vector b, Vector& sum, Vector& other) {
-    const hn::Repartition<Code, Words> codes;
-    const auto x = hn::BitCast(codes, a), y = hn::BitCast(codes, b);
-#if HWY_ARCH_X86
-    // Left to itself, GCC puts off the additions until after all the products, and spills.
-    const Vector products = hn::ReorderWidenMulAccumulate(Words(), x, y, hn::Zero(Words()), other);
-    asm("vpaddd %1, %0, %0" : "+v"(sum.raw) : "v"(products.raw));
-#else
-    sum = hn::ReorderWidenMulAccumulate(Words(), x, y, sum, other);
-#endif
-  }
-  static HWY_INLINE Vector total(Vector sum, Vector other) {
-    return hn::RearrangeToOddPlusEven(sum, other);
-  }
+// `Width` rows of A or columns of B, for a chunk of k.
+template <int64_t Width>
+struct Panel {
+  static constexpr int64_t most_blocks = chunk_words * 4 / integer_block;
+  int32_t words[chunk_words][Width];
+  // For each block: what the sums start from, which takes A's offset out again, and the scales.
+  int32_t starts[most_blocks][Width];
+  float scales[most_blocks][Width];
 };
-#endif
 
-#if HWY_TARGET != HWY_NEON
-// Four bytes a word, as VNNI takes them: those of `a` have no sign, so they carry an offset.
-// Plain scalars use this layout too, and so every machine tests it.
-struct Quads {
-  using Code = uint8_t;
-  static constexpr int a_offset = 128;
+// With `Scaled`, the sums are floats and take each block's sum times its scales. Otherwise they are
+// integers, and the whole chunk is one block.
+template <class Packing, bool Scaled>
+class CodeProduct {
+ public:
+  using Sum = std::conditional_t<Scaled, float, int32_t>;
 
-  static HWY_INLINE void add(Vector a, Vector b, Vector& sum, Vector&) {
-#if HWY_TARGET == HWY_AVX3
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-#elif HWY_TARGET == HWY_AVX2
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
-#else
-    for (int at = 0; at < 32; at += 8) sum.raw += uint8_t(a.raw >> at) * int8_t(b.raw >> at);
-#endif
+  // sums += terms [first, end) of the product. They have room for whole groups and panels.
+  static void add(const Product& p, int64_t first, int64_t end, Sum* sums, int64_t pitch) {
+    const Matrix columns = p.b.transposed();
+    const int64_t panels = ceil_div(columns.rows, block_columns);
+    const Scratch<Panel<block_columns>> b(panels);
+    const Scratch<Panel<group_rows>> a(1);
+    for (int64_t term = first; term < end; term += chunk_words * per_word) {
+      const int64_t terms = std::min(chunk_words * per_word, end - term);
+      const int64_t words = round_up(terms, integer_block) / per_word;
+      for (int64_t j = 0; j < panels; ++j) {
+        load(columns, p.b_scales, {j * block_columns, term, terms, words}, 0, b[j]);
+        find_starts(words, b[j]);
+      }
+      for (int64_t i = 0; i < p.a.rows; i += group_rows) {
+        load(p.a, p.a_scales, {i, term, terms, words}, offset, a[0]);
+        for (int64_t j = 0; j < panels; ++j) {
+          for (int64_t r = 0; r < std::min(group_rows, p.a.rows - i); r += tile_rows)
+            multiply(a[0], r, b[j], words, sums + (i + r) * pitch + j * block_columns, pitch);
+        }
+      }
+    }
   }
-  static HWY_INLINE Vector total(Vector sum, Vector) { return sum; }
-};
-#endif
 
-// c += a b, for a of [block_rows, chunk_words] and b of [words, block_columns].
-template <class Packing>
-HWY_NOINLINE void multiply_block(const int32_t* a, const int32_t* b, int64_t words, int32_t* c,
-                                 int64_t c_row) {
-  const Words d;
-  Vector sums[block_rows][block_vectors], others[block_rows][block_vectors];
-#pragma GCC unroll 8
-  for (int i = 0; i < block_rows; ++i) {
-#pragma GCC unroll 8
-    for (int j = 0; j < block_vectors; ++j) sums[i][j] = others[i][j] = hn::Zero(d);
+ private:
+  using Code = typename Packing::Code;
+  static constexpr int64_t per_word = 4 / sizeof(Code), block_words = integer_block / per_word;
+  // Where A's codes can have no sign, this is added to them.
+  static constexpr int offset = std::is_signed_v<Code> ? 0 : 128;
+
+  // The lines from `line` on, and `terms` of their codes from `term` on, filled up to `words`.
+  struct Part {
+    int64_t line, term, terms, words;
+  };
+
+  template <int64_t Width>
+  static void load(const Matrix& lines, const CodeScales& scales, const Part& part, int shift,
+                   Panel<Width>& to) {
+    const int64_t count = std::min(Width, lines.rows - part.line);
+    const auto* const first = static_cast<const int8_t*>(lines.at(part.line, part.term).data);
+    lines.column_stride == 1 ? load_along(first, lines.row_stride, count, part, shift, to)
+                             : load_across(first, lines.column_stride, count, part, shift, to);
+    for (int64_t t = 0; Scaled && t < part.words / block_words; ++t) {
+      const CodeScales own = scales_for_term(scales, part.term + t * integer_block);
+      for (int64_t i = 0; i < count; ++i) to.scales[t][i] = own.data[(part.line + i) * own.stride];
+      std::fill(to.scales[t] + count, to.scales[t] + Width, 0.0F);
+    }
   }
-  for (; words > 0; --words, ++a, b += block_columns) {
-#pragma GCC unroll 8
-    for (int i = 0; i < block_rows; ++i) {
-      const Vector factor = hn::Set(d, a[i * chunk_words]);
+
+  // Each line's codes are consecutive, as a weight's are in x W'.
+  template <int64_t Width>
+  static void load_along(const int8_t* from, int64_t pitch, int64_t count, const Part& part,
+                         int shift, Panel<Width>& to) {
+    alignas(64) Code codes[Width][chunk_words * per_word];
+    const int64_t terms = part.terms, all = part.words * per_word;
+    for (int64_t i = 0; i < Width; ++i, from += pitch) {
+      const int64_t given = i < count ? terms : 0;
+      Code* const line = codes[i];
+#pragma omp simd
+      for (int64_t p = 0; p < given; ++p) line[p] = Code(from[p] + shift);
+      if (given < all) std::fill(line + given, line + all, Code(shift));
+    }
+    for (int64_t i = 0; i < Width; i += lanes<int32_t>) {
+      for (int64_t w = 0; w < part.words; w += 4) {
+        WordVector words[4];
+        transpose_words(&codes[i][w * per_word], sizeof codes[0], words);
+#pragma GCC unroll 4
+        for (int x = 0; x < 4; ++x) hn::StoreU(words[x], Words(), &to.words[w + x][i]);
+      }
+    }
+  }
+
+  // Each term's codes are consecutive.
+  template <int64_t Width>
+  static void load_across(const int8_t* from, int64_t pitch, int64_t count, const Part& part,
+                          int shift, Panel<Width>& to) {
+    int8_t padded[per_word][Width] = {};
+    for (int64_t w = 0; w < part.words; ++w) {
+      const int8_t* rows[per_word];
+      for (int64_t r = 0, p = w * per_word; r < per_word; ++r, ++p) {
+        const bool is_whole = p < part.terms && count == Width;
+        rows[r] = is_whole ? from + p * pitch : padded[r];
+        if (is_whole) continue;
+        p < part.terms ? memcpy(padded[r], from + p * pitch, count) : memset(padded[r], 0, count);
+      }
+      int32_t* const words = to.words[w];
+#pragma omp simd
+      for (int64_t i = 0; i < Width; ++i) {
+        uint32_t word = 0;
+#pragma GCC unroll 4
+        for (int r = 0; r < per_word; ++r)
+          word |= uint32_t{std::make_unsigned_t<Code>(rows[r][i] + shift)} << 32 / per_word * r;
+        words[i] = int32_t(word);
+      }
+    }
+  }
+
+  static void find_starts(int64_t words, Panel<block_columns>& b) {
+    const Words d;
+    const int64_t length = Scaled ? block_words : words;
+    for (int64_t t = 0; t < words / length; ++t) {
+      for (int64_t j = 0; j < block_columns; j += lanes<int32_t>) {
+        WordVector added = hn::Zero(d);
+        for (int64_t w = t * length; offset != 0 && w < (t + 1) * length; ++w)
+          Packing::add(hn::Set(d, int32_t(offset * 0x01010101U)), hn::LoadU(d, &b.words[w][j]),
+                       added);
+        hn::StoreU(hn::Neg(added), d, &b.starts[t][j]);
+      }
+    }
+  }
+
+  HWY_NOINLINE static void multiply(const Panel<group_rows>& a, int64_t row,
+                                    const Panel<block_columns>& b, int64_t words, Sum* c,
+                                    int64_t pitch) {
+    const Words d;
+    const Floats f;
+    const int64_t length = Scaled ? block_words : words;
+    const int32_t *of_a = &a.words[0][row], *of_b = b.words[0];
+    for (int64_t t = 0; t < words / length; ++t) {
+      WordVector sums[tile_rows][block_vectors];
 #pragma GCC unroll 8
       for (int j = 0; j < block_vectors; ++j) {
-        Packing::add(factor, hn::LoadU(d, b + j * lanes<int32_t>), sums[i][j], others[i][j]);
+        const WordVector start = hn::LoadU(d, b.starts[t] + j * lanes<int32_t>);
+#pragma GCC unroll 8
+        for (auto& of_row : sums) of_row[j] = start;
       }
-    }
-  }
 #pragma GCC unroll 8
-  for (int i = 0; i < block_rows; ++i) {
+      for (int64_t w = 0; w < length; ++w, of_a += group_rows, of_b += block_columns) {
+        WordVector columns[block_vectors];
 #pragma GCC unroll 8
-    for (int j = 0; j < block_vectors; ++j) {
-      int32_t* to = c + i * c_row + j * lanes<int32_t>;
-      hn::StoreU(hn::Add(hn::LoadU(d, to), Packing::total(sums[i][j], others[i][j])), d, to);
-    }
-  }
-}
-
-const int8_t* codes_at(const Matrix& m, int64_t i, int64_t j) {
-  return static_cast<const int8_t*>(m.at(i, j).data);
-}
-
-// Row i from column p on, plus `offset`, as `words` words. Beyond the matrix the codes are zero.
-template <class Code>
-void pack_line(const Matrix& m, int64_t i, int64_t p, int64_t words, int offset, int32_t* to) {
-  constexpr int64_t per_word = 4 / sizeof(Code);
-  const int64_t count = i < m.rows ? std::min(words * per_word, m.columns - p) : 0;
-  const int8_t* from = count > 0 ? codes_at(m, i, p) : nullptr;
-  const int64_t step = m.column_stride;
-  Code codes[chunk_words * per_word];
-  if (step == 1) {
-#pragma omp simd
-    for (int64_t x = 0; x < count; ++x) codes[x] = Code(from[x] + offset);
-  } else {
-    for (int64_t x = 0; x < count; ++x) codes[x] = Code(from[x * step] + offset);
-  }
-  std::fill(codes + count, codes + words * per_word, Code(offset));
-  memcpy(to, codes, words * sizeof(int32_t));
-}
-
-template <class Code>
-void pack_panels(const Matrix& b, int64_t p, int64_t words, int64_t width, int32_t* to) {
-  const Matrix lines = b.transposed();
-  int32_t line[chunk_words];
-  for (int64_t j = 0; j < width; ++j) {
-    pack_line<Code>(lines, j, p, words, 0, line);
-    int32_t* column = to + j / block_columns * block_columns * words + j % block_columns;
-#pragma GCC unroll 4
-    for (int64_t w = 0; w < words; ++w) column[w * block_columns] = line[w];
-  }
-}
-
-template <class Packing, class T>
-void packed_sums(const Matrix& a, const Matrix& b, T* to, int64_t to_row) {
-  using Code = typename Packing::Code;
-  constexpr int64_t per_word = 4 / sizeof(Code), chunk = chunk_words * per_word;
-  // A row of zeros follows a's. Its sums are what the offset added to every row's.
-  const int64_t height = round_up(a.rows + 1, block_rows), k = a.columns;
-  const int64_t width = round_up(b.columns, block_columns);
-  const Scratch<int32_t> sums(height * width), rows(block_rows * chunk_words);
-  const Scratch<int32_t> panels(chunk_words * width);
-  const int32_t* offsets = sums + a.rows * width;
-  std::vector<int64_t> carried(k > safe_terms ? a.rows * width : 0);
-
-  for (int64_t first = 0; first < k; first += safe_terms) {
-    std::fill_n(+sums, height * width, 0);
-    for (int64_t p = first; p < std::min(first + safe_terms, k); p += chunk) {
-      const int64_t words = ceil_div(std::min(chunk, k - p), per_word);
-      pack_panels<Code>(b, p, words, width, panels);
-      for (int64_t i = 0; i < height; i += block_rows) {
-        for (int64_t r = 0; r < block_rows; ++r) {
-          pack_line<Code>(a, i + r, p, words, Packing::a_offset, rows + r * chunk_words);
+        for (int j = 0; j < block_vectors; ++j)
+          columns[j] = hn::LoadU(d, of_b + j * lanes<int32_t>);
+#pragma GCC unroll 8
+        for (int i = 0; i < tile_rows; ++i) {
+          const WordVector factor = hn::Set(d, of_a[i]);
+#pragma GCC unroll 8
+          for (int j = 0; j < block_vectors; ++j) {
+            Packing::add(factor, columns[j], sums[i][j]);
+            pin_vector(sums[i][j]);
+          }
         }
-        for (int64_t j = 0; j < width; j += block_columns) {
-          multiply_block<Packing>(rows, panels + j * words, words, sums + i * width + j, width);
+      }
+      Sum* to = c;
+#pragma GCC unroll 8
+      for (int i = 0; i < tile_rows; ++i, to += pitch) {
+        pin(to);
+#pragma GCC unroll 8
+        for (int j = 0; j < block_vectors; ++j) {
+          Sum* const at = to + j * lanes<Sum>;
+          if constexpr (Scaled) {
+            const auto term =
+                hn::Mul(hn::ConvertTo(f, sums[i][j]), hn::Set(f, a.scales[t][row + i]));
+            const auto scale = hn::LoadU(f, b.scales[t] + j * lanes<float>);
+            hn::StoreU(fused(f, term, scale, hn::LoadU(f, at)), f, at);
+          } else {
+            hn::StoreU(hn::Add(hn::LoadU(d, at), sums[i][j]), d, at);
+          }
         }
       }
     }
-    for (size_t at = 0; at < carried.size(); ++at) carried[at] += sums[at] - offsets[at % width];
   }
+};
 
-  for (int64_t i = 0; i < a.rows; ++i, to += to_row) {
-    if (carried.empty()) {
-      const int32_t* row = sums + i * width;
-#pragma omp simd
-      for (int64_t j = 0; j < b.columns; ++j) to[j] = T(row[j] - offsets[j]);
-    } else {
-      for (int64_t j = 0; j < b.columns; ++j) to[j] = T(carried[i * width + j]);
-    }
-  }
-}
-
-int32_t dot_codes(const int8_t* x, const int8_t* y, int64_t count) {
+int32_t dot_codes(const Array& a, const Array& b, int64_t count) {
+  const auto *const x = static_cast<const int8_t*>(a.data), *const y =
+                                                                static_cast<const int8_t*>(b.data);
   int32_t sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (int64_t p = 0; p < count; ++p) sum += x[p] * y[p];
@@ -183,29 +216,43 @@ int32_t dot_codes(const int8_t* x, const int8_t* y, int64_t count) {
 
 template <class T>
 void integer_sums(const Matrix& a, const Matrix& b, T* to, int64_t to_row) {
+  const int64_t k = a.columns;
   // Decoding uses each weight once, which would not repay packing it.
-  if (a.rows <= 2 && a.column_stride == 1 && b.row_stride == 1 && a.columns <= safe_terms) {
+  if (a.rows <= 2 && a.column_stride == 1 && b.row_stride == 1 && k <= safe_terms) {
     for (int64_t j = 0; j < b.columns; ++j) {
-      for (int64_t i = 0; i < a.rows; ++i) {
-        to[i * to_row + j] = T(dot_codes(codes_at(a, i, 0), codes_at(b, 0, j), a.columns));
-      }
+      for (int64_t i = 0; i < a.rows; ++i)
+        to[i * to_row + j] = T(dot_codes(a.at(i, 0), b.at(0, j), k));
     }
     return;
   }
-#if HWY_TARGET == HWY_AVX3
-  if (__builtin_cpu_supports("avx512vnni")) return packed_sums<Quads>(a, b, to, to_row);
-#elif HWY_TARGET == HWY_AVX2
-  if (__builtin_cpu_supports("avxvnni")) return packed_sums<Quads>(a, b, to, to_row);
-#endif
-#if HWY_TARGET == HWY_SCALAR
-  packed_sums<Quads>(a, b, to, to_row);
-#else
-  packed_sums<Pairs>(a, b, to, to_row);
-#endif
+  const int64_t height = round_up(a.rows, tile_rows), width = round_up(b.columns, block_columns);
+  const Scratch<int32_t> sums(height * width);
+  std::vector<int64_t> carried(k > safe_terms ? a.rows * width : 0);
+  for (int64_t first = 0; first < k; first += safe_terms) {
+    std::fill_n(+sums, height * width, 0);
+    with_packing([&]<class Packing>(Packing) HWY_ATTR {
+      CodeProduct<Packing, false>::add({a, b}, first, std::min(first + safe_terms, k), sums, width);
+    });
+    for (size_t at = 0; at < carried.size(); ++at) carried[at] += sums[at];
+  }
+  for (int64_t i = 0; i < a.rows; ++i, to += to_row) {
+    if (carried.empty()) {
+      const int32_t* row = sums + i * width;
+#pragma omp simd
+      for (int64_t j = 0; j < b.columns; ++j) to[j] = T(row[j]);
+    } else {
+      for (int64_t j = 0; j < b.columns; ++j) to[j] = T(carried[i * width + j]);
+    }
+  }
 }
 
 template void integer_sums(const Matrix&, const Matrix&, float*, int64_t);
 template void integer_sums(const Matrix&, const Matrix&, double*, int64_t);
+
+void add_block_sums(const Product& p, float* totals, int64_t pitch) {
+  with_packing([&]<class Packing>(Packing)
+                   HWY_ATTR { CodeProduct<Packing, true>::add(p, 0, p.a.columns, totals, pitch); });
+}
 
 }  // namespace guardbit::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

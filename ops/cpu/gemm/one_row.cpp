@@ -1,5 +1,4 @@
-// Decoding, x W' for one x. Each output's chain runs along a row of W, so eight rows are turned
-// over in registers, 32-bit word by word, and only then widened.
+// Decoding: x W' for one x, with the chains of FMAs that the general kernel has.
 
 #include "ops/cpu/targets.h"
 
@@ -7,203 +6,191 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/gemm/one_row.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu/kernels-inl.h"
+#include <bit>
+
+#include "ops/cpu/gemm/weights-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace guardbit::detail::HWY_NAMESPACE {
 namespace {
 
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+#if HWY_TARGET != HWY_SCALAR
 
-// It works on `Groups` times eight rows of W at once.
-template <int Groups>
-class OneRow {
- public:
-  static bool run(const Gemm& g) {
-    const Kernel main = kernel_for(g.main), extra = g.extra.a ? kernel_for(g.extra) : nullptr;
-    if (main == nullptr || (g.extra.a && extra == nullptr)) return false;
-    const int64_t k = g.main.a.columns, n = g.out.columns;
-    const int64_t extra_k = extra != nullptr ? g.extra.a.columns : 0;
-    const Scratch<float> buffer(k + extra_k);
-    const auto row_of = [](const Product& p, float* room) HWY_ATTR {
-      return read_run<float>(p.a, 0, 0, p.a.columns, p.a_format, room);
-    };
-    const float* const x = row_of(g.main, buffer);
-    const float* const low = extra != nullptr ? row_of(g.extra, buffer + k) : nullptr;
+// Narrow weights arrive faster than one chain of FMAs can take them, so two vectors take turns.
+constexpr int vectors = 2;
+constexpr int64_t height = int64_t{vectors} * lanes<float>;
 
-    // Long tasks, since nothing fetches the first lines of one ahead of time.
-    const int64_t share = std::min<int64_t>(ceil_div(n, thread_count()), 1024);
-    const int64_t grain = round_up(std::max(share, rows_per_task(k)), height);
-    parallel_for(n, grain, [&](int64_t begin, int64_t end) HWY_ATTR {
-      const Scratch<float> sums(grain);
-      const auto outputs = [&](int64_t first, int64_t apart) HWY_ATTR {
-        float totals[height];
-        if (extra != nullptr) extra(g.extra, low, first, apart, true, totals);
-        main(g.main, x, first, apart, extra == nullptr, totals);
-        for (int64_t r = 0; r < height; ++r) {
-          if (const int64_t j = first + r * apart; j >= begin) sums[j - begin] = totals[r];
-        }
-      };
-      // Each lane goes through a stretch of its own, so that memory sees long streams. An odd
-      // length keeps them out of each other's cache sets.
-      const int64_t whole = (end - begin) / height, stretch = whole > 0 ? (whole - 1) | 1 : 0;
-      for (int64_t j = 0; j < stretch; ++j) outputs(begin + j, stretch);
-      // A short last group starts early, and so does some outputs twice.
-      for (int64_t j = begin + stretch * height; j < end; j += height) {
-        outputs(std::min(j, end - height), 1);
-      }
-      finish<float>(g, {0, 1, begin, end - begin}, sums, grain);
-    });
-    return true;
-  }
-
- private:
-  static constexpr int64_t height = 8 * int64_t{Groups};
-  using Floats = hn::FixedTag<float, 8>;
-  using Words = hn::FixedTag<int32_t, 8>;
-  using V = hn::Vec<Floats>;
-  using W = hn::Vec<Words>;
-  using Kernel = void (*)(const Product&, const float* x, int64_t column, int64_t apart, bool first,
-                          float* totals);
-
-  // Whether nothing in `widen` can overflow or become subnormal.
-  static bool are_moderate(const float* scales, int64_t count) {
-    int all = 1;
-#pragma omp simd reduction(& : all)
-    for (int64_t i = 0; i < count; ++i) {
-      all &= int(scales[i] == 0) | (int(scales[i] > 0x1p-100F) & int(scales[i] < 0x1p100F));
-    }
-    return all != 0;
-  }
-
-  static Kernel kernel_for(const Product& p) {
-    const Format& stored = p.b.array.format;
-    if (!has_consecutive_rows(p.a) || has_consecutive_rows(p.b) || p.b.columns < height ||
-        p.b.rows * element_bytes(stored) % 16 != 0) {
-      return nullptr;
-    }
-    if (stored == int8 && p.b.scales != nullptr) {
-      if (!are_moderate(p.b.scales, p.b.columns)) return nullptr;
-      if (p.b_format == bf16) return multiply_rows<Storage::i8, Storage::bf16>;
-      if (p.b_format == fp16) return multiply_rows<Storage::i8, Storage::f16>;
-      return p.b_format == fp32 ? multiply_rows<Storage::i8> : nullptr;
-    }
-    if (!holds(p.b_format, stored)) return nullptr;
-    if (stored == bf16) return multiply_rows<Storage::bf16>;
-    if (stored == fp16) return multiply_rows<Storage::f16>;
-    return stored == fp32 ? multiply_rows<Storage::f32> : nullptr;
-  }
-
-  // words[w] gets word w of the 16 bytes at each of eight rows.
-  static HWY_INLINE void turn(const char* rows, int64_t pitch, W* words) {
-    const Words d;
-    const hn::Half<Words> half;
-    const auto pair = [&](int r) HWY_ATTR {
-      return hn::Combine(d,
-                         hn::LoadU(half, reinterpret_cast<const int32_t*>(rows + (r + 4) * pitch)),
-                         hn::LoadU(half, reinterpret_cast<const int32_t*>(rows + r * pitch)));
-    };
-    const W x0 = pair(0), x1 = pair(1), x2 = pair(2), x3 = pair(3);
-    const W even_low = hn::InterleaveLower(d, x0, x2), even_high = hn::InterleaveUpper(d, x0, x2);
-    const W odd_low = hn::InterleaveLower(d, x1, x3), odd_high = hn::InterleaveUpper(d, x1, x3);
-    words[0] = hn::InterleaveLower(d, even_low, odd_low);
-    words[1] = hn::InterleaveUpper(d, even_low, odd_low);
-    words[2] = hn::InterleaveLower(d, even_high, odd_high);
-    words[3] = hn::InterleaveUpper(d, even_high, odd_high);
-  }
-
-  // Element `place` of each word, as read_run would give it.
-  template <Storage Stored, Storage Rounded>
-  static HWY_INLINE V widen(W word, int place, const float* scales) {
-    const Floats f;
-    const Words d;
-    if constexpr (Stored == Storage::f32) return hn::BitCast(f, word);
-    if constexpr (Stored == Storage::bf16) {
-      return hn::BitCast(f,
-                         place == 0 ? hn::ShiftLeft<16>(word) : hn::And(word, hn::Set(d, -65536)));
-    }
-    if constexpr (Stored == Storage::f16) {
-      // The even halves to the lower 128 bits, and the odd ones to the upper.
-      const __m256i order = _mm256_broadcastsi128_si256(
-          _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-      const __m256i both = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(word.raw, order), 0xd8);
-      return V{_mm256_cvtph_ps(place == 0 ? _mm256_castsi256_si128(both)
-                                          : _mm256_extracti128_si256(both, 1))};
-    }
-    // Each word's byte to its top, with zeros below it. The scales make up for the 2^24.
-    const W bytes = hn::Add(hn::ShiftLeft<26>(hn::And(hn::Iota(d, 0), hn::Set(d, 3))),
-                            hn::Set(d, place << 24 | 0x808080));
-    const W code{_mm256_shuffle_epi8(word.raw, bytes.raw)};
-    const V value = hn::Mul(hn::ConvertTo(f, code), hn::LoadU(f, scales));
-    if constexpr (Rounded == Storage::f16) {
-      return V{_mm256_cvtph_ps(_mm256_cvtps_ph(value.raw, _MM_FROUND_TO_NEAREST_INT))};
-    }
-    if constexpr (Rounded == Storage::bf16) {
-      // Veltkamp's splitting keeps the top 8 bits, to nearest even.
-      const V spread = hn::Mul(value, hn::Set(f, 65537));
-      return hn::Add(hn::Sub(value, spread), spread);
-    }
-    return value;
-  }
-
-  template <Storage Stored, Storage Rounded = Storage::f32>
-  static void multiply_rows(const Product& product, const float* x, int64_t column, int64_t apart,
-                            bool first, float* totals) {
-    constexpr int bytes = Stored == Storage::f32 ? 4 : Stored == Storage::i8 ? 1 : 2;
-    const Floats f;
-    const Matrix& b = product.b;
-    const int64_t pitch = apart * b.column_stride * bytes;
-    const char* row = static_cast<const char*>(b.at(0, column).data);
-    float scales[height];
-    for (int r = 0; Stored == Storage::i8 && r < height; ++r)
-      scales[r] = b.scales[column + r * apart] * 0x1p-24F;
-    for (int64_t p = 0; p < b.rows; p += k_chunk) {
-      V sums[Groups];
-#pragma GCC unroll 2
-      for (V& sum : sums) sum = hn::Zero(f);
-      for (const float* const end = x + std::min(k_chunk, b.rows - p); x != end; x += 16 / bytes) {
-        const char* rows = row;
-        // Four steps use up a line of each row, so each step asks for a quarter of the rows' next.
-        const char* ahead = row + 256 + uintptr_t(row) / 16 % 4 * pitch;
-        W words[Groups][4];
-#pragma GCC unroll 2
-        for (W* group : words) {
-          __builtin_prefetch(ahead), __builtin_prefetch(ahead + 4 * pitch);
-          turn(rows, pitch, group);
-          pin(rows += 8 * pitch), pin(ahead += 8 * pitch);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < 16 / bytes; ++i) {
-          const V factor = hn::Set(f, x[i]);
-#pragma GCC unroll 2
-          for (int group = 0; group < Groups; ++group) {
-            const W word = words[group][i * bytes / 4];
-            add_product(f, sums[group], factor,
-                        widen<Stored, Rounded>(word, i % (4 / bytes), scales + 8 * group));
-          }
-        }
-        row += 16;
-      }
-#pragma GCC unroll 2
-      for (int group = 0; group < Groups; ++group) {
-        add_chunk(f, sums[group], float(product.scale), first && p == 0, totals + 8 * group);
-      }
-    }
-  }
+// What one call sums: `height` outputs from `column` on, over the terms [first, end).
+struct Part {
+  const Weights& w;
+  const float *x, *levels;
+  int64_t column, first, end;
+  // A term's block is its index shifted by this.
+  int block_shift;
 };
+
+HWY_INLINE FloatVector look_up(const float* levels, WordVector low_four_bits) {
+  const Floats f;
+#if HWY_TARGET == HWY_AVX3
+  return FloatVector{_mm512_permutexvar_ps(low_four_bits.raw, hn::LoadU(f, levels).raw)};
+#elif HWY_TARGET == HWY_AVX2
+  const auto among = [&](int first) HWY_ATTR {
+    return _mm256_permutevar8x32_ps(hn::LoadU(f, levels + first).raw, low_four_bits.raw);
+  };
+  const FloatVector is_upper = hn::BitCast(f, hn::ShiftLeft<28>(low_four_bits));
+  return FloatVector{_mm256_blendv_ps(among(0), among(8), is_upper.raw)};
+#else
+  return hn::GatherIndex(f, levels, hn::And(low_four_bits, hn::Set(Words(), 15)));
+#endif
+}
+
+// Element `place` of each word, scaled and rounded as `read_run` or `unpack` would give it.
+template <Storage Stored, Storage Rounded>
+HWY_INLINE FloatVector weight_of(WordVector word, int place, const float* levels,
+                                 const float* scales) {
+  const Floats f;
+  if constexpr (Stored != Storage::i8 && Stored != Storage::packed) {
+    return element_of<Stored>(word, place);
+  } else {
+    const FloatVector code =
+        Stored == Storage::packed
+            ? look_up(levels, hn::ShiftRightSame(word, 4 * (place ^ 1)))
+            : hn::ConvertTo(f, hn::ShiftRight<24>(hn::ShiftLeftSame(word, 24 - 8 * place)));
+    const FloatVector value = hn::Mul(code, hn::LoadU(f, scales));
+    if constexpr (Rounded == Storage::f16)
+      return hn::PromoteTo(f, hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), value));
+    return Rounded == Storage::bf16 ? nearest_bf16(f, value) : value;
+  }
+}
+
+// Writes each chunk's sums, with `pitch` between chunks.
+template <Storage Stored, Storage Rounded = Storage::f32>
+void sum_chunks(const Part& part, Ahead& shared, float* to, int64_t pitch) {
+  constexpr int per_word = Stored == Storage::packed ? 8 : 4 / element_bytes({.storage = Stored});
+  const Floats f;
+  const Weights& w = part.w;
+  const int64_t room = w.scales_room(), apart = w.pitch;
+  const Scratch<float> scales(vectors * room);
+  for (int v = 0; per_word >= 4 && v < vectors; ++v)
+    w.load_scales(part.column + v * lanes<float>, scales + v * room);
+  Ahead ahead = shared;
+  if (w.layout) ahead.fetch_bytes(height * w.layout->codes_at);
+  const float *const x = part.x, *const levels = part.levels;
+  const char* row = w.codes(part.column) + part.first / per_word * 4;
+  for (int64_t p = part.first; p < part.end; to += pitch) {
+    FloatVector sums[vectors] = {hn::Zero(f), hn::Zero(f)};
+    for (const int64_t end = std::min(p + k_chunk, part.end); p < end;
+         p += 4 * per_word, row += 16) {
+      ahead.fetch_lines<height / 4>();
+      WordVector words[vectors][4];
+      transpose_words(row, apart, words[0]);
+      transpose_words(row + lanes<float> * apart, apart, words[1]);
+#pragma GCC unroll 32
+      for (int i = 0; i < 4 * per_word; ++i) {
+        const FloatVector factor = hn::Set(f, x[p + i]);
+        const float* const own = scales + ((p + i / 16 * 16) >> part.block_shift) * lanes<float>;
+#pragma GCC unroll 2
+        for (int v = 0; v < vectors; ++v) {
+          add_product(f, sums[v], factor,
+                      weight_of<Stored, Rounded>(words[v][i / per_word], i % per_word, levels,
+                                                 own + v * room));
+        }
+      }
+    }
+    hn::StoreU(sums[0], f, to);
+    hn::StoreU(sums[1], f, to + lanes<float>);
+  }
+  shared = ahead;
+}
+
+using Kernel = void (*)(const Part&, Ahead&, float*, int64_t);
+
+template <Storage Stored>
+Kernel kernel_rounding_to(const Format& format) {
+  if (format == bf16) return sum_chunks<Stored, Storage::bf16>;
+  if (format == fp16) return sum_chunks<Stored, Storage::f16>;
+  return format == fp32 ? sum_chunks<Stored> : nullptr;
+}
+
+Kernel kernel_for(const Product& p, const Weights& w) {
+  const Format& stored = p.b.array.format;
+  if (!has_consecutive_rows(p.a) || p.b.columns < height) return nullptr;
+  if (const auto& layout = w.layout) {
+    const bool fits = layout->code_bits == 4 && !stored.scaling.zero_point && p.b.rows % 32 == 0 &&
+                      (layout->blocks == 0 ||
+                       (layout->block >= 16 && std::has_single_bit(uint64_t(layout->block))));
+    return fits ? kernel_rounding_to<Storage::packed>(p.b_format) : nullptr;
+  }
+  if (has_consecutive_rows(p.b) || p.b.rows * element_bytes(stored) % 16 != 0) return nullptr;
+  if (stored == int8 && p.b.scales != nullptr) return kernel_rounding_to<Storage::i8>(p.b_format);
+  if (!holds(p.b_format, stored)) return nullptr;
+  if (stored == bf16) return sum_chunks<Storage::bf16>;
+  if (stored == fp16) return sum_chunks<Storage::f16>;
+  return stored == fp32 ? sum_chunks<Storage::f32> : nullptr;
+}
+
+void run(const Gemm& g, const Weights& w, Kernel kernel) {
+  const Product& p = g.main;
+  const int64_t k = p.a.columns, n = g.out.columns;
+  const int64_t groups = ceil_div(n, height), chunks = ceil_div(k, k_chunk),
+                pitch = groups * height;
+  const Scratch<float> buffer(k), totals(pitch), sums(chunks * pitch);
+  const float* const x = read_run<float>(p.a, 0, 0, k, p.a_format, buffer);
+  if (g.extra.a) gemm({.main = g.extra, .out = {{totals, fp32}, 1, n, n}});
+  std::optional<element::PackedLevels> levels;
+  if (w.layout) levels.emplace(p.b.array.format, *w.layout);
+  const int block_shift = w.scale_count > 1 ? std::countr_zero(uint64_t(w.layout->block)) : 62;
+
+  const auto sum = [&](int64_t begin, int64_t end, int64_t first, int64_t last) HWY_ATTR {
+    Ahead ahead{uintptr_t(w.row(0)) + (begin + 1) * height * w.pitch,
+                uintptr_t(w.row(std::min(n, end * height)))};
+    for (int64_t group = begin; group < end; ++group) {
+      // A short last group starts early, and so does some outputs twice.
+      const int64_t column = std::min(group * height, n - height), early = group * height - column;
+      float* const to = sums + first / k_chunk * pitch + group * height;
+      kernel({w, x, levels ? levels->of_code : nullptr, column, first, last, block_shift}, ahead,
+             to, pitch);
+      for (int64_t c = 0; early > 0 && c < ceil_div(last - first, k_chunk); ++c)
+        std::copy(to + c * pitch + early, to + c * pitch + height, to + c * pitch);
+    }
+  };
+  const auto add_up = [&](int64_t begin, int64_t end) HWY_ATTR {
+    for (int64_t c = 0; c < chunks; ++c) {
+      for (int64_t j = begin * height; j < end * height; j += lanes<float>) {
+        add_chunk(Floats(), hn::LoadU(Floats(), sums + c * pitch + j), float(p.scale),
+                  c == 0 && !g.extra.a, totals + j);
+      }
+    }
+    const int64_t column = begin * height;
+    finish<float>(g, {0, 1, column, std::min(n, end * height) - column}, totals + column, pitch);
+  };
+
+  if (groups >= thread_count() || chunks == 1) {
+    return parallel_for(groups, groups_per_task(w, groups, height),
+                        [&](int64_t begin, int64_t end) HWY_ATTR {
+                          sum(begin, end, 0, k);
+                          add_up(begin, end);
+                        });
+  }
+  // With too few outputs for the threads, each chunk of k is a task of its own.
+  parallel_for(groups * chunks, 1, [&](int64_t task, int64_t) HWY_ATTR {
+    const int64_t first = task % chunks * k_chunk;
+    sum(task / chunks, task / chunks + 1, first, std::min(k, first + k_chunk));
+  });
+  add_up(0, groups);
+}
 
 #endif
 
 }  // namespace
 
 bool multiply_one_row([[maybe_unused]] const Gemm& g) {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+#if HWY_TARGET != HWY_SCALAR
   if (g.out.rows != 1 || g.start) return false;
-  // Narrow weights arrive faster than one chain of FMAs can take them.
-  return element_bytes(g.main.b.array.format) < 4 ? OneRow<2>::run(g) : OneRow<1>::run(g);
-#else
-  return false;
+  const Weights w(g.main.b);
+  if (const Kernel kernel = kernel_for(g.main, w)) return run(g, w, kernel), true;
 #endif
+  return false;
 }
 
 }  // namespace guardbit::detail::HWY_NAMESPACE

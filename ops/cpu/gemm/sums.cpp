@@ -236,20 +236,25 @@ template <class T>
 class TileSums {
  public:
   TileSums(const Gemm& g, const Place& place, int64_t pitch)
-      : g_(g), place_(place), pitch_(pitch), main_(place.rows * pitch), buffer_(pitch) {}
+      : g_(g),
+        place_(place),
+        pitch_(pitch),
+        main_(round_up(place.rows, tile_rows) * pitch),
+        buffer_(pitch) {}
 
   void run() {
     const Scratch<T> extra(g_.extra.a ? place_.rows * pitch_ : 1);
     sum(g_.main, main_draws(g_), starts_from_addend(g_) ? g_.addend : g_.start, main_);
     if (g_.extra.a) sum(g_.extra, extra_draws(g_), {}, extra);
     const Scratch<T> column_scales(pitch_);
+    const Product last = with_last_scales(g_.main);
     for (int64_t j = 0; j < place_.columns; ++j) {
-      column_scales[j] = scale_at(g_.main.b_scales, place_.column + j);
+      column_scales[j] = scale_at(last.b_scales, place_.column + j);
     }
     for (int64_t i = 0; i < place_.rows; ++i) {
       T* const row = main_ + i * pitch_;
       const T* const of_columns = column_scales;
-      const T of_row = scale_at(g_.main.a_scales, place_.row + i), scale = T(g_.main.scale);
+      const T of_row = scale_at(last.a_scales, place_.row + i), scale = T(g_.main.scale);
 #pragma omp simd
       for (int64_t j = 0; j < place_.columns; ++j) row[j] = row[j] * of_row * of_columns[j] * scale;
       if (g_.extra.a) add_to(row, extra + i * pitch_, T(g_.extra.scale));
@@ -276,6 +281,17 @@ class TileSums {
     }
   }
 
+  void sum_blocks(const Matrix& start, T* to) const {
+    const int64_t count = round_up(place_.rows, tile_rows) * pitch_;
+    const Scratch<float> room(sizeof(T) == 4 ? 0 : count);
+    float* const totals = staging<float>({to, format_of<T>}, room);
+    std::fill_n(totals, count, 0.0F);
+    if (start) start_sums(g_, place_, totals, pitch_);
+    add_block_sums(tile_of(g_, place_.row, place_.rows, place_.column, place_.columns).main, totals,
+                   pitch_);
+    write(totals, count, {to, format_of<T>});
+  }
+
   void add_to(T* row, const T* term, T scale) const {
 #pragma omp simd
     for (int64_t j = 0; j < place_.columns; ++j) row[j] += scale * term[j];
@@ -283,6 +299,7 @@ class TileSums {
 
   // The tile's part of a product, before any scale.
   void sum(const Product& whole, const Draws& draws, const Matrix& start, T* to) const {
+    if (has_block_sums(whole)) return sum_blocks(start, to);
     const Product part{rows_of(whole.a, place_.row, place_.rows),
                        columns_of(whole.b, place_.column, place_.columns), whole.a_format,
                        whole.b_format};
@@ -315,7 +332,8 @@ void modelled_gemm(const Gemm& g) {
   const bool chain = is_chain(g.accumulate);
   const int64_t width = chain ? chain_width : 192, across = ceil_div(n, width);
   const int64_t wanted = round_up(ceil_div(m, chain ? span : 512) * across, thread_count());
-  const int64_t height = std::max<int64_t>(ceil_div(m, ceil_div(wanted, across)), 16);
+  const int64_t height =
+      round_up(ceil_div(m, ceil_div(wanted, across)), chain ? 16 : integer_tile_rows);
   const int64_t down = ceil_div(m, height);
   const bool doubles = wide_format(g) == fp64;
   parallel_for(down * across, 1, [&](int64_t task, int64_t) HWY_ATTR {

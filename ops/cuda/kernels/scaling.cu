@@ -183,12 +183,16 @@ __global__ void pack_each_row(BlockGrid in, element::PackedRow layout, Encoder e
 
 template <class T>
 __global__ void unpack_elements(const uint8_t* packed, element::PackedRow layout,
-                                element::PackedLevels levels, int64_t rows, Slot out) {
+                                element::PackedLevels levels, int64_t rows, Slot out,
+                                const int32_t* indices, float* scales) {
   const int64_t index = thread_number(), i = index / layout.columns, j = index % layout.columns;
   if (i >= rows) return;
-  const uint8_t* row = packed + i * layout.bytes;
+  const uint8_t* row = packed + (indices != nullptr ? indices[i] : i) * layout.bytes;
   const T code = levels.of_code[layout.code(row, j)] - layout.zero_point(row, j / layout.block);
-  store(out, index, Pack<T, 1>{code * T(layout.scale(row, j / layout.block))});
+  const float scale = layout.scale(row, j / layout.block);
+  if (scales == nullptr) return store(out, index, Pack<T, 1>{code * T(scale)});
+  *out.at<int8_t>(index) = int8_t(code);
+  if (j % layout.block == 0) scales[i * layout.blocks + j / layout.block] = scale;
 }
 
 }  // namespace
@@ -250,12 +254,12 @@ void pack_rows(Stream& stream, const PackRows& p) {
   });
 }
 
-void unpack(Stream& stream, Array packed, int64_t rows, int64_t columns, Array out) {
-  const element::PackedRow layout(packed.format, columns);
-  with_wide({out}, [&]<class T>(T) {
-    launch_threads(stream, unpack_elements<T>, rows * columns,
-                   static_cast<const uint8_t*>(packed.data), layout,
-                   element::PackedLevels(packed.format, layout), rows, out);
+void unpack(Stream& stream, const Unpack& u) {
+  const element::PackedRow layout(u.packed.format, u.columns);
+  with_wide({u.out}, [&]<class T>(T) {
+    launch_threads(
+        stream, unpack_elements<T>, u.rows * u.columns, static_cast<const uint8_t*>(u.packed.data),
+        layout, element::PackedLevels(u.packed.format, layout), u.rows, u.out, u.indices, u.scales);
   });
 }
 

@@ -109,6 +109,22 @@ __global__ void run_chains(Links links, int64_t promote, Cells a, Cells b, Cells
   out.set(i, j, total);
 }
 
+__global__ void run_blocks(Cells a, Cells b, CodeScales of_rows, CodeScales of_columns, Cells start,
+                           Cells out) {
+  const int64_t i = thread_number() / out.columns, j = thread_number() % out.columns;
+  if (i >= out.rows) return;
+  auto total = start.at<float>(i, j);
+  for (int64_t first = 0; first < a.columns; first += integer_block) {
+    float sum = 0;  // So few products of bytes add up exactly.
+#pragma unroll 1
+    for (int64_t p = first; p < first + integer_block; ++p)
+      sum += a.at<float>(i, p) * b.at<float>(p, j);
+    total = std::fma(sum * scale_at(scales_for_term(of_rows, first), i),
+                     scale_at(scales_for_term(of_columns, first), j), total);
+  }
+  out.set(i, j, total);
+}
+
 // A warp takes 16 x 8 sums, in the layout that hardware.h gives for multiply_add.
 __global__ void run_instructions(Cells a, Cells b, Cells start, Cells out) {
   if constexpr (has_tensor_instructions) {
@@ -180,6 +196,11 @@ void chain_sums(Stream& stream, const Product& p, const Format& accumulate, cons
                 model.least_exponent(p.b_format), model.in_halves});
 }
 
+void block_sums(Stream& stream, const Product& p, const Matrix& start, const Matrix& out) {
+  launch_threads(stream, run_blocks, out.rows * out.columns, p.a, p.b, p.a_scales, p.b_scales,
+                 start, out);
+}
+
 void instruction_sums(Stream& stream, const Product& p, const Matrix& start, const Matrix& out) {
   const int64_t warps = divide_up(out.rows, 16) * divide_up(out.columns, 8);
   launch_threads(stream, run_instructions, warps * warp_size, p.a, p.b, start, out);
@@ -190,7 +211,8 @@ void encode_codes(Stream& stream, const Matrix& from, const Format& format, cons
 }
 
 void finish_gemm(Stream& stream, const Gemm& g, const Matrix& main, const Matrix& extra) {
-  const Factors by{g.main.a_scales, g.main.b_scales, g.main.scale, g.extra.scale};
+  const Product last = with_last_scales(g.main);
+  const Factors by{last.a_scales, last.b_scales, g.main.scale, g.extra.scale};
   const Matrix addend = starts_from_addend(g) ? Matrix{} : g.addend;
   launch_threads(stream, wide_format(g) == fp64 ? finish_sums<double> : finish_sums<float>,
                  g.out.rows * g.out.columns, main, has_integer_sums(g.main) ? g.start : Matrix{},

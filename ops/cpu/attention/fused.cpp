@@ -4,7 +4,7 @@
 #include "ops/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/attention.cpp"
+#define HWY_TARGET_INCLUDE "ops/cpu/attention/fused.cpp"
 #include <hwy/foreach_target.h>
 
 #include <atomic>
@@ -103,10 +103,8 @@ class Head {
     pack_down(a_.v, first_, keys_, kv_column_, values);
     for (int64_t i = task_.begin; i < task_.end; i += query_block) {
       const int64_t count = std::min(query_block, task_.end - i);
-      probabilities(i, count);
       T log_sums[query_block];
-#pragma omp simd
-      for (int64_t r = 0; r < count; ++r) log_sums[r] = tops_[r] * scale_ + math::log(totals_[r]);
+      probabilities(i, count, log_sums);
       encode(log_sums, count, a_.log_sums + (task_.head * a_.q.rows + first_ + i));
       round_block(p_, i, count);
       mix(p_, i, count, values, a_.out);
@@ -125,7 +123,7 @@ class Head {
 
     for (int64_t i = task_.begin; i < task_.end; i += query_block) {
       const int64_t count = std::min(query_block, task_.end - i), keys = i + count;
-      probabilities(i, count);
+      probabilities(i, count, nullptr);
       against_keys(dout, i, count, values_across, ds);
       score_gradients(i, count, ds);
       round_block(p_, i, count);
@@ -174,39 +172,9 @@ class Head {
     }
   }
 
-  // Each step is taken for all rows before the next, so that their latencies overlap. Rows are
-  // filled up to whole groups of lanes with values that change nothing.
-  void probabilities(int64_t i, int64_t count) {
+  void probabilities(int64_t i, int64_t count, T* log_sums) {
     against_keys(a_.q, i, count, keys_across_, p_);
-    const int64_t visible = a_.past + i + 1, end = round_up(a_.past + i + count, sum_lanes);
-    const bool rounds = !holds(a_.scores, format_of<T>);
-    for (int64_t r = 0; r < count; ++r) {
-      T* const p = p_ + r * pitch_;
-      // The mask selects: a later key's score is never read.
-      const int64_t seen = visible + r;
-      if (rounds) {
-        const int64_t query = (a_.first_head + task_.head) * a_.q.rows + first_ + i + r;
-        round_values(p, seen, a_.scores, p, a_.seed.with(query), 0);
-      }
-      fill_tail(p, seen, end, p[0]);
-      tops_[r] = largest(p, end);
-    }
-    for (int64_t r = 0; r < count; ++r) {
-      T* const p = p_ + r * pitch_;
-      // A long sum is halved by its length. That must be the row's own and not its block's, or a
-      // token would get other bits when it is decoded alone.
-      const int64_t own = round_up(visible + r, sum_lanes);
-      exponentials(p, own, tops_[r], scale_, p);
-      fill_tail(p, visible + r, end, T(0));
-      totals_[r] = sum_of(p, own);
-    }
-    for (int64_t r = 0; r < count; ++r) {
-      T* const p = p_ + r * pitch_;
-      const T inverse = 1 / totals_[r];
-#pragma omp simd
-      for (int64_t j = 0; j < end; ++j) p[j] *= inverse;
-      fill_tail(p, visible + r, end, T(0));  // A NaN must not reach the keys that it did not see.
-    }
+    softmax_of_scores<T>(a_, task_.head, first_ + i, a_.past + i + 1, count, p_, pitch_, log_sums);
   }
 
   // From the probabilities' gradients, in place.
@@ -258,12 +226,12 @@ class Head {
   int64_t first_, keys_, pitch_, kv_column_;
   T scale_;
   Scratch<T> keys_across_, rows_, p_, result_;
-  T tops_[query_block], totals_[query_block];
 };
 
 template <class T>
 void attention_as(const Attention& a) {
   count_flops(2 * product_flops(a));
+  if (a.q.rows == 1 && sizeof(T) == 4) return attend_one_query(a);
   const std::vector<Task> tasks = tasks_of(a);
   parallel_for(std::ssize(tasks), 1,
                [&](int64_t t, int64_t) HWY_ATTR { Head<T>(a, tasks[t]).forward(); });
@@ -320,33 +288,51 @@ void attention_gradient_as(const Attention& a, const AttentionGradient& g) {
   });
 }
 
+}  // namespace
+
+// Each step is taken for all rows before the next, so that their latencies overlap. Rows are filled
+// up to whole groups of lanes with values that change nothing.
 template <class T>
-void rope_as(const Rope& r) {
-  const int64_t width = r.heads * r.head_size;
-  const int64_t half = r.head_size / 2;
-  const T direction = r.inverse ? -1 : 1;
-  // Short tasks, since shared keys are narrow.
-  parallel_for(r.tokens, rows_per_task(4 * width), [&](int64_t begin, int64_t end) HWY_ATTR {
-    const Scratch<T> buffers(2 * width + r.head_size);
-    for (int64_t i = begin; i < end; ++i) {
-      const T* cos =
-          read<T>(r.table + r.positions[i] * r.head_size, r.head_size, buffers + 2 * width);
-      const T* sin = cos + half;
-      const T* x = read<T>(r.in + i * width, width, buffers);
-      T* y = staging<T>(r.out + i * width, buffers + width);
-      for (int64_t h = 0; h < width; h += r.head_size) {
-#pragma omp simd
-        for (int64_t j = 0; j < half; ++j) {
-          y[h + j] = x[h + j] * cos[j] - x[h + half + j] * (direction * sin[j]);
-          y[h + half + j] = x[h + half + j] * cos[j] + x[h + j] * (direction * sin[j]);
-        }
-      }
-      write(y, width, r.out + i * width);
+void softmax_of_scores(const Attention& a, int64_t head, int64_t query, int64_t visible,
+                       int64_t rows, T* scores, int64_t pitch, T* log_sums) {
+  const T scale = T(1 / std::sqrt(double(a.head_size)));
+  const int64_t end = round_up(visible + rows - 1, sum_lanes);
+  const bool rounds = !holds(a.scores, format_of<T>);
+  T tops[query_block], totals[query_block];
+  for (int64_t r = 0; r < rows; ++r) {
+    T* const p = scores + r * pitch;
+    // The mask selects: a later key's score is never read.
+    const int64_t seen = visible + r;
+    if (rounds) {
+      const Seed seed = a.seed.with((a.first_head + head) * a.q.rows + query + r);
+      round_values(p, seen, a.scores, p, seed, 0);
     }
-  });
+    fill_tail(p, seen, end, p[0]);
+    tops[r] = largest(p, end);
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    T* const p = scores + r * pitch;
+    // A long sum is halved by its length. That must be the row's own and not its block's, or a
+    // token would get other bits when it is decoded alone.
+    const int64_t own = round_up(visible + r, sum_lanes);
+    exponentials(p, own, tops[r], scale, p);
+    fill_tail(p, visible + r, end, T(0));
+    totals[r] = sum_of(p, own);
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    T* const p = scores + r * pitch;
+    const T inverse = 1 / totals[r];
+#pragma omp simd
+    for (int64_t j = 0; j < end; ++j) p[j] *= inverse;
+    fill_tail(p, visible + r, end, T(0));  // A NaN must not reach the keys that it did not see.
+  }
+  if (log_sums == nullptr) return;
+#pragma omp simd
+  for (int64_t r = 0; r < rows; ++r) log_sums[r] = tops[r] * scale + math::log(totals[r]);
 }
 
-}  // namespace
+template void softmax_of_scores(const Attention&, int64_t, int64_t, int64_t, int64_t, float*,
+                                int64_t, float*);
 
 void attention(const Attention& a) {
   any_fp64({a.out}) ? attention_as<double>(a) : attention_as<float>(a);
@@ -354,10 +340,6 @@ void attention(const Attention& a) {
 
 void attention_gradient(const Attention& a, const AttentionGradient& g) {
   any_fp64({a.out}) ? attention_gradient_as<double>(a, g) : attention_gradient_as<float>(a, g);
-}
-
-void rope(const Rope& r) {
-  any_fp64({r.in, r.out, r.table}) ? rope_as<double>(r) : rope_as<float>(r);
 }
 
 }  // namespace guardbit::detail::HWY_NAMESPACE
