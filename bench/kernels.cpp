@@ -1,6 +1,5 @@
 // The CPU kernels, on the shapes of one step of SmolLM2-135M at 4 x 256 tokens, for Google
-// Benchmark. `kernels --endless JOB` instead repeats one job for bench/table.py, and prints its
-// work each time.
+// Benchmark.
 
 #include <benchmark/benchmark.h>
 
@@ -8,15 +7,12 @@
 #include <map>
 
 #include "engine/context.h"
-#include "engine/parallel.h"
 #include "engine/tape.h"
-#include "models/generate.h"
 #include "ops/cpu/isa.h"
 #include "ops/linear.h"
 #include "ops/operands.h"
 #include "ops/ops.h"
 #include "ops/transformer.h"
-#include "train/language/assemble.h"
 
 namespace guardbit {
 namespace {
@@ -49,7 +45,7 @@ struct Product {
   bool a_transposed, b_transposed;
 };
 
-std::string add_product(const Product& p, const Format& weights) {
+void add_product(const Product& p, const Format& weights) {
   const Format compute = is_floating(weights) ? weights : bf16;
   const std::string name = fmt::format("gemm/{}/{}x{}x{}/{}", p.name, p.m, p.n, p.k, weights.name);
   add(name, "FLOP", 2.0 * double(p.m * p.n * p.k), [=] {
@@ -65,7 +61,6 @@ std::string add_product(const Product& p, const Format& weights) {
            .out = detail::matrix(out)});
     };
   });
-  return name;
 }
 
 // Rounding the operands is part of the time.
@@ -94,26 +89,8 @@ void add_op(const std::string& name, const Format& format, const std::vector<int
   });
 }
 
-// Each thread reads eight streams, which memory serves faster than one. A word brings its line.
-void add_bandwidth() {
-  constexpr int64_t words = int64_t{1} << 26, streams = 8, stretch = words / 64;
-  add("bandwidth", "bytes", words * 8, [] {
-    return [memory = Tensor::zeros({words}, fp64)] {
-      parallel_for(words, stretch, [&](int64_t begin, int64_t) {
-        const auto* const first = static_cast<const uint64_t*>(memory.data()) + begin;
-        uint64_t seen = 0;
-        for (int64_t i = 0; i < stretch / streams; i += 8) {
-          for (int64_t s = 0; s < streams; ++s) seen |= first[s * (stretch / streams) + i];
-        }
-        benchmark::DoNotOptimize(seen);
-      });
-    };
-  });
-}
-
 void add_all() {
   all["peak"] = {"FLOP", [] { return run_fmas; }};
-  add_bandwidth();
   for (const std::string format : {"e5m2", "e4m3", "e3m2", "e5m4", "e7m12"}) {
     add("round/" + format, "elements", 1 << 20,
         [=] { return [x = random({1 << 20}, fp32), to = parse_format(format)] { x.to(to); }; });
@@ -149,39 +126,6 @@ void add_all() {
   }
 }
 
-// The loss of 4 x 256 tokens, or 32 tokens decoded, with random weights.
-Job inference(bool decoding, const std::string& config, const std::string& precision) {
-  Settings settings;
-  settings.model = config;
-  const std::shared_ptr<Transformer> model = assemble(settings, Fetch::all).model;
-  const auto recipe = std::make_shared<Recipe>(precision);
-  freeze(*model);
-  fill(*model, *recipe);
-  std::vector<int32_t> ids(tokens);
-  for (int64_t i = 0; i < tokens; ++i)
-    ids[i] = int32_t(Seed{}.bits(i) % model->config().vocabulary);
-  return [=] {
-    const Context context(*recipe);
-    if (decoding) return double(generate(*model, {ids.data(), 1}, {.max_tokens = 32}).ids.size());
-    model->loss(ids, ids, Rows({256, 256, 256, 256}), 1);
-    return double(tokens);
-  };
-}
-
-// NAME, or gemm M N K LAYOUT with a layout such as NT, or evaluate|decode CONFIG RECIPE.
-Job job_of(const std::vector<std::string>& w) {
-  if (w.at(0) == "evaluate" || w[0] == "decode")
-    return inference(w[0] == "decode", w.at(1), w.at(2));
-  if (w[0] != "gemm") return all.at(w[0]).prepare();
-  const Product p{"",
-                  std::stol(w.at(1)),
-                  std::stol(w.at(2)),
-                  std::stol(w.at(3)),
-                  w.at(4).at(0) == 'T',
-                  w.at(4).at(1) == 'T'};
-  return all.at(add_product(p, fp32)).prepare();
-}
-
 void register_all() {
   for (const auto& entry : all) {
     const auto measure = [kernel = entry.second](benchmark::State& state) {
@@ -202,13 +146,6 @@ void register_all() {
 int main(int argc, char** argv) {
   using namespace guardbit;
   add_all();
-  if (argc > 2 && std::string_view(argv[1]) == "--endless") {
-    const Job job = job_of({argv + 2, argv + argc});
-    do {
-      fmt::print("{}\n", job());
-    } while (std::fflush(stdout) == 0);
-    return 1;
-  }
   benchmark::Initialize(&argc, argv);
   benchmark::AddCustomContext("device", cpu().description());
   register_all();

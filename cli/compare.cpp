@@ -13,23 +13,6 @@
 namespace guardbit::cli {
 namespace {
 
-// In "fp32,bf16-true,update=kahan", only a preset has no "=", so a list can be told from a recipe.
-std::vector<std::string> split_recipes(const std::vector<std::string>& values) {
-  std::vector<std::string> recipes;
-  for (const std::string& value : values) {
-    const size_t before = recipes.size();
-    for (const std::string_view entry : split(value, ',')) {
-      const bool is_preset = !entry.empty() && entry.find_first_of("=[") == std::string_view::npos;
-      if (recipes.size() == before || is_preset) {
-        recipes.emplace_back(entry);
-      } else {
-        recipes.back().append(",").append(entry);
-      }
-    }
-  }
-  return recipes;
-}
-
 // Both numbers end at the margin's second digit.
 std::string interval(const ComparedRecipe& row) {
   if (!row.difference) return "-";

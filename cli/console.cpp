@@ -28,6 +28,11 @@ Host*& host() {
   return current;
 }
 
+std::optional<std::string>& held() {
+  thread_local std::optional<std::string> text;
+  return text;
+}
+
 void keep_quiet() { quiet = true; }
 
 void clear_status() {
@@ -42,10 +47,12 @@ void say(std::string_view line) {
 }
 
 void print_json(const Json& json) {
-  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  const std::string line = json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  held() ? void(*held() += line) : fmt::print("{}", line);
 }
 
 void print_result(std::string_view text) {
+  if (held()) return void(*held() += text);
   if (host() == nullptr) return fmt::print("{}", text);
   host()->result = text;
 }

@@ -3,6 +3,7 @@
 // Progress goes to standard error, so that standard output holds only results.
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -37,6 +38,9 @@ void say(std::string_view line);
 void print_json(const Json& json);
 /// The same for text that is ready. A `Host` gets it instead.
 void print_result(std::string_view text);
+
+/// While this has a value, those two add to it and print nothing.
+std::optional<std::string>& held();
 
 /// Throws a system_error if standard output cannot be written.
 void flush_results();

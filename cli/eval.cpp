@@ -1,6 +1,7 @@
 // The command eval.
 
 #include <charconv>
+#include <chrono>
 #include <nlohmann/json.hpp>
 
 #include "cli/console.h"
@@ -101,7 +102,9 @@ int eval_command(Options& o) {
     for (const double loss : losses) lines += fmt::format("{}\n", -loss);
     logprobs->write(lines);
   };
+  const auto start = std::chrono::steady_clock::now();
   const Evaluation result = evaluate({*assembly.model, recipe, shards.get()}, data, options);
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
   if (!worker->mesh.leads()) return 0;
   if (logprobs) logprobs->commit();
   clear_status();
@@ -110,7 +113,11 @@ int eval_command(Options& o) {
     Json json{
         {"loss", result.loss}, {"perplexity", math::exp(result.loss)}, {"tokens", result.tokens}};
     if (result.kl) json["kl"] = *result.kl;
-    json.update({{"cut_rows", loaded.cut_rows}, {"dropped_rows", loaded.dropped_rows}});
+    json.update({{"cut_rows", loaded.cut_rows},
+                 {"dropped_rows", loaded.dropped_rows},
+                 {"seconds", time.count()},
+                 {"tokens_per_second", double(data.tokens()) / time.count()},
+                 {"peak_memory_bytes", worker->device->peak_memory()}});
     print_json(json);
   } else {
     fmt::print("loss        {:.6f}\nperplexity  {:.4f}\ntokens      {}\n", result.loss,

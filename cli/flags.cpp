@@ -19,18 +19,26 @@ const std::vector<Field<Options>> own_fields{
   {"show", &Options::show, "train eval generate", "Data", "N", "First print N rows as the model will see them, with the counted part marked", never, Limits{0}},
   {"prompt", &Options::prompt, "generate", "Sampling", "TEXT", "The instruction, or with --template none the text to continue"},
   {"system", &Options::system, "generate", "Sampling", "TEXT", "The system prompt [the template's own, if it has one]"},
-  {"max-tokens", &Options::max_tokens, "generate", "Sampling", "N", "The most tokens to write [the model's, else 128]", never, Limits{1}},
+  {"max-tokens", &Options::max_tokens, "generate bench", "Sampling", "N", "The most tokens to write [the model's, else 128; for bench, 32]", never, Limits{1}},
   {"temperature", &Options::temperature, "generate", "Sampling", "X", "0 always takes the likeliest token", never, Limits{0}},
   {"top-k", &Options::top_k, "generate", "Sampling", "N", "Draw among the N likeliest tokens; 0 for all [the model's, else 0]", never, Limits{0}},
   {"top-p", &Options::top_p, "generate", "Sampling", "X", "Draw among the likeliest tokens that have this share [the model's, else 1]", never, Limits{0, 1}},
   {"repetition-penalty", &Options::repetition_penalty, "generate", "Sampling", "X", "Weakens the tokens that the text has already [the model's, else 1]", never, Limits{0, INFINITY, Limits::at_low}},
   {"round", &Options::numbers, "formats", "Numbers", "X...", "Show what each number rounds to, and its bits"},
+  {"gemm", &Options::products, "bench", "Work", "MxNxK...", "A linear layer's product: M rows, N outputs and K inputs"},
+  {"work", &Options::works, "bench", "Work", "KIND...", "For --model: train, eval, decode or attention [train]"},
+  {"past", &Options::past, "bench", "Work", "N", "Tokens in the cache before decoding", never, Limits{0, 1 << 24}},
+  {"peer", &Options::peers, "bench", "Work", "NAME...", "Who else does the same work: torch, torch-compile, or a script of your own"},
+  {"seconds", &Options::seconds, "bench", "Work", "X", "Time each row for at least this long", never, Limits{0.001, 3600}},
+  {"patience", &Options::patience, "bench", "Work", "SECONDS", "Give no figure for a peer whose step takes longer", never, Limits{0.5}},
+  {"keep-values", &Options::keep_values, "bench", "Output", "", "Keep each work's inputs in --out, to check an error by hand"},
+  {"serve", &Options::serve, "bench", "", "", "Be the process of one row"},
   {"batches", &Options::batches, "diagnose", "Machine", "N", "Batches to measure: half choose the cure, and the rest confirm it [4; 3 for a large model]"},
   {"step", &Options::step, "replay", "Machine", "N", "Replay up to step N, from the latest checkpoint before it [the last]", never, Limits{1}},
   {"seeds", &Options::seeds, "compare", "Machine", "N", "Runs of each recipe, with seeds from --seed up [3]"},
   {"card-memory", &Options::card_memory, "plan", "Machine", "GB", "Also find the smallest mesh that fits GPUs of this size", never, Limits{0, INFINITY, Limits::at_low}},
-  {"out", &Options::out, "train generate merge rows", "Output", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},
-  {"overwrite", &Options::overwrite, "train eval generate merge rows", "Output", "", "Replace what this command wrote there before, and nothing else"},
+  {"out", &Options::out, "train generate merge rows bench", "Output", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},
+  {"overwrite", &Options::overwrite, "train eval generate merge rows bench", "Output", "", "Replace what this command wrote there before, and nothing else"},
   {"resume", &Options::resume, "train", "Output", "", "Carry on in --out with its stored settings"},
   {"from", &Options::from, "train", "Output", "DIR", "Branch from a checkpoint into a new run; the recipe may change"},
   {"reference", &Options::reference, "eval diagnose", "Output", "RECIPE", "The recipe to measure against; eval adds the KL divergence [for diagnose, fp64]"},
@@ -42,7 +50,7 @@ const std::vector<Field<Options>> own_fields{
   {"logprobs", &Options::logprobs, "eval", "Output", "FILE", "Save each counted token's log-probability, one a line"},
   {"filter", &Options::filter, "selftest", "Output", "TEXT", "Run only the checks with this in their name"},
   {"profile", &Options::profile, "train eval generate", "Output", "", "End with each op's time and share of the CPU's peak"},
-  {"json", &Options::json, "train eval generate merge tokenize rows formats lesson selftest replay", "Output", "", "Print the result as JSON"},
+  {"json", &Options::json, "train eval generate merge tokenize rows formats lesson selftest replay bench", "Output", "", "Print the result as JSON"},
 };
 // clang-format on
 
@@ -209,6 +217,23 @@ void require_unambiguous(const Options& o, std::string_view flag, const std::str
 
 }  // namespace
 
+// In "fp32,bf16-true,update=kahan", only a preset has no "=", so a list can be told from a recipe.
+std::vector<std::string> split_recipes(const std::vector<std::string>& values) {
+  std::vector<std::string> recipes;
+  for (const std::string& value : values) {
+    const size_t before = recipes.size();
+    for (const std::string_view entry : split(value, ',')) {
+      const bool is_preset = !entry.empty() && entry.find_first_of("=[") == std::string_view::npos;
+      if (recipes.size() == before || is_preset) {
+        recipes.emplace_back(entry);
+      } else {
+        recipes.back().append(",").append(entry);
+      }
+    }
+  }
+  return recipes;
+}
+
 std::optional<Options> parse_flags(const Command& command, int argc, const char* const* argv) {
   const std::string name(command.name);
   CLI::App app(std::string(command.summary), "guardbit " + name);
@@ -228,9 +253,10 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
       return bind(app, flag, owner.*member)->description(with_default(field.help, owner.*member));
     };
     CLI::Option* option =
-        name == "compare" && flag == "--precision"
+        (name == "compare" || name == "bench") && flag == "--precision"
             ? app.add_option(flag, options.recipes,
-                             "Give it for each recipe; the first is the baseline")
+                             name == "bench" ? "The recipes [fp32 fp16-mixed bf16-mixed int8]"
+                                             : "Give it for each recipe; the first is the baseline")
         : name == "compare" && flag == "--lr"
             ? bind(app, flag, options.rates)
                   ->check(not_empty)

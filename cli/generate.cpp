@@ -1,6 +1,7 @@
 // The command generate.
 
 #include <nlohmann/json.hpp>
+#include <valarray>
 
 #include "cli/console.h"
 #include "cli/options.h"
@@ -64,7 +65,7 @@ class Answerer {
 
   // `on_text` sees the answer as it comes.
   Json answer(const Question& question, Seed seed,
-              const std::function<void(std::string_view)>& on_text = {}) const {
+              const std::function<void(std::string_view)>& on_text = {}) {
     Sampling sampling = sampling_for(std::ssize(question.prompt));
     sampling.seed = seed;
     std::string text;
@@ -77,6 +78,8 @@ class Answerer {
       text += piece;
       if (on_text) on_text(piece);
     });
+    prompts_ += {double(question.prompt.size()), result.prompt_seconds};
+    decoding_ += {double(std::max<size_t>(result.ids.size(), 1) - 1), result.decoding_seconds};
     const bool finished = result.end == Generation::End::stop_token;
     if (result.end == Generation::End::position_limit) {
       say(fmt::format("Stopped at the last of the model's {} positions.",
@@ -87,6 +90,14 @@ class Answerer {
             {"logprobs", result.logprobs},
             {"finished", finished},
             {"cache_bytes", result.cache_bytes}};
+  }
+
+  // Of all the answers so far. JSON has null for the NaN of no decoded token.
+  Json speed() const {
+    return {{"seconds", prompts_[1] + decoding_[1]},
+            {"prompt_tokens_per_second", prompts_[0] / prompts_[1]},
+            {"tokens_per_second", decoding_[0] / decoding_[1]},
+            {"peak_memory_bytes", a_.model->device().peak_memory()}};
   }
 
  private:
@@ -109,9 +120,11 @@ class Answerer {
   const ChatTemplate& layout_;
   const Options& o_;
   bool is_chat_;
+  // Tokens and seconds.
+  std::valarray<double> prompts_{0, 0}, decoding_{0, 0};
 };
 
-void answer_rows(const Answerer& answerer, const std::vector<Question>& questions,
+void answer_rows(Answerer& answerer, const std::vector<Question>& questions,
                  const Tokenizer& tokenizer, Seed seed, const Options& o,
                  std::optional<ResultFile>& file) {
   Json answers = Json::array();
@@ -148,6 +161,7 @@ void answer_rows(const Answerer& answerer, const std::vector<Question>& question
     Json result{{"rows", questions.size()},
                 {"exact_match", double(matched) / double(expected)},
                 {"unfinished", unfinished}};
+    result.update(answerer.speed());
     if (!file) result["answers"] = std::move(answers);
     return print_json(result);
   }
@@ -183,7 +197,7 @@ int generate_command(Options& o) {
   }
   // Answers are text, also to rows of ids.
   a.tokenizer.encode("");
-  const Answerer answerer(a, layout, o);
+  Answerer answerer(a, layout, o);
   if (const auto suggested = a.spec.generation.suggested_temperature();
       suggested && !o.has("temperature")) {
     say(fmt::format("Taking the likeliest tokens. The model suggests --temperature {}.",
@@ -198,11 +212,12 @@ int generate_command(Options& o) {
     answer_rows(answerer, questions, a.tokenizer, seed, o, file);
     return 0;
   }
-  const Json result = answerer.answer(questions[0], seed, [&](std::string_view piece) {
+  Json result = answerer.answer(questions[0], seed, [&](std::string_view piece) {
     if (o.json) return;
     fmt::print("{}", piece);
     flush_results();
   });
+  result.update(answerer.speed());
   o.json ? print_json(result) : fmt::print("\n");
   return 0;
 }

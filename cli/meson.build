@@ -1,4 +1,10 @@
+configure_file(
+  input: 'torch_peer.h.in',
+  output: 'torch_peer.h',
+  configuration: {'SCRIPT': import('fs').read('../python/guardbit/torch/_peer.py')},
+)
 cli_sources = files(
+  'bench.cpp',
   'commands.cpp',
   'compare.cpp',
   'console.cpp',

@@ -25,12 +25,17 @@ struct Options : TrainRequest {
   int64_t show = 0;
   std::string filter;
   std::vector<std::string> formats, numbers;
-  /// `compare` takes several recipes, and several learning rates.
+  /// `compare` and `bench` take several recipes, and `compare` several learning rates.
   std::vector<std::string> recipes;
   std::vector<double> rates;
   bool no_weights = false;
   std::optional<int64_t> seeds, batches;
   std::optional<double> margin, tolerance;
+  /// For `bench`.
+  std::vector<std::string> products, works, peers;
+  int64_t past = 0;
+  double seconds = 1, patience = 20;
+  bool keep_values = false, serve = false;
   std::string lesson;
   std::optional<int64_t> step;
   /// In GB.
@@ -51,6 +56,9 @@ struct Command {
 
 /// Nothing, if all that was asked for was help. A mistake is an InputError.
 std::optional<Options> parse_flags(const Command& command, int argc, const char* const* argv);
+
+/// The recipes in the values of --precision, each of which may list several with commas between.
+std::vector<std::string> split_recipes(const std::vector<std::string>& values);
 
 std::span<const Command> commands();
 bool is_command(std::string_view name);
@@ -128,6 +136,7 @@ int train_command(Options& options);
 int plan_command(Options& options);
 int diagnose_command(Options& options);
 int compare_command(Options& options);
+int bench_command(Options& options);
 int replay_command(Options& options);
 int lesson_command(Options& options);
 int eval_command(Options& options);

@@ -2,6 +2,8 @@
 
 #include "engine/profile.h"
 
+#include <nlohmann/json.hpp>
+
 #include "cli/console.h"
 #include "cli/options.h"
 #include "engine/error.h"
@@ -33,9 +35,31 @@ std::string line(const Row& row, double all_seconds, double peak) {
       row.loops > 0 ? std::to_string(row.tasks / row.loops) : "");
 }
 
+Json json_of(const std::vector<Row>& rows, const Row& all, double peak, const Device& device) {
+  Json ops = Json::array();
+  for (const Row& row : rows) {
+    ops.push_back({{"op", row.name.empty() ? "between ops" : row.name},
+                   {"seconds", row.seconds},
+                   {"flops", row.flops},
+                   {"tasks_per_loop", row.loops > 0 ? Json(row.tasks / row.loops) : Json()}});
+  }
+  return {{"seconds", all.seconds},
+          {"flops", all.flops},
+          {"cpu_peak_flops", peak},
+          {"peak_memory_bytes", device.peak_memory()},
+          {"ops", ops}};
+}
+
 }  // namespace
 
 int run_profiled(const Command& command, Options& options) {
+  // With --json the profile joins the command's result, which is printed whatever else happens.
+  const auto release = [](std::optional<std::string>* text) {
+    if (*text) print_result(*std::exchange(*text, {}));
+  };
+  const std::unique_ptr<std::optional<std::string>, decltype(release)> result(&held(), release);
+  if (options.json) result->emplace();
+
   const detail::Profile profile;
   const int status = command.run(options);
   const std::vector<Row> rows = profile.rows();
@@ -52,6 +76,11 @@ int run_profiled(const Command& command, Options& options) {
     if (row.seconds >= all.seconds / 2000) say(line(row, all.seconds, peak));
   }
   say(line(all, all.seconds, peak));
+  if (std::string text = result->value_or(""); !text.empty()) {
+    Json json = Json::parse(text);
+    json["profile"] = json_of(rows, all, peak, profile.device());
+    *result = json.dump() + "\n";
+  }
   return status;
 }
 

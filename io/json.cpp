@@ -1,6 +1,6 @@
 #include "io/json.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -359,6 +359,26 @@ Json read_json(const fs::path& path) {
 
 void write_json(const fs::path& path, const Json& value) {
   write_file(path, value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+// As RFC 4180 has it. A spreadsheet runs a cell that begins like a formula, even in quotes, and an
+// apostrophe before it prevents that. Only text gets one, so a negative number stays a number.
+std::string as_csv(const Json& rows) {
+  const auto cell = [](const Json& value) {
+    if (!value.is_string()) return value.is_null() ? "" : value.dump();
+    const std::string text = value;
+    std::string quoted = text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
+    for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
+    return quoted + '"';
+  };
+  std::string head, body;
+  for (const Json& row : rows) {
+    std::vector<std::string> keys, cells;
+    for (const auto& [key, value] : row.items()) keys.push_back(key), cells.push_back(cell(value));
+    head = fmt::format("{}\r\n", fmt::join(keys, ","));
+    body += fmt::format("{}\r\n", fmt::join(cells, ","));
+  }
+  return head + body;
 }
 
 void detail::for_each_json_row(std::string_view text, std::string_view where, size_t row_limit,

@@ -24,6 +24,9 @@ Json read_json(const fs::path& path);
 /// Replaces the file atomically. Bytes that are not UTF-8 are written as U+FFFD.
 void write_json(const fs::path& path, const Json& value);
 
+/// A list of objects with the same keys, as a table that no spreadsheet takes a formula from.
+std::string as_csv(const Json& rows);
+
 namespace detail {
 
 /// Visits each row with its first line. Rows are the values of a top-level list, or a run of values

@@ -1,5 +1,11 @@
 subdir('report')
 sources += files(
+  'bench/bench.cpp',
+  'bench/kernels.cpp',
+  'bench/language.cpp',
+  'bench/process.cpp',
+  'bench/results.cpp',
+  'bench/turns.cpp',
   'compare/compare.cpp',
   'compare/csv.cpp',
   'compare/progress.cpp',

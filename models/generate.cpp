@@ -1,6 +1,7 @@
 #include "models/generate.h"
 
 #include <algorithm>
+#include <chrono>
 #include <numeric>
 #include <set>
 
@@ -78,11 +79,13 @@ Generation generate(const Transformer& model, std::span<const int32_t> prompt,
            prompt.size(), limit);
   }
 
+  using Clock = std::chrono::steady_clock;
   Generation result;
   KvCache cache;
   std::vector<int32_t> fresh(prompt.begin(), prompt.end());
   std::set<int32_t> seen;
   for (int64_t past = 0, step = 0; step < sampling.max_tokens; ++step) {
+    const Clock::time_point start = Clock::now();
     const auto count = int64_t(fresh.size());
     if (past + count > limit) {
       result.end = Generation::End::position_limit;
@@ -95,6 +98,8 @@ Generation generate(const Transformer& model, std::span<const int32_t> prompt,
     const int32_t id = choose(logits, seen, sampling, sampling.seed.uniform(step));
     result.ids.push_back(id);
     result.logprobs.push_back(-model.losses(logits, {&id, 1}).item<double>());
+    (step == 0 ? result.prompt_seconds : result.decoding_seconds) +=
+        std::chrono::duration<double>(Clock::now() - start).count();
     if (std::find(sampling.stop.begin(), sampling.stop.end(), id) != sampling.stop.end()) {
       result.end = Generation::End::stop_token;
       break;

@@ -38,6 +38,8 @@ struct Generation {
   End end = End::max_tokens;
   /// The memory of the key-value cache at the end.
   int64_t cache_bytes = 0;
+  /// Until the first new token was chosen, and from there to the last.
+  double prompt_seconds = 0, decoding_seconds = 0;
 };
 
 /// Continues a prompt of at least one token, with a key-value cache. Call it inside a `Context`.

@@ -32,6 +32,7 @@ class Step {
        std::string path, int reach, Key seed, bool observed) {
     const detail::Bare bare;
     detail::Frame frame{.path = std::move(path), .seed = seed_of(seed), .reach = Reach(reach)};
+    frame.count_ops_in(std::make_shared<detail::Frame::Counts>());
     if (recipe != nullptr) frame.formats = recipe->at(frame.path, frame.reach);
     if (frame.formats.wide() == fp64) detail::check_product(fp64, fp64, frame.formats.accumulate);
     if (observed) {
@@ -118,7 +119,7 @@ Tensor run_in_job(std::string_view op, const Tensors& inputs, double number,
   if (is_wide) now.frame->formats.compute = now.frame->formats.wide();
   if (seed) {
     now.frame->seed = seed_of(*seed);
-    now.frame->ops = std::make_shared<detail::Frame::Counts>();
+    now.frame->count_ops_in(std::make_shared<detail::Frame::Counts>());
   }
   Tensor result = run_op(op, {inputs, number, std::move(integers), std::move(format), code});
   const bool is_an_input = std::ranges::count(inputs, result.id(), &Tensor::id) > 0;
@@ -126,7 +127,7 @@ Tensor run_in_job(std::string_view op, const Tensors& inputs, double number,
 
   // A cast with nothing to do returns its input. Python gets a handle of its own, from a view that
   // takes no place among the module's ops, since other recipes do not have it.
-  uint64_t& ops = (*now.frame->ops)[now.frame->path];
+  uint64_t& ops = *now.frame->own_ops;
   const uint64_t place = ops;
   result = reshape(result, result.shape());
   ops = place;

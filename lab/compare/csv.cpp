@@ -1,7 +1,5 @@
 // runs.csv, for spreadsheets and data frames.
 
-#include <fmt/ranges.h>
-
 #include <nlohmann/json.hpp>
 
 #include "lab/compare/compare.h"
@@ -25,20 +23,10 @@ constexpr std::array columns{"recipe",
                              "folder",
                              "failure"};
 
-// As RFC 4180 has it. A spreadsheet runs a cell that begins like a formula, even in quotes, and an
-// apostrophe before it prevents that. Only text gets one, so a negative number stays a number.
-std::string cell(const Json& value) {
-  if (!value.is_string()) return value.is_null() ? "" : value.dump();
-  const std::string text = value;
-  std::string quoted = text.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
-  for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted + '"';
-}
-
 }  // namespace
 
 std::string Comparison::csv() const {
-  std::string table = fmt::format("{}\r\n", fmt::join(columns, ","));
+  Json rows = Json::array();
   for (const ComparedRun& run : runs) {
     // Read back from its text, a row has null for each NaN, and nothing but UTF-8.
     Json row = Json::parse(run.json(folder).dump(-1, ' ', false, Json::error_handler_t::replace));
@@ -48,11 +36,10 @@ std::string Comparison::csv() const {
       const std::string failure = row["failure"];
       row["failure"] = failure.substr(0, failure.find('\n'));
     }
-    std::array<std::string, columns.size()> cells;
-    std::ranges::transform(columns, cells.begin(), [&](auto key) { return cell(row.at(key)); });
-    table += fmt::format("{}\r\n", fmt::join(cells, ","));
+    Json& cells = rows.emplace_back();
+    for (const char* key : columns) cells[key] = row.at(key);
   }
-  return table;
+  return as_csv(rows);
 }
 
 }  // namespace guardbit

@@ -139,7 +139,7 @@ function diagnosePage({ diagnosis: d }) {
 }
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const pages = { train: trainPage, compare: comparePage, diagnose: diagnosePage };
+const pages = { train: trainPage, compare: comparePage, diagnose: diagnosePage, bench: benchPage };
 for (const node of document.querySelectorAll("h1, .lead")) {
   node.replaceChildren(html("span", {}, flowing(node.textContent)));
 }

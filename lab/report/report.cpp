@@ -323,4 +323,24 @@ void write_diagnose_report(const fs::path& file, std::string_view diagnosis_json
              {{"kind", "diagnose"}, {"diagnosis", diagnosis}}, paths);
 }
 
+void write_bench_report(const fs::path& file, std::string_view benchmark_json) {
+  const Json benchmark = parse_json(benchmark_json, "the benchmark");
+  std::vector<const Json*> fastest;
+  for (const Json& row : benchmark.at("rows")) {
+    if (row["seconds"].is_null() || row["error"].is_null()) continue;
+    if (fastest.empty() || (*fastest.back())["work"] != row["work"]) fastest.push_back(&row);
+    if (row["seconds"] < (*fastest.back())["seconds"]) fastest.back() = &row;
+  }
+  Sentences finding;
+  for (const Json* row : fastest) {
+    finding.push_back(fmt::format("The fastest at {} is {} under {}, with an error of {:.1e}.",
+                                  row->value("work", ""), row->value("engine", ""),
+                                  row->value("recipe", ""), number_at(*row, "error")));
+  }
+  if (finding.empty()) finding = {"Nothing could be timed.", "The notes say why."};
+  const Json& model = benchmark["model"];
+  write_page(file, finding, {{"kind", "bench"}, {"benchmark", benchmark}},
+             {model.is_string() ? model.get<std::string>() : ""});
+}
+
 }  // namespace guardbit

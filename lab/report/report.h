@@ -18,4 +18,7 @@ fs::path write_compare_report(const fs::path& folder);
 /// Writes the page for the text that `diagnose --json` prints.
 void write_diagnose_report(const fs::path& file, std::string_view diagnosis_json);
 
+/// The same for `bench --json`.
+void write_bench_report(const fs::path& file, std::string_view benchmark_json);
+
 }  // namespace guardbit

@@ -6,6 +6,7 @@ from . import _engine, nn
 from ._ambient import autocast, manual_seed, no_grad, scope
 from ._commands import (
     Result,
+    bench,
     compare,
     diagnose,
     eval,
@@ -59,6 +60,7 @@ __all__ = [
     "add_residual",
     "attention",
     "autocast",
+    "bench",
     "cat",
     "compare",
     "cross_entropy",

@@ -3,11 +3,11 @@
 import os
 import sys
 
-from ._program import PROGRAM
+from ._program import PROGRAM, environment
 
 
 def main() -> None:
-    os.execv(PROGRAM, ["guardbit", *sys.argv[1:]])
+    os.execve(PROGRAM, ["guardbit", *sys.argv[1:]], environment())
 
 
 if __name__ == "__main__":

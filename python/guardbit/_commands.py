@@ -175,6 +175,21 @@ def compare(*, precision: list[str] | tuple[str, ...] = (), **flags: object) -> 
     return _command(["compare", *(f"--precision={recipe}" for recipe in recipes)], flags)
 
 
+def bench(*, precision: list[str] | tuple[str, ...] = (), **flags: object) -> Result:
+    """Runs `guardbit bench` on the recipes in `precision`, with keywords for its other flags.
+
+    `gemm` is "MxNxK" or (M, N, K), or a list of those. `peer="torch"` adds this Python's PyTorch.
+    """
+    if isinstance(flags.get("model"), Module):
+        raise InputError("bench runs each row in a new process, so give its model by name or path.")
+    if isinstance(products := flags.get("gemm"), list | tuple):
+        is_one = all(isinstance(size, int | np.integer) for size in products)
+        listed = [products] if is_one and products else products
+        flags["gemm"] = [x if isinstance(x, str) else "x".join(map(str, x)) for x in listed]
+    recipes = [precision] if isinstance(precision, str) else precision
+    return _command(["bench", *(f"--precision={recipe}" for recipe in recipes)], flags)
+
+
 def diagnose(**flags: object) -> Result:
     """Runs `guardbit diagnose`, with keywords for flags.
 

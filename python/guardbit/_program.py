@@ -28,6 +28,11 @@ _ENDING_SIGNALS = (
 )
 
 
+def environment() -> dict[str, str]:
+    """The program's. `bench` runs its peers in this same Python."""
+    return {"GUARDBIT_PYTHON": sys.executable, **os.environ}
+
+
 def words_for(flags: Mapping[str, object]) -> list[str]:
     words = []
     for name, value in flags.items():
@@ -122,7 +127,7 @@ def run(words: list[str]) -> Any:
             encoding="utf-8",
             errors="replace",
             process_group=0,
-            env={**os.environ, "GUARDBIT_STOP_WITH_PARENT": "1"},
+            env={**environment(), "GUARDBIT_STOP_WITH_PARENT": "1"},
         ) as process,
         deferring_signals(process.send_signal),
     ):

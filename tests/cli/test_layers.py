@@ -17,7 +17,7 @@ GENERAL = [
     name
     for name in SOURCES
     if name.startswith(("train/", "lab/"))
-    and not name.startswith(("train/data/", "train/language/", "lab/lessons/"))
+    and not name.startswith(("train/data/", "train/language/", "lab/lessons/", "lab/bench/lang"))
 ]
 
 

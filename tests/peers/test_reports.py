@@ -177,6 +177,7 @@ CASES = {
         "diverged",
         ["Training loss"],
     ),
+    "bench": ("bench --gemm 9x9x9 --precision fp64 fp32 int8 --seconds 0.003", 0, "", []),
     "diagnose-healthy": ("diagnose --precision fp16-mixed", 0, "", MAPS + RANGES),
     "diagnose-exact": ("diagnose --precision fp64", 0, "", MAPS),
     "diagnose-local": ("diagnose --precision fp16-mixed,*.2.mlp:matmul=e2m1", 0, "2.mlp", MAPS),

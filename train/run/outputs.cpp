@@ -39,6 +39,11 @@ const FolderKind comparison_folder{
     {{"recipe-+([0-9])/?(lr-+([-+.e0-9])-)seed-?(-)+([0-9])", &run_folder}}};
 const FolderKind diagnosis_folder{
     "diagnosis", {{"diagnosis.json", "first_nonfinite"}}, {"report.html"}};
+const FolderKind benchmark_folder{
+    "benchmark",
+    {{"bench.json", "peers"}},
+    {"report.html", "bench.csv", "values/+([0-9])/@(values|model).safetensors",
+     "values/+([0-9])/@(config|generation_config|tokenizer|tokenizer_config).json"}};
 
 namespace {
 
@@ -173,8 +178,8 @@ double check_output(const fs::path& folder, const FolderKind& kind, const Output
   Identities inputs;
   for (const fs::path& input : rules.inputs) inputs.add(input);
   if (inputs.has(folder)) refuse_input(folder);
-  for (const FolderKind* other :
-       {&checkpoint_folder, &run_folder, &export_folder, &comparison_folder, &diagnosis_folder}) {
+  for (const FolderKind* other : {&checkpoint_folder, &run_folder, &export_folder,
+                                  &comparison_folder, &diagnosis_folder, &benchmark_folder}) {
     if (other == &kind || !other->describes(folder)) continue;
     refuse("{} holds a {}. Choose another --out.", folder.string(), other->noun);
   }
