@@ -169,13 +169,19 @@ commands = static_library(
   # Nothing here is hot, and its two template libraries compile three times faster this way.
   override_options: ['optimization=0'],
 )
+# Of an inline function's copies the linker keeps the first, so the optimised code must come first.
+optimised_first = [core, library]
 program = executable(
   'guardbit',
-  'cli/main.cpp',
-  cpp_args: version_define,
+  link_whole: optimised_first + static_library(
+    'main',
+    'cli/main.cpp',
+    cpp_args: version_define,
+    dependencies: deps,
+    override_options: ['optimization=0'],
+  ),
   link_with: commands,
-  dependencies: guardbit,
-  override_options: ['optimization=0'],
+  dependencies: deps,
   install: true,
 )
 

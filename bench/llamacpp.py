@@ -43,7 +43,9 @@ def write_model(folder: Path, kind: str, path: Path) -> None:
             # Its RoPE pairs neighbours, where transformers pairs a head's two halves.
             x = x.reshape(count, 2, -1, x.shape[1]).swapaxes(1, 2).reshape(x.shape)
         # The head stays in 8 bits, as llama-quantize leaves it where K-quants do not fit its width.
-        own = "F32" if x.ndim == 1 else "Q8_0" if kind == "Q4_0" and ".layers." not in name else kind
+        own = (
+            "F32" if x.ndim == 1 else "Q8_0" if kind == "Q4_0" and ".layers." not in name else kind
+        )
         stored = gguf.GGMLQuantizationType[own]
         known = names.get_name(name, try_suffixes=(".weight",))
         file.add_tensor(known, gguf.quants.quantize(x, stored), raw_dtype=stored)

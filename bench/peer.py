@@ -1,4 +1,4 @@
-"""What the scripts for `guardbit bench --peer SCRIPT.py` share. docs/bench.md gives the exchange."""
+"""What the scripts for `guardbit bench --peer SCRIPT.py` share. See docs/bench.md."""
 
 import json
 import os

@@ -40,7 +40,7 @@ def build_model(config: Path, precision: str, lora_rank: int, device: str) -> An
 
 def peak_memory(device: str) -> int:
     if device == "cuda":
-        return int(torch.cuda.max_memory_allocated())
+        return int(torch.cuda.max_memory_reserved())  # As Guardbit counts it.
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 

@@ -46,7 +46,7 @@ const std::vector<Field<Options>> own_fields{
   {"quantise", &Options::quantise, "merge", "Output", "FORMAT", "Write the blocks' matrices as compressed-tensors: e4m3/row, int8, int4/block128, nvfp4, ... --dtype is then bf16 by default"},
   {"tolerance", &Options::tolerance, "diagnose", "Output", "X", "The largest healthy relative error of the gradient [by preset; 0.1 for bf16]"},
   {"margin", &Options::margin, "compare", "Output", "X", "Call a recipe equivalent if its loss is shown to lie within X of the first's"},
-  {"no-weights", &Options::no_weights, "compare", "Output", "", "Remove each run's checkpoints and exported weights once it has ended"},
+  {"no-weights", &Options::no_weights, "train", "Output", "", "Keep only the records: a run that ends leaves no checkpoint and no model"},
   {"logprobs", &Options::logprobs, "eval", "Output", "FILE", "Save each counted token's log-probability, one a line"},
   {"filter", &Options::filter, "selftest", "Output", "TEXT", "Run only the checks with this in their name"},
   {"profile", &Options::profile, "train eval generate", "Output", "", "End with each op's time and share of the CPU's peak"},

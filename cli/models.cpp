@@ -4,6 +4,7 @@
 #include "cli/options.h"
 #include "engine/error.h"
 #include "engine/parallel.h"
+#include "train/warnings.h"
 
 namespace guardbit::cli {
 namespace {
@@ -35,8 +36,9 @@ std::unique_ptr<Shards> load_for_inference(const Assembly& a, const Recipe& reci
                                            const Worker& worker) {
   const bool is_own_recipe = a.provenance && a.provenance->precision == recipe.text();
   if (!a.lora && (!is_own_recipe || freezes_as_trained(*a.model, recipe))) freeze(*a.model);
-  const Plan plan = make_plan(workload_of(a, s, longest_row), recipe, s, Purpose::inference);
+  Plan plan = make_plan(workload_of(a, s, longest_row), recipe, s, Purpose::inference);
   require_fit(plan, s, *worker.device, worker.local_ranks);
+  warn_of_idle_tensor_cores(plan.warnings, recipe, *worker.device);
   for (const std::string& warning : plan.warnings) say("Note: " + warning);
   return std::make_unique<Shards>(*a.model, sharding_plan(*a.model), recipe, *worker.device,
                                   worker.mesh);

@@ -28,7 +28,6 @@ struct Options : TrainRequest {
   /// `compare` and `bench` take several recipes, and `compare` several learning rates.
   std::vector<std::string> recipes;
   std::vector<double> rates;
-  bool no_weights = false;
   std::optional<int64_t> seeds, batches;
   std::optional<double> margin, tolerance;
   /// For `bench`.

@@ -78,7 +78,7 @@ void print_summary(const Summary& summary) {
   fmt::print("speed          {:.0f} tokens/s in {}\n", summary.tokens_per_second,
              byte_size(double(summary.peak_memory_bytes)));
   fmt::print("fingerprint    {}\n", summary.fingerprint);
-  fmt::print("saved          {}\n", summary.exported.string());
+  if (!summary.exported.empty()) fmt::print("saved          {}\n", summary.exported.string());
   if (summary.cut_rows + summary.dropped_rows > 0) {
     fmt::print("rows           {} cut, {} dropped\n", summary.cut_rows, summary.dropped_rows);
   }
@@ -102,6 +102,8 @@ std::vector<std::pair<std::string, double>> memory_rows(const MemoryPlan& m) {
 
 int train_command(Options& o) {
   if (o.out.empty() && o.resume) refuse("--resume needs the --out of the run to carry on.");
+  if (o.resume && o.no_weights)
+    refuse("--no-weights would remove the checkpoints of the run that --resume carries on.");
   const Settings asked = settings_of(o);
   const std::optional<Worker> worker = join_or_launch(o, asked);
   if (!worker) return 0;
@@ -120,7 +122,7 @@ int train_command(Options& o) {
                                           .should_stop = [&] { return stopping.is_asked(); }},
                                          *worker);
   if (!gives_result(*worker)) return 0;
-  if (summary.exported.empty()) {
+  if (!summary.is_finished) {
     fail("stopped after step {}, with a checkpoint. To go on: {}", summary.progress.step,
          how_to_resume(o, "train"));
   }

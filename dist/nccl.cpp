@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -98,10 +99,19 @@ class Gpu {
     check(cudaStreamDestroy(moving_), "finish");
   }
 
-  // No other thread may be inside NCCL. If one is stuck there, the process's end has to do.
-  void abort() noexcept {
+  void abort(int status) noexcept {
+    // Aborting can itself hang, when a peer is gone. The process's end then has to do.
+    std::thread([status, limit = std::min(start_.timeout, 10.0)] {
+      std::this_thread::sleep_for(std::chrono::duration<double>(1 + limit));
+      std::_Exit(status);
+    }).detach();
+    // No other thread may be inside NCCL.
     const std::unique_lock lock(mutex_, 1s);
-    for (; lock && !comms_.empty(); comms_.pop_back()) ncclCommAbort(comms_.back());
+    if (!lock || comms_.empty()) return;
+    // Alone, each would wait for the whole GPU, and so for another's transfer that never ends.
+    ncclGroupStart();
+    for (ncclComm_t comm : std::exchange(comms_, {})) ncclCommAbort(comm);
+    ncclGroupEnd();
   }
 
  private:
@@ -209,7 +219,7 @@ class Nccl final : public Transport {
   }
 
   void finish() override { gpu_->finish(); }
-  void abort(int /*status*/) noexcept override { gpu_->abort(); }
+  void abort(int status) noexcept override { gpu_->abort(status); }
 
  private:
   std::shared_ptr<Gpu> gpu_;

@@ -55,6 +55,7 @@ class Transport {
   virtual std::unique_ptr<Transport> subgroup(int first, int stride, int count) = 0;
 
   /// Both end the whole job's use of the library: with every rank, or alone after a failure.
+  /// After `abort` the process must end, and may be ended with that status.
   virtual void finish() = 0;
   virtual void abort(int status) noexcept = 0;
 };

@@ -78,7 +78,8 @@ struct Op {
   std::function<Tensors(const Call&)> gradient;
   /// Whether `gradient` reads the result.
   bool keeps_result = false;
-  /// Whether running `forward` again is better than holding the result until backward.
+  /// Whether running `forward` again is better than holding the result until backward. On a GPU it
+  /// never is, since a pass over memory costs too much beside the fast products.
   bool cheap = false;
   /// The result's format, where the op's caller chose it and no role does.
   std::optional<Format> format;

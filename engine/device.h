@@ -83,6 +83,8 @@ struct RoundBlocks {
   /// Optional, one for each column: where it is not zero, the column's results are.
   const int32_t* dropped_columns = nullptr;
   Split split;
+  /// Optional, and only on a device with tensor cores: a factor of all the scales, to leave out.
+  const float* outer = nullptr;
 };
 
 /// Writes element::PackedRow's bytes, from what ScaleBlocks and RoundBlocks have made.
@@ -122,6 +124,10 @@ class Device {
   /// The same hardware, with kernels that add in the CPU's order and so give its bits. A device
   /// that has them already returns itself.
   virtual Device& exact() { return *this; }
+  /// N for "cuda:N", and -1 for the CPU.
+  virtual int gpu() const { return -1; }
+  /// Whether products of fp16, bf16 or tf32 run on tensor cores.
+  virtual bool has_tensor_cores_for(const Format& /*type*/) const { return false; }
 
   /// Aligned to 256 bytes. Out of memory is an exception that says how to use less.
   virtual void* allocate(int64_t bytes) = 0;
@@ -137,6 +143,9 @@ class Device {
   virtual void synchronize() = 0;
   /// The cudaStream_t that a GPU's work is queued on, for libraries that work beside it.
   virtual void* queue() const { return nullptr; }
+  /// Makes what is queued on `later` from now on wait for all that is on `earlier`. Each is
+  /// `queue()`, or another library's stream on this GPU.
+  virtual void order(void* /*earlier*/, void* /*later*/) {}
 
   /// Copies between views of one shape. Equal formats, integers included, are copied bit for bit;
   /// otherwise both are floating. Axes that could be merged already are.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "engine/error.h"
+#include "engine/idle.h"
 #include "engine/profile.h"
 #include "engine/system.h"
 
@@ -34,9 +36,25 @@ void run_piece(const Body& body, int64_t begin, int64_t end) {
   body(begin, end);
 }
 
+thread_local uintptr_t idle_next = 0, idle_end = 0;
+
+// Decoding starts a loop every few microseconds, which is about what yielding takes. So a wait
+// spins for some tens of them first. Returns whether it is over.
+bool spin_until(const auto& is_over) {
+  for (int spins = 0; spins < 1000 && !is_over();) {
+    for (int line = 0; line < 16 && idle_next < idle_end; ++line, idle_next += 64)
+      __builtin_prefetch(std::bit_cast<const void*>(idle_next), 0, 2);
+    spins += idle_next < idle_end ? 0 : 1;
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+  return is_over();
+}
+
 // The helpers of one calling thread. An `omp parallel` region ends by spinning until every thread
 // has shown up, which costs a time slice whenever another program holds a core. Here the caller
-// waits only for pieces that someone has begun, and all waiting gives the core away.
+// waits only for pieces that someone has begun, and all but the shortest waits give the core away.
 class Team {
  public:
   explicit Team(int size) : size_(size) {
@@ -58,6 +76,8 @@ class Team {
     }
     wake_.notify_all();
     work();
+    idle_end = 0;
+    spin_until([this] { return unfinished_ == 0; });
     while (unfinished_ > 0) std::this_thread::yield();
     if (failure_) std::rethrow_exception(std::exchange(failure_, {}));
   }
@@ -90,9 +110,11 @@ class Team {
   void help(const std::stop_token& stop) {
     using Clock = std::chrono::steady_clock;
     while (!stop.stop_requested()) {
-      // Within a step the next loop comes sooner than a sleeping thread would wake.
-      const Clock::time_point bedtime = Clock::now() + std::chrono::milliseconds(2);
-      while (unclaimed_ == 0 && Clock::now() < bedtime) std::this_thread::yield();
+      if (!spin_until([this] { return unclaimed_ > 0; })) {
+        // Within a step the next loop comes sooner than a sleeping thread would wake.
+        const Clock::time_point bedtime = Clock::now() + std::chrono::milliseconds(2);
+        while (unclaimed_ == 0 && Clock::now() < bedtime) std::this_thread::yield();
+      }
       if (unclaimed_ == 0) {
         std::unique_lock lock(mutex_);
         wake_.wait(lock, stop, [this] { return unclaimed_ > 0; });
@@ -113,6 +135,12 @@ class Team {
 };
 
 }  // namespace
+
+void detail::fetch_when_idle(const void* address) {
+  // A good part of a core's L2, and about what it can read between two products.
+  constexpr uintptr_t bytes = 300 << 10;
+  idle_next = uintptr_t(address), idle_end = idle_next + bytes;
+}
 
 int thread_count() { return threads_in_use; }
 

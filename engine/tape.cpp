@@ -130,6 +130,7 @@ void Tape::record(Op op, Call call, const std::vector<Input>& inputs, const Tens
                   std::shared_ptr<const detail::Frame> frame) {
   auto node = std::make_unique<Node>(
       Node{.op = std::move(op), .call = std::move(call), .frame = std::move(frame)});
+  node->op.cheap &= &outputs[0].device() == &cpu();
   node->call.inputs.clear();
   node->call.outputs = outputs;
   if (!node->op.keeps_result || node->segment() != 0) node->call.outputs[0] = {};

@@ -144,9 +144,9 @@ Tensor Tensor::indices(std::span<const int32_t> values, Device& device) {
 }
 
 Tensor Tensor::borrow(std::shared_ptr<void> first, const Shape& shape, const Shape& strides,
-                      const Format& format) {
+                      const Format& format, Device& device) {
   check_shape(shape);
-  if (element_count(shape) == 0) return empty(shape, format);
+  if (element_count(shape) == 0) return empty(shape, format, device);
   if (!first || !is_floating(format) || strides.size() != shape.size() ||
       std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; }) ||
       reinterpret_cast<uintptr_t>(first.get()) % element_bytes(format) != 0) {
@@ -157,7 +157,7 @@ Tensor Tensor::borrow(std::shared_ptr<void> first, const Shape& shape, const Sha
   }
   Tensor tensor;
   tensor.state_ = std::make_shared<State>(
-      State{std::static_pointer_cast<char>(std::move(first)), shape, strides, format, &cpu()});
+      State{std::static_pointer_cast<char>(std::move(first)), shape, strides, format, &device});
   return tensor;
 }
 

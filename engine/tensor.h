@@ -37,10 +37,10 @@ class Tensor {
   static Tensor scalar(double value, const Format& format, Device& device = cpu());
   /// One axis of int32.
   static Tensor indices(std::span<const int32_t> values, Device& device = cpu());
-  /// Floating values that stay in the caller's memory, on the CPU. `first` points at element 0, and
-  /// is held as long as any view of the tensor is. Strides count elements, and none is negative.
+  /// Floating values that stay in the caller's memory. `first` points at element 0, and is held as
+  /// long as any view of the tensor is. Strides count elements, and none is negative.
   static Tensor borrow(std::shared_ptr<void> first, const Shape& shape, const Shape& strides,
-                       const Format& format);
+                       const Format& format, Device& device = cpu());
 
   const Shape& shape() const;
   const Shape& strides() const;

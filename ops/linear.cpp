@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "ops/linear_math.h"
 #include "ops/ops.h"
 
@@ -107,16 +109,15 @@ Term LinearMath::forward_term(const Tensor& x) const {
           delayed(weight(base.forward_weight, true), LayerHistories::forward_weight)};
 }
 
-Sum LinearMath::sum_for(std::string_view what, const Term& main) const {
-  return {main, {}, {}, formats_.accumulate, seed_.with(what).with(first_token_), &options_.split};
+Sum LinearMath::sum_for(std::string_view what, const Term& main, const Term& extra,
+                        const Matrix& addend) const {
+  const Seed seed = seed_.with(what).with(first_token_);
+  return {main, extra, addend, formats_.accumulate, seed, &options_.split};
 }
 
 void LinearMath::multiply(std::string_view what, const Tensor& out, const Term& main,
                           const Term& extra, const Matrix& addend) const {
-  Sum sum = sum_for(what, main);
-  sum.extra = extra;
-  sum.addend = addend;
-  detail::multiply(sum, out);
+  detail::multiply(sum_for(what, main, extra, addend), out);
 }
 
 Tensor LinearMath::forward(const Tensor& x, const Tensor& y) const {
@@ -164,12 +165,6 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
     wgrad("da", da,
           {whole(dlow, lora.wgrad_grad, true), with_inputs(1, dropped(x), lora.wgrad_input)});
   }
-  if (const Tensor& dw = out[input_weight]) {
-    wgrad("dw", dw,
-          {delayed(with_outputs(1, dy, base.wgrad_grad, true), LayerHistories::wgrad_grad),
-           delayed(reusing(with_inputs(1, x, base.wgrad_input), &Term::a),
-                   LayerHistories::wgrad_input)});
-  }
   if (const Tensor& db = out[input_bias]) {
     // One column alone would be summed in another order than it is beside the other ranks' columns.
     const int64_t columns = dy.size(1) == 1 && splits_outputs() ? 2 : 0;
@@ -180,20 +175,32 @@ void LinearMath::backward(const Tensor& x, const Tensor& low, const Tensor& dy, 
     db.assign(adding ? db + column_sums : column_sums);
   }
 
-  const Tensor& dx = out[input_x];
-  if (!dx) return;
-  const Term through_base{
-      delayed(with_outputs(1, dy, base.dgrad_grad), LayerHistories::dgrad_grad),
-      delayed(reusing(weight(base.dgrad_weight, false), &Term::b), LayerHistories::dgrad_weight)};
-  Term through_adapter;
-  if (a_) through_adapter = {whole(dlow, lora.dgrad_grad), with_inputs(1, a_, lora.dgrad_weight)};
-  if (!a_ || options_.lora_dropout == 0) return multiply("dx", dx, through_base, through_adapter);
-  // Dropout's mask applies to the adapter's term alone, so that term is computed first, unrounded,
-  // and added to the base's.
-  Tensor term = empty_like(dx, wide_for(formats_.accumulate));
-  multiply("masked", term, through_adapter);
-  term = dropped(term);
-  multiply("dx", dx, through_base, {}, matrix(term));
+  // The two large products go together, since both round dy.
+  std::vector<SumInto> large;
+  if (const Tensor& dw = out[input_weight]) {
+    const Term term{delayed(with_outputs(1, dy, base.wgrad_grad, true), LayerHistories::wgrad_grad),
+                    delayed(reusing(with_inputs(1, x, base.wgrad_input), &Term::a),
+                            LayerHistories::wgrad_input)};
+    large.push_back({sum_for("dw", term, {}, adding ? matrix(dw) : Matrix{}), dw});
+  }
+  Tensor masked;
+  if (const Tensor& dx = out[input_x]) {
+    const Term through_base{
+        delayed(with_outputs(1, dy, base.dgrad_grad), LayerHistories::dgrad_grad),
+        delayed(reusing(weight(base.dgrad_weight, false), &Term::b), LayerHistories::dgrad_weight)};
+    Term through_adapter;
+    if (a_) through_adapter = {whole(dlow, lora.dgrad_grad), with_inputs(1, a_, lora.dgrad_weight)};
+    if (a_ && options_.lora_dropout > 0) {
+      // Dropout's mask applies to the adapter's term alone, so that term is computed first,
+      // unrounded, and added to the base's.
+      masked = empty_like(dx, wide_for(formats_.accumulate));
+      multiply("masked", masked, std::exchange(through_adapter, {}));
+      masked = dropped(masked);
+    }
+    large.push_back(
+        {sum_for("dx", through_base, through_adapter, masked ? matrix(masked) : Matrix{}), dx});
+  }
+  detail::multiply(large);
 }
 
 }  // namespace detail

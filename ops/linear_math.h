@@ -43,7 +43,8 @@ class LinearMath {
   /// The factor with its history, if it has one.
   Factor delayed(Factor factor, LayerHistories::Operand operand) const;
   Term forward_term(const Tensor& x) const;
-  Sum sum_for(std::string_view what, const Term& main) const;
+  Sum sum_for(std::string_view what, const Term& main, const Term& extra = {},
+              const Matrix& addend = {}) const;
   void multiply(std::string_view what, const Tensor& out, const Term& main, const Term& extra = {},
                 const Matrix& addend = {}) const;
   bool splits_inputs() const { return options_.split.features && options_.split.by_inputs; }

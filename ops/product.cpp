@@ -75,6 +75,34 @@ bool takes_codes(const Sum& sum, Device& device) {
          kernels(device).multiplies_codes(a, b);
 }
 
+// Whether all of a tensor's scales share a factor that is no power of two.
+bool has_outer_scale(const Format& f) {
+  const Scaling& s = f.scaling;
+  return s.rule == ScaleRule::nested || (s.rule == ScaleRule::e8m0_floor && s.headroom);
+}
+
+// A type of the device's tensor cores that holds each code times its block's scale, apart from that
+// factor. MXFP8's values have 4 digits and NVFP4's have 6, where bf16 has 8.
+std::optional<Format> type_for_blocks(const Format& f, const Tensor& x) {
+  if (f.scaling.length == 0 || is_table(f) || f.scaling.zero_point || x.format() == fp64) return {};
+  const Format scale = scale_format(f);
+  const bool is_power = scale.grid.fraction_bits == 0;
+  const int digits = f.grid.fraction_bits + (is_integer(f) ? 0 : 1) +
+                     (is_power ? 0 : scale.grid.fraction_bits + 1);
+  double step = smallest_subnormal(f) * smallest_subnormal(scale);
+  // Where the step is finer than x's own, rounding leaves x as it is.
+  if (is_power && !has_outer_scale(f)) step = std::max(step, smallest_subnormal(x.format()));
+  for (const Format& type : {bf16, tf32, fp16}) {
+    const bool has_range =
+        type != fp16 || largest_finite(f) * largest_finite(scale) <= largest_finite(fp16);
+    if (x.device().has_tensor_cores_for(type) && digits <= type.grid.fraction_bits + 1 &&
+        step >= smallest_subnormal(type) && has_range) {
+      return type;
+    }
+  }
+  return {};
+}
+
 // Whether a packed weight has the very integers that the product asks for.
 bool has_its_codes(const Factor& f, bool down) {
   return !down && f.format.scaling.extent == Scaling::block && has_byte_codes(f.format) &&
@@ -99,7 +127,9 @@ bool can_stay_packed(const Sum& sum, bool codes, const Tensor& out) {
 
 class Operands {
  public:
-  Operands(const Sum& sum, Seed seed) : sum_(sum), wide_(wide_for(sum.accumulate)), seed_(seed) {}
+  // With `narrow`, blocks may come in a tensor core's type, with a scale that is left to apply.
+  Operands(const Sum& sum, Seed seed, bool narrow = false)
+      : sum_(sum), wide_(wide_for(sum.accumulate)), seed_(seed), narrow_(narrow) {}
 
   Operand left(const Factor& f, bool codes = false, const Tensor& outliers = {}) const {
     return prepare(f, f.transposed, codes, seed_.with(0), outliers);
@@ -136,6 +166,10 @@ class Operands {
     const Quantiser quantiser(x, format, {down, f.split_axis, split, false, f.history});
     if (!is_scaled(format))
       return {quantiser.values(seed), is_table(format) ? wide_ : format, f.transposed};
+    if (const auto type = narrow_ && !codes ? type_for_blocks(format, x) : std::nullopt) {
+      const Tensor outer = has_outer_scale(format) ? quantiser.scales.outer : Tensor();
+      return {quantiser.inner_values(*type, seed), *type, f.transposed, outer, {floats(outer)}};
+    }
     if (!codes) return {quantiser.values(seed, 0, outliers), wide_, f.transposed};
     return with_scales(quantiser.codes(is_integer(format) ? byte : fp32, seed, 0, outliers), format,
                        f.transposed, quantiser.scales.of_blocks, down);
@@ -144,6 +178,7 @@ class Operands {
   const Sum& sum_;
   Format wide_;
   Seed seed_;
+  bool narrow_;
 };
 
 // LLM.int8's columns of the input that stay out of the quantised product.
@@ -244,6 +279,61 @@ Sum with_whole_k(Sum sum, const Split& k) {
   return sum;
 }
 
+// A sum's Gemm but for its main product, with the tensors that it points into.
+struct OtherTerms {
+  OtherTerms(const Sum& sum, const Tensor& out)
+      : gemm{.addend = sum.addend,
+             .out = matrix(out),
+             .accumulate = sum.accumulate,
+             .seed = sum.seed.with(2)} {
+    if (!sum.extra.a.x) return;
+    check_product(sum.extra.a.format, sum.extra.b.format, sum.accumulate);
+    const Operands extra(sum, sum.seed.with(1));
+    a = extra.left(sum.extra.a);
+    b = extra.right(sum.extra.b);
+    gemm.extra = product(a, b, sum.extra.scale);
+  }
+
+  Gemm gemm;
+  Operand a, b;
+};
+
+// For fp8 on a GPU, where passes of their own for each operand would cost more than the product.
+bool device_scales_and_multiplies(std::span<const SumInto> sums) {
+  const auto has_one_scale = [](const Factor& f) {
+    return f.format.scaling.extent == Scaling::tensor && is_floating(f.x.format()) &&
+           f.split_axis < 0;
+  };
+  Device& device = sums[0].out.device();
+  for (const auto& [sum, out] : sums) {
+    if (!device.has_tensor_cores_for(bf16) || !has_one_scale(sum.main.a) ||
+        !has_one_scale(sum.main.b) || is_stochastic(out.format())) {
+      return false;
+    }
+    check_product(sum.main.a.format, sum.main.b.format, sum.accumulate);
+  }
+
+  const auto [maxima, first] = Maxima::room_for(2 * std::ssize(sums), device);
+  std::vector<OtherTerms> held;
+  std::vector<ScalingGemm> all;
+  std::vector<ScaleHistory*> histories;
+  for (const auto& [sum, out] : sums) {
+    const auto& [a, b, scale] = sum.main;
+    ScalingGemm g{held.emplace_back(sum, out).gemm, {}, maxima->data() + first + histories.size()};
+    g.gemm.main = product({a.x, a.format, a.transposed}, {b.x, b.format, b.transposed}, scale);
+    for (const Factor* f : {&a, &b}) {
+      if (f->history != nullptr) g.remembered[f == &b] = f->history->remembered(f->format);
+      histories.push_back(f->history);
+    }
+    all.push_back(g);
+  }
+  if (!kernels(device).scaling_gemms(all)) return false;
+  for (int64_t i = 0; i < std::ssize(histories); ++i) {
+    if (histories[i] != nullptr) histories[i]->see(maxima, first + i);
+  }
+  return true;
+}
+
 }  // namespace
 
 Tensor rounded_factor(const Sum& sum, const Factor Term::* which) {
@@ -268,9 +358,17 @@ ScaleHistory* history_of(const Call& call, LayerHistories::Operand operand) {
   return weight->histories->are_kept ? &weight->histories->of[operand] : nullptr;
 }
 
+void multiply(std::span<const SumInto> sums) {
+  if (sums.size() > 1 && device_scales_and_multiplies(sums)) return;
+  for (const auto& [sum, out] : sums) multiply(sum, out);
+}
+
 void multiply(const Sum& sum, const Tensor& out) {
   check_product(sum.main.a.format, sum.main.b.format, sum.accumulate);
-  if (sum.extra.a.x) check_product(sum.extra.a.format, sum.extra.b.format, sum.accumulate);
+  if (is_scaled(sum.main.a.format) && &out.device() != &cpu() &&
+      device_scales_and_multiplies(std::array{SumInto{sum, out}})) {
+    return;
+  }
   const Splits splits(sum);
   if (is_stochastic(out.format())) {
     const Tensor total = empty_like(out, wide_for(sum.accumulate));
@@ -282,20 +380,11 @@ void multiply(const Sum& sum, const Tensor& out) {
   const bool promotes_blocks = codes && has_blocks(sum.main) && is_chain(sum.accumulate);
   if (promotes_blocks && splits.k) return multiply(with_whole_k(sum, splits.k), out);
 
-  const Operands main(sum, sum.seed.with(0)), extra(sum, sum.seed.with(1));
   const Outliers outliers(sum.main.a, splits.k);
+  const Operands main(sum, sum.seed.with(0), sum.accumulate == fp32 && !outliers.flags);
   const Operand a = main.left(sum.main.a, codes, outliers.flags);
-  Gemm gemm{.addend = sum.addend,
-            .out = matrix(out),
-            .accumulate = sum.accumulate,
-            .seed = sum.seed.with(2)};
-
-  Operand extra_a, extra_b;
-  if (sum.extra.a.x) {
-    extra_a = extra.left(sum.extra.a);
-    extra_b = extra.right(sum.extra.b);
-    gemm.extra = product(extra_a, extra_b, sum.extra.scale);
-  }
+  OtherTerms others(sum, out);
+  Gemm& gemm = others.gemm;
   if (!splits.k && !outliers.flags && can_stay_packed(sum, codes, out)) {
     gemm.main = product(a, {sum.main.b.x, sum.main.b.format, true}, sum.main.scale);
     if (kernels(out).packed_gemm(gemm)) return;

@@ -56,6 +56,14 @@ struct KernelOperand {
 /// Rounds the factors to their formats, and the sum once, to `out`'s.
 void multiply(const Sum& sum, const Tensor& out);
 
+struct SumInto {
+  Sum sum;
+  Tensor out;
+};
+
+/// Two such sums, or fewer. A GPU rounds a factor that both have in one pass.
+void multiply(std::span<const SumInto> sums);
+
 /// The main product's left or right factor as `multiply` rounds it, for backward to reuse.
 Tensor rounded_factor(const Sum& sum, const Factor Term::* which);
 

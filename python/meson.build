@@ -11,6 +11,11 @@ nanobind_args = [
   '-isystem' + nanobind_dir / '../ext/robin_map/include',
   '-fno-strict-aliasing',
 ]
+# From Python 3.12 on, one build serves every later Python too.
+has_stable_abi = python.language_version().version_compare('>=3.12') and python.get_variable('Py_GIL_DISABLED', 0) != 1
+if has_stable_abi
+  nanobind_args += '-DPy_LIMITED_API=0x030C0000'
+endif
 nanobind = declare_dependency(
   compile_args: nanobind_args,
   link_with: static_library(

@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include <bit>
+
 #include "engine/error.h"
 #include "engine/formats/defined.h"
 #include "engine/recipe.h"
@@ -11,10 +13,8 @@
 namespace guardbit::python {
 namespace {
 
-using HostArray = nb::ndarray<nb::ro, nb::device::cpu>;
-
-// The array lives as long as the tensor or a view of it does.
-Tensor borrow(const HostArray& array) {
+template <class Array>
+Tensor borrowed(const Array& array, const std::shared_ptr<void>& owner, Device& device) {
   using Code = nb::dlpack::dtype_code;
   const auto [type, bits, lanes] = array.dtype();
   if (type != uint8_t(Code::Float) && type != uint8_t(Code::Bfloat))
@@ -23,9 +23,32 @@ Tensor borrow(const HostArray& array) {
                         : bits == 16                  ? fp16
                         : bits == 32                  ? fp32
                                                       : fp64;
-  return Tensor::borrow({std::make_shared<HostArray>(array), const_cast<void*>(array.data())},
+  return Tensor::borrow({owner, const_cast<void*>(array.data())},
                         {array.shape_ptr(), array.shape_ptr() + array.ndim()},
-                        {array.stride_ptr(), array.stride_ptr() + array.ndim()}, format);
+                        {array.stride_ptr(), array.stride_ptr() + array.ndim()}, format, device);
+}
+
+// The array lives as long as the tensor or a view of it does.
+Tensor borrow(const nb::ndarray<nb::ro, nb::device::cpu>& array) {
+  return borrowed(array, std::make_shared<std::decay_t<decltype(array)>>(array), cpu());
+}
+
+// The array's own stream and ours take turns: ours waits for what was queued on the other before
+// the loan, and the other for what we have queued when the loan ends. The host waits for neither.
+Tensor borrow_on_gpu(const nb::ndarray<nb::ro>& array, std::string_view name, bool exact,
+                     uintptr_t stream) {
+  Device& device = open_device(name, exact);
+  auto* const theirs = std::bit_cast<void*>(stream);
+  device.order(theirs, device.queue());
+  const auto give_back = [array, theirs](Device* gpu) {
+    try {
+      gpu->order(gpu->queue(), theirs);
+    } catch (const std::exception& error) {
+      // Only a fault of the GPU does this, and the owner's next call will meet that too.
+      std::fprintf(stderr, "guardbit: %s\n", error.what());
+    }
+  };
+  return borrowed(array, std::shared_ptr<Device>(&device, give_back), device);
 }
 
 // Offers DLPack and the buffer protocol. As a copy, since recorded ops may hold the tensor.
@@ -66,6 +89,7 @@ void define(nb::module_& m) {
   nb::class_<Tensor>(m, "Values")
       .def_prop_ro("shape", &Tensor::shape)
       .def_prop_ro("format", [](const Tensor& x) { return x.format().name; })
+      .def_prop_ro("device", [](const Tensor& x) { return name_of(x.device()); })
       .def_prop_ro("has_codes", [](const Tensor& x) { return !is_floating(x.format()); })
       .def_prop_ro("is_parameter", [](const Tensor& x) { return x.owner() != nullptr; })
       .def_prop_ro(
@@ -77,11 +101,15 @@ void define(nb::module_& m) {
       .def(
           "copy",
           [](const Tensor& x, std::string_view name) {
-            const Tensor copy = Tensor::empty(x.shape(), dtype_named(name));
+            const Tensor copy = Tensor::empty(x.shape(), dtype_named(name), x.device());
             copy.assign(x);
             return copy;
           },
           released)
+      .def(
+          "on", [](const Tensor& x, std::string_view name) { return x.to(device_named(name, x)); },
+          released)
+      .def("assign", &Tensor::assign, released)
       // A run updates its parameters in place. No tensor changes any other's memory.
       .def(
           "detached",
@@ -115,6 +143,8 @@ void define(nb::module_& m) {
   m.def("from_narrow_dlpack", copy_in_narrow);
   m.def("mark_as_copy", mark_as_copy);
   m.def("borrow", borrow);
+  m.def("borrow_on_gpu", borrow_on_gpu);
+  m.def("open_device", [](std::string_view name) { return name_of(open_device(name)); }, released);
   m.def(
       "draw",
       [](const Shape& shape, double deviation, double bound, const Key& key) {

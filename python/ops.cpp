@@ -33,12 +33,20 @@ Tensor round_to(const Tensor& x, const Format& format) {
                {{x, Role::stored, false}})[0];
 }
 
+Tensor moved(const Tensor& x, Device& device) {
+  if (&x.device() == &device || !needs_gradient(x)) return x.to(device);
+  const auto forward = [&device](const Call& c) { return Tensors{c.inputs[0].to(device)}; };
+  const auto gradient = [&from = x.device()](const Call& c) { return Tensors{c.dy.to(from)}; };
+  return apply({"to", Role::stored, forward, gradient, false, false, {}, OpKind::view},
+               {{x, Role::stored, false}})[0];
+}
+
 Tensor wide(const Tensor& x) { return x.to(wide_for(x.format())); }
 
 // number / x, with the number at full width.
 Tensor reciprocal(double number, const Tensor& x) {
   const auto quotient = [number](const Tensor& t) {
-    return Tensor::scalar(number, wide_for(t.format())) / wide(t);
+    return Tensor::scalar(number, wide_for(t.format()), t.device()) / wide(t);
   };
   const auto forward = [=](const Call& c) { return Tensors{quotient(c.inputs[0]).to(c.output)}; };
   const auto gradient = [=](const Call& c) {
@@ -115,6 +123,14 @@ int axis(Args a, size_t place = 0) {
 std::vector<int32_t> indices(Args a) { return {a.integers.begin(), a.integers.end()}; }
 
 }  // namespace
+
+std::string name_of(const Device& device) {
+  return device.gpu() < 0 ? "cpu" : fmt::format("cuda:{}", device.gpu());
+}
+
+Device& device_named(std::string_view name, const Tensor& x) {
+  return gpu_index(name) == x.device().gpu() ? x.device() : open_device(name);
+}
 
 Format dtype_named(std::string_view name) {
   const Format format = parse_format(name);
@@ -207,10 +223,14 @@ Tensor run_op(std::string_view name, Arguments arguments) {
   };
   // clang-format on
 
-  // Python makes its tensors on the CPU. They follow a run's weights to its device.
+  if (name == "to") return moved(arguments.x[0], device_named(arguments.format, arguments.x[0]));
+  // Tensors on the CPU follow the others to their GPU, and to its exact kernels if a run has those.
   Device* device = &cpu();
-  for (const Tensor& x : arguments.x) device = &x.device() != &cpu() ? &x.device() : device;
-  for (Tensor& x : arguments.x) x = x.to(*device);
+  for (const Tensor& x : arguments.x) {
+    Device& own = x.device();
+    if (&own != &cpu() && (device == &cpu() || &own.exact() == &own)) device = &own;
+  }
+  for (Tensor& x : arguments.x) x = moved(x, *device);
   if (ops_that_read_codes.contains(name)) return ops_that_read_codes.at(name)(arguments);
   for (Tensor& x : arguments.x) x = as_floating(x);
   return ops.at(name)(arguments);

@@ -36,4 +36,9 @@ Format dtype_named(std::string_view name);
 /// A matrix of codes and scales as fp32, and any other tensor as it is.
 inline Tensor as_floating(const Tensor& x) { return is_floating(x.format()) ? x : x.to(fp32); }
 
+/// "cpu" or "cuda:N".
+std::string name_of(const Device& device);
+/// The device that x is on, if that has this name. It may be a GPU's exact one.
+Device& device_named(std::string_view name, const Tensor& x);
+
 }  // namespace guardbit::python

@@ -140,7 +140,10 @@ class OwnOptimizer {
     OptimizerOptions options = s.optimizer_options();
     options.schedule = {};
     options.seed = Seed{seed};
-    fill(tree_, recipe_);
+    for (const Tree::Part& part : parts) {
+      for (const Tree::Weight& weight : std::get<3>(part)) device_ = &std::get<1>(weight).device();
+    }
+    fill(tree_, recipe_, *device_);
     optimizer_.emplace(tree_, options, LossScaler(recipe_.loss_scaling()));
     for (Parameter* p : tree_.parameters()) {
       p->source = nullptr;
@@ -157,16 +160,16 @@ class OwnOptimizer {
     const std::vector<Parameter*> all = tree_.parameters();
     for (size_t i = 0; i < all.size(); ++i) {
       Parameter& p = *all[i];
-      p.master = Tensor::empty({p.count()}, p.master.format());
+      p.master = Tensor::empty({p.count()}, p.master.format(), *device_);
       p.master.reshaped(p.shape).assign(weights.at(i));
       p.gradient = {};
       if (const std::optional<Tensor>& gradient = gradients.at(i)) {
-        p.accumulate(gradient->to(wide_for(gradient->format())),
+        p.accumulate(gradient->to(*device_).to(wide_for(gradient->format())),
                      Seed{uint64_t(optimizer_->updates)});
       }
     }
     optimizer_->schedule().peak = lr;
-    const Update update = optimizer_->step(Tensor::zeros({1}, fp64));
+    const Update update = optimizer_->step(Tensor::zeros({1}, fp64, *device_));
     if (update.incurable)
       throw Diverged(
           "a gradient is not finite, and there is no loss scale left to lower. No weight has "
@@ -179,6 +182,7 @@ class OwnOptimizer {
  private:
   Tree tree_;
   Recipe recipe_;
+  Device* device_ = &cpu();
   std::optional<Optimizer> optimizer_;
 };
 

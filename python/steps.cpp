@@ -97,8 +97,8 @@ Tensor total(const Tensors& terms) {
       refuse("a gradient has the shape {}, and its tensor {}.", to_string(terms[i].shape()),
              to_string(sum.shape()));
     }
-    const Tensor term = terms[i].contiguous();
-    cpu().add(std::array{sum.array(), term.array()}, sum.array(), sum.count());
+    const Tensor term = terms[i].to(sum.device()).contiguous();
+    sum.device().add(std::array{sum.array(), term.array()}, sum.array(), sum.count());
   }
   return sum.to(format);
 }

@@ -28,7 +28,7 @@ class Tree : public Module {
       module.reach = Reach(reach);
       for (const auto& [name, values, is_trained, weight_reach] : weights) {
         module
-            .add_parameter(name, values.shape(), tensor_source(as_floating(values)),
+            .add_parameter(name, values.shape(), tensor_source(as_floating(values).to(cpu())),
                            Reach(weight_reach))
             ->trainable = is_trained;
       }

@@ -221,6 +221,7 @@ Prepared prepare(const TrainRequest& request, const Worker& worker,
     require_scaled_state_in_use(run.workload, run.recipe, s);
   }
   require_fit(run.plan, s, *worker.device, worker.local_ranks);
+  warn_of_idle_tensor_cores(run.plan.warnings, run.recipe, *worker.device);
 
   info.from = origin.is_branching ? origin.checkpoint : before != nullptr ? before->from : "";
   if (pinned.contains("from")) info.inputs.emplace("from", pinned["from"]);
@@ -247,7 +248,7 @@ Optimizer make_optimizer(const Prepared& run, const Recipe& recipe, const Shards
   return optimizer;
 }
 
-DiskUse disk_use(const Prepared& run, int64_t existing) {
+DiskUse disk_use(const Prepared& run, int64_t existing, bool no_weights) {
   const Settings& s = run.info.settings;
   const auto size = [](const Format& format) { return double(element_bytes(carrier(format))); };
   // The JSON files and the report are allowed for roughly.
@@ -265,13 +266,14 @@ DiskUse disk_use(const Prepared& run, int64_t existing) {
   }
   const int64_t from = run.progress.step, to = *s.steps;
   const int64_t between = s.save_every > 0 ? (to - 1) / s.save_every - from / s.save_every : 0;
-  const int64_t saves = to > from ? between + 1 : 0;
+  const int64_t saves = to > from ? between + (no_weights ? 0 : 1) : 0;
   const int64_t best = s.eval_every > 0 && s.save_every > 0 ? 1 : 0;
   const int64_t kept = s.keep > 0 ? std::min(existing + saves, s.keep) : existing + saves;
   const double added = double(kept + best - existing) * checkpoint + hashes;
   // A new checkpoint is whole before an old one goes.
   const double passing = kept < existing + saves || best > 0 ? checkpoint : 0;
-  return {added + std::max(passing, exported), added + exported, hashes + small_files};
+  if (no_weights) return {added + passing + small_files, hashes + small_files};
+  return {added + std::max(passing, exported), added + exported};
 }
 
 }  // namespace detail

@@ -36,11 +36,9 @@ inline bool has_blown_up(double loss, double first_loss) {
 struct DiskUse {
   /// What the run adds at its peak, and once it has ended.
   double peak = 0, at_end = 0;
-  /// The part of `at_end` that is neither a checkpoint nor exported weights.
-  double records = 0;
 };
 /// For a run that has `existing` checkpoints of its own already.
-DiskUse disk_use(const Prepared& run, int64_t existing);
+DiskUse disk_use(const Prepared& run, int64_t existing, bool no_weights);
 
 /// The micro-batches of `rows` examples, from a place in the run's order on.
 inline std::vector<MicroBatch> batches_at(const Prepared& run, Order& order, int64_t place,

@@ -52,15 +52,17 @@ void require_same_run(const detail::Prepared& run, const Group& world) {
 class Loop {
  public:
   // Only the first rank has the `folder`.
-  Loop(const detail::Prepared& run, Shards& shards, Optimizer& optimizer, fs::path out,
-       std::optional<RunFolder>& folder, const TrainCallbacks& callbacks)
+  Loop(const detail::Prepared& run, Shards& shards, Optimizer& optimizer,
+       const TrainRequest& request, std::optional<RunFolder>& folder,
+       const TrainCallbacks& callbacks)
       : run_(run),
         work_(run.workload),
         s_(run.info.settings),
         shards_(shards),
         world_(shards.mesh().world),
         optimizer_(optimizer),
-        out_(std::move(out)),
+        out_(request.out),
+        no_weights_(request.no_weights),
         folder_(folder),
         callbacks_(callbacks),
         order_(example_order(run)),
@@ -76,6 +78,7 @@ class Loop {
       const bool is_scheduled = stop || is_due(s_.save_every);
       const bool is_best = eval_loss && *eval_loss < (at_.best ? at_.best->eval_loss : INFINITY) &&
                            (is_scheduled || s_.save_every > 0);
+      if (no_weights_ && at_.step == *s_.steps) break;
       if (is_scheduled || is_best) stop |= !save(is_best, !is_scheduled);
     }
     if (optimizer_.updates == 0) {
@@ -125,9 +128,15 @@ class Loop {
     const auto export_weights = [&] {
       summary.exported = work_.export_weights(shards_, run_.info, out_, finished);
     };
-    if ((finished || lacks_checkpoint_) && !try_writing(export_weights)) {
+    if (finished && no_weights_) {
+      if (!write_failure_.empty()) throw WriteError(write_failure_);
+      if (world_.any(!optimizer_.weights_are_finite())) diverged("a weight");
+      if (folder_) folder_->remove_checkpoints();
+      summary.progress.best.reset();
+    } else if ((finished || lacks_checkpoint_) && !try_writing(export_weights)) {
       throw WriteError(write_failure_);
     }
+    summary.is_finished = finished;
     summary.peak_memory_bytes = int64_t(largest(world_, double(shards_.device().peak_memory())));
     try_writing([&] {
       if (finished && folder_) folder_->finish(summary);
@@ -135,6 +144,7 @@ class Loop {
     });
     world_.barrier();  // The first rank to throw ends the job.
     if (write_failure_.empty()) return summary;
+    if (finished && no_weights_) throw WriteError(write_failure_);
     const fs::path saved =
         summary.exported.empty() ? checkpoint_path(out_, at_.step) : summary.exported;
     throw WriteError(fmt::format("{} The weights of step {} are saved in {}.", write_failure_,
@@ -245,6 +255,7 @@ class Loop {
   const Group& world_;
   Optimizer& optimizer_;
   fs::path out_;
+  bool no_weights_;
   std::optional<RunFolder>& folder_;
   const TrainCallbacks& callbacks_;
   Order order_;
@@ -286,7 +297,8 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
     const double replaced = check_output(request.out, run_folder, rules);
     const int64_t existing = request.resume ? std::ssize(checkpoints_of(request.out)) : 0;
     require_room(request.out,
-                 detail::disk_use(run, existing).peak - (request.overwrite ? replaced : 0),
+                 detail::disk_use(run, existing, request.no_weights).peak -
+                     (request.overwrite ? replaced : 0),
                  "A lower --keep, or --save-every 0, needs less.");
   });
   const Settings& s = run.info.settings;
@@ -308,7 +320,7 @@ Summary train(const TrainRequest& request, const TrainCallbacks& callbacks, cons
     if (folder) folder->begin(run.info, run.progress.step);
     if (folder && s.eval_split > 0) run.workload.save_held_out(request.out / held_out_file);
   });
-  return Loop(run, shards, optimizer, request.out, folder, callbacks).run();
+  return Loop(run, shards, optimizer, request, folder, callbacks).run();
 }
 
 }  // namespace guardbit

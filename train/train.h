@@ -21,6 +21,8 @@ struct TrainRequest {
   fs::path from;
   /// Replace a run that is in `out`.
   bool overwrite = false;
+  /// A run that finishes saves no weights, and removes the checkpoints that it made on the way.
+  bool no_weights = false;
   /// Hashes that the inputs must have, as all runs of a comparison share them.
   InputHashes pinned;
   /// Makes what is trained. By default, the language model and data that the settings name. It may

@@ -152,6 +152,21 @@ void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe,
       recipe.text());
 }
 
+void warn_of_idle_tensor_cores(std::vector<std::string>& warnings, const Recipe& recipe,
+                               const Device& device) {
+  const Format type = recipe.at("", Reach::always).matmul.forward_input;
+  if ((type != bf16 && type != tf32) || device.has_tensor_cores_for(type) ||
+      !device.has_tensor_cores_for(fp16)) {
+    return;
+  }
+  const Format frozen = recipe.at("", Reach::always).frozen;
+  warnings.push_back(fmt::format(
+      "This GPU ({}) has no tensor cores for {}, so products run in fp32, several times more "
+      "slowly. --precision fp16-mixed{} uses them.",
+      device.description(), type.name,
+      is_scaled(frozen) ? fmt::format(",frozen={}", frozen.name) : ""));
+}
+
 std::vector<std::string> recipe_warnings(const Workload& workload, const Recipe& recipe,
                                          const Settings& s, bool training) {
   Warnings w;

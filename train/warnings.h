@@ -22,4 +22,8 @@ void require_scaled_state_in_use(const Workload& workload, const Recipe& recipe,
 std::vector<std::string> recipe_warnings(const Workload& workload, const Recipe& recipe,
                                          const Settings& settings, bool training);
 
+/// Adds a warning if the recipe's products miss tensor cores that fp16 would get.
+void warn_of_idle_tensor_cores(std::vector<std::string>& warnings, const Recipe& recipe,
+                               const Device& device);
+
 }  // namespace guardbit

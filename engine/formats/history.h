@@ -4,11 +4,41 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <utility>
 
 #include "engine/tensor.h"
 
 namespace guardbit {
+
+/// Maxima that stay on their device until one is read, when a single copy fetches them all.
+class Maxima {
+ public:
+  explicit Maxima(Tensor values) : values_(std::move(values)) {}
+
+  /// Room for `count` more, after those of earlier products. The pair's second is its first place.
+  static std::pair<std::shared_ptr<Maxima>, int64_t> room_for(int64_t count, Device& device) {
+    constexpr int64_t capacity = 4096;
+    thread_local std::weak_ptr<Maxima> latest;
+    auto page = latest.lock();
+    if (!page || &page->values_.device() != &device || !page->fetched_.empty() ||
+        page->used_ + count > capacity) {
+      latest = page = std::make_shared<Maxima>(Tensor::empty({capacity}, fp32, device));
+    }
+    return {page, std::exchange(page->used_, page->used_ + count)};
+  }
+
+  float* data() const { return static_cast<float*>(values_.data()); }
+  double at(int64_t place) {
+    if (fetched_.empty()) fetched_ = values_.to_vector<double>();
+    return fetched_[place];
+  }
+
+ private:
+  Tensor values_;
+  int64_t used_ = 0;
+  std::vector<double> fetched_;
+};
 
 class ScaleHistory {
  public:
@@ -24,15 +54,23 @@ class ScaleHistory {
     return peak != peaks.end() ? peak->size : 0;
   }
 
+  /// The maximum that a format's scale goes by, or 0 for the tensor's own.
+  double remembered(const Format& f) const {
+    const double size = largest(f.scaling.history);
+    // Transformer Engine starts with a scale of 1, which would round most integers to zero.
+    return size == 0 && f.grid.exponent_bits > 0 ? largest_finite(f) : size;
+  }
+
   /// Notes a maximum of this step. It stays on its device, so that nothing waits for it.
-  void see(Tensor maximum) { seen_.push_back(std::move(maximum)); }
+  void see(std::shared_ptr<Maxima> maxima, int64_t place = 0) {
+    seen_.emplace_back(std::move(maxima), place);
+  }
 
   /// The largest finite one of those, which are then forgotten.
   double take_seen() {
     double most = 0;
-    for (const Tensor& maximum : std::exchange(seen_, {})) {
-      if (const auto size = maximum.item<double>(); math::is_finite(size))
-        most = std::max(most, size);
+    for (const auto& [maxima, place] : std::exchange(seen_, {})) {
+      if (const double size = maxima->at(place); math::is_finite(size)) most = std::max(most, size);
     }
     return most;
   }
@@ -50,7 +88,7 @@ class ScaleHistory {
   std::vector<Peak> peaks;
 
  private:
-  Tensors seen_;
+  std::vector<std::pair<std::shared_ptr<Maxima>, int64_t>> seen_;
 };
 
 /// The histories of a linear layer, one for each operand of its three products.

@@ -30,13 +30,6 @@ bool spans_ranks(const Format& f, const Placing& placing) {
              : f.scaling.extent == Scaling::row && placing.split_axis == (placing.down ? 0 : 1);
 }
 
-// The maximum that delayed scaling goes by, or 0 for the tensor's own.
-double remembered_maximum(const Format& f, const ScaleHistory& history) {
-  const double largest = history.largest(f.scaling.history);
-  // Transformer Engine starts with a scale of 1, which would round most integers to zero.
-  return largest == 0 && f.grid.exponent_bits > 0 ? largest_finite(f) : largest;
-}
-
 // A rank's elements of the whole matrix lie in runs. This is its shape with the runs set apart.
 Shape in_runs(Shape shape, int axis, int64_t run, int64_t parts) {
   shape[axis] /= run * parts;
@@ -119,8 +112,8 @@ Quantiser::Quantiser(Tensor matrix, const Format& format, const Placing& placing
   }
   double remembered = 0;
   if (scaling.history > 0 && placing.history != nullptr) {
-    remembered = remembered_maximum(format, *placing.history);
-    placing.history->see(largest);
+    remembered = placing.history->remembered(format);
+    placing.history->see(std::make_shared<Maxima>(largest));
   }
   // A search adds up a block's errors in one rank's order, so every rank takes the whole block.
   const Tensor searched = scaling.search != Search::none && spans_ranks(format, placing)
@@ -144,17 +137,23 @@ Tensor Quantiser::maxima(const Placing& placing, int sign) const {
 }
 
 Tensor Quantiser::round(const Format& as, bool codes, Seed seed, int64_t first,
-                        const Tensor& dropped) const {
+                        const Tensor& dropped, const Tensor& outer) const {
   Tensor out = Tensor::empty(matrix_.shape(), as, matrix_.device());
   out.device().round_blocks({blocks, format_, floats(scales.of_blocks), floats(scales.zero_points),
                              seed, first, out.array(), codes,
-                             static_cast<const int32_t*>(dropped.array().data), elements_});
+                             static_cast<const int32_t*>(dropped.array().data), elements_,
+                             floats(outer)});
   return out;
 }
 
 Tensor Quantiser::values(Seed seed, int64_t first, const Tensor& dropped_columns) const {
-  const Format as = is_scaled(format_) ? wide_for(matrix_.format()) : format_;
-  return round(as, false, seed, first, dropped_columns);
+  // A GPU has no tensors of a table's own format.
+  const bool is_wide = is_scaled(format_) || (is_table(format_) && &matrix_.device() != &cpu());
+  return round(is_wide ? wide_for(matrix_.format()) : format_, false, seed, first, dropped_columns);
+}
+
+Tensor Quantiser::inner_values(const Format& as, Seed seed) const {
+  return round(as, false, seed, 0, {}, scales.outer);
 }
 
 Tensor Quantiser::codes(const Format& as, Seed seed, int64_t first,

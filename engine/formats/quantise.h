@@ -53,6 +53,8 @@ class Quantiser {
   /// code * scale, in the format of `rounded`. `dropped_columns` is int32, and zeroes those
   /// columns.
   Tensor values(Seed seed, int64_t first = 0, const Tensor& dropped_columns = {}) const;
+  /// For tensor cores: those values over `scales.outer`, in a format that holds them.
+  Tensor inner_values(const Format& as, Seed seed) const;
   /// The codes alone, less their zero points, in `as`: fp32, or bytes if they fit.
   Tensor codes(const Format& as, Seed seed, int64_t first = 0,
                const Tensor& dropped_columns = {}) const;
@@ -62,7 +64,8 @@ class Quantiser {
 
  private:
   Tensor maxima(const Placing& placing, int sign) const;
-  Tensor round(const Format& as, bool codes, Seed seed, int64_t first, const Tensor& dropped) const;
+  Tensor round(const Format& as, bool codes, Seed seed, int64_t first, const Tensor& dropped,
+               const Tensor& outer = {}) const;
 
   Tensor matrix_;
   Format format_;

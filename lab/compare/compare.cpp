@@ -201,12 +201,11 @@ Outlook prepare_runs(CompareProgress& progress, const Worker& worker) {
     outlook.bits.push_back(forward_bits(*run.workload.model));
     outlook.lr = *found.lr;
 
-    const detail::DiskUse use = detail::disk_use(run, 0);
+    const detail::DiskUse use = detail::disk_use(run, 0, request.no_weights.value_or(false));
     const size_t ended = (progress.runs.size() + recipes - 1 - recipe) / recipes;
-    const double kept = request.no_weights.value_or(false) ? use.records : use.at_end;
     const int64_t to_come = runs_each - int64_t(ended);
-    outlook.bytes += kept * double(to_come);
-    if (to_come > 0) passing = std::max(passing, use.peak - kept);
+    outlook.bytes += use.at_end * double(to_come);
+    if (to_come > 0) passing = std::max(passing, use.peak - use.at_end);
   }
   outlook.bytes += passing;
   return outlook;
@@ -245,7 +244,7 @@ bool train_one(TrainRequest request, ComparedRun& run, const TrainCallbacks& cal
   const bool measured = worker.device == &cpu() && detail::restart_peak_resident_bytes();
   try {
     const Summary summary = train_observed(request, watching, worker);
-    if (summary.exported.empty()) return false;
+    if (!summary.is_finished) return false;
     if (measured) run.peak_memory_bytes = summary.peak_memory_bytes;
     run.tokens_per_second = summary.tokens_per_second;
     run.fingerprint = summary.fingerprint;
@@ -343,7 +342,8 @@ Comparison compare(const CompareRequest& request, const CompareCallbacks& callba
     const bool is_asked = callbacks.train.should_stop && callbacks.train.should_stop();
     const std::vector<double> asked = world.gather({double(is_asked)});
     if (std::count(asked.begin(), asked.end(), 1.0) > 0) break;
-    const TrainRequest one = request_for(progress.request, progress.runs.size());
+    TrainRequest one = request_for(progress.request, progress.runs.size());
+    one.no_weights = no_weights;
     ComparedRun run{one.settings.precision, one.settings.seed, one.out};
     outlook.label(run, progress.request, progress.runs.size());
     if (callbacks.on_begin) callbacks.on_begin(run, std::ssize(progress.runs) + 1, int64_t(count));
@@ -355,7 +355,7 @@ Comparison compare(const CompareRequest& request, const CompareCallbacks& callba
     if (callbacks.on_end) callbacks.on_end(run);
     progress.runs.push_back(run);
     if (folder) progress.write();
-    // Only now, since a run that is not on record would go on from its checkpoint after a kill.
+    // A run that diverged still has some.
     if (folder && no_weights) remove_weights(run);
   }
   Comparison comparison = summarise(progress);

@@ -32,6 +32,10 @@ class Backend final : public Kernels {
                        is_exact() ? ", exact" : "");
   }
   Device& exact() override { return is_exact() ? *this : *exact_; }
+  int gpu() const override { return stream_.gpu(); }
+  bool has_tensor_cores_for(const Format& type) const override {
+    return !is_exact() && cuda::has_tensor_cores_for(stream_, type);
+  }
 
   void* allocate(int64_t bytes) override {
     const auto turn = take_turn();
@@ -52,6 +56,7 @@ class Backend final : public Kernels {
   }
   void synchronize() override { run(&Stream::synchronize); }
   void* queue() const override { return stream_.handle(); }
+  void order(void* earlier, void* later) override { run(&Stream::order, earlier, later); }
   void zero(void* data, int64_t bytes) override {
     const auto turn = take_turn();
     check(cudaMemsetAsync(data, 0, bytes, stream_.handle()), "clear memory");
@@ -78,6 +83,10 @@ class Backend final : public Kernels {
                       : cuda::multiplies_codes(stream_, a, b);
   }
   void gemm(const Gemm& g) override { run(cuda::gemm, gpu_.blas, g, is_exact()); }
+  bool scaling_gemms(std::span<const ScalingGemm> all) override {
+    const auto turn = take_turn();
+    return !is_exact() && fp8_gemms(stream_, gpu_.blas, all);
+  }
   void map(const Map& m) override { run(cuda::map, m); }
   void reduce(const Reduce& r) override { run(is_exact() ? exact_reduce : cuda::reduce, r); }
   void dropout(const Dropout& d) override { run(cuda::dropout, d); }

@@ -1,6 +1,7 @@
 #include "ops/cuda/blas.h"
 
 #include "engine/error.h"
+#include "ops/kernels/sums.h"
 
 // cuBLASLt is column-major, so it sees the transpose of each of our matrices, and computes
 // out' = b' a'. Its A is our b, and its B is our a.
@@ -59,10 +60,21 @@ int32_t setting(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigA
   return value;
 }
 
-// Algorithm 66 is reported to leave out the last k % 64 terms of some split sums.
-bool may_drop_terms(const cublasLtMatmulAlgo_t& algorithm, int64_t k) {
-  return k % 64 != 0 && setting(algorithm, CUBLASLT_ALGO_CONFIG_ID) == 66 &&
-         setting(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1;
+// Algorithm 66 is reported to leave out the last k % 64 terms of some split sums. Before CUDA 13.2
+// it also goes wrong where a matrix's lines lie 2^31 bytes apart or more.
+bool may_be_wrong(const cublasLtMatmulAlgo_t& algorithm, const Multiplication& m) {
+  if (setting(algorithm, CUBLASLT_ALGO_CONFIG_ID) != 66) return false;
+  for (const Matrix* x : {&m.a, &m.b, &c_matrix(m), &m.out}) {
+    const int64_t stride = std::max(x->row_stride, x->column_stride);
+    if (stride * element_bytes(x->array.format) > INT32_MAX) return true;
+  }
+  return m.a.columns % 64 != 0 && setting(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1;
+}
+
+void set_scales(cublasLtMatmulDesc_t operation, const Multiplication& m) {
+  if (m.a_scale == nullptr) return;
+  set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, m.b_scale);
+  set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, m.a_scale);
 }
 
 cublasLtHandle_t start_library() {
@@ -101,6 +113,7 @@ Blas::Plan Blas::make_plan(const Multiplication& m) const {
                is_row_major(m.b) ? CUBLAS_OP_N : CUBLAS_OP_T);
   set<int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB,
                is_row_major(m.a) ? CUBLAS_OP_N : CUBLAS_OP_T);
+  set_scales(operation, m);
   plan.algorithm = choose_algorithm(plan, m);
   return plan;
 }
@@ -130,7 +143,7 @@ cublasLtMatmulAlgo_t Blas::choose_algorithm(const Plan& plan, const Multiplicati
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) continue;
     check(status, "choose an algorithm");
     for (const auto& result : std::span(found).first(count)) {
-      if (result.state == CUBLAS_STATUS_SUCCESS && !may_drop_terms(result.algo, m.a.columns)) {
+      if (result.state == CUBLAS_STATUS_SUCCESS && !may_be_wrong(result.algo, m)) {
         return result.algo;
       }
     }
@@ -143,11 +156,28 @@ cublasLtMatmulAlgo_t Blas::choose_algorithm(const Plan& plan, const Multiplicati
 }
 
 void Blas::multiply(const Multiplication& m) {
+  // The cuBLAS of CUDA 13.0 Update 1 and 2 may refuse integers with a side above this. Each sum is
+  // exact, so doing the result in parts changes nothing.
+  constexpr int64_t longest = 65536;
+  if (m.type != int8) return multiply_whole(m);
+  for (int64_t i = 0; i < m.out.rows; i += longest) {
+    for (int64_t j = 0; j < m.out.columns; j += longest) {
+      const int64_t rows = std::min(longest, m.out.rows - i);
+      const int64_t columns = std::min(longest, m.out.columns - j);
+      multiply_whole({.a = rows_of(m.a, i, rows),
+                      .b = columns_of(m.b, j, columns),
+                      .type = int8,
+                      .out = columns_of(rows_of(m.out, i, rows), j, columns)});
+    }
+  }
+}
+
+void Blas::multiply_whole(const Multiplication& m) {
   const Matrix& c = c_matrix(m);
   const auto stride = [](const Matrix& x) {
     return is_row_major(x) ? x.row_stride : -x.column_stride;
   };
-  const std::array<int64_t, 11> key{m.a.rows,
+  const std::array<int64_t, 12> key{m.a.rows,
                                     m.a.columns,
                                     m.b.columns,
                                     stride(m.a),
@@ -157,18 +187,22 @@ void Blas::multiply(const Multiplication& m) {
                                     data_type(m.a.array.format),
                                     data_type(m.b.array.format),
                                     compute_type(m.type),
-                                    data_type(m.out.array.format)};
+                                    data_type(m.out.array.format),
+                                    m.a_scale != nullptr};
   auto found = plans_.find(key);
   if (found == plans_.end()) {
     if (plans_.size() == most_plans) plans_.clear();
     found = plans_.emplace(key, make_plan(m)).first;
   }
   const Plan& plan = found->second;
+  set_scales(plan.operation.get(), m);
+  // In place, cuBLASLt asks for the same layout twice.
+  const Layout& c_layout = c.array.data == m.out.array.data ? plan.out : plan.addend;
 
   const auto run = [&](auto alpha) {
     const decltype(alpha) beta = m.addend ? 1 : 0;
     check(cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, m.b.array.data, plan.b.get(),
-                         m.a.array.data, plan.a.get(), &beta, c.array.data, plan.addend.get(),
+                         m.a.array.data, plan.a.get(), &beta, c.array.data, c_layout.get(),
                          m.out.array.data, plan.out.get(), &plan.algorithm, workspace_.data(),
                          workspace_bytes_, stream_.handle()),
           "multiply");

@@ -24,12 +24,16 @@ struct Multiplication {
   Matrix addend;
   /// Row-major, in the operands' storage or in fp32. For int8 it is int32, with no scale or addend.
   Matrix out;
+  /// For fp8 only, both or neither: a factor of each operand, on 16 bytes in the GPU's memory.
+  const float *a_scale = nullptr, *b_scale = nullptr;
 };
 
 class Blas {
  public:
   explicit Blas(Stream& stream);
   void multiply(const Multiplication& m);
+  /// The cuBLAS of CUDA 13.0 can give wrong integer sums. Update 1 mended that.
+  static bool sums_integers_rightly() { return cublasLtGetVersion() >= 130002; }
 
  private:
   template <class Handle>
@@ -41,6 +45,7 @@ class Blas {
     Layout a, b, addend, out;
     cublasLtMatmulAlgo_t algorithm;
   };
+  void multiply_whole(const Multiplication& m);
   Plan make_plan(const Multiplication& m) const;
   cublasLtMatmulAlgo_t choose_algorithm(const Plan& plan, const Multiplication& m) const;
 
@@ -48,13 +53,20 @@ class Blas {
   Owned<cublasLtHandle_t> handle_;
   uint64_t workspace_bytes_;
   Scratch workspace_;
-  std::map<std::array<int64_t, 11>, Plan> plans_;
+  std::map<std::array<int64_t, 12>, Plan> plans_;
 };
+
+inline bool has_tensor_cores_for(const Stream& stream, const Format& type) {
+  return type == fp16 || ((type == bf16 || type == tf32) && stream.capability() >= 80);
+}
 
 /// Whether cuBLASLt multiplies codes of these formats as bytes, on this GPU.
 bool multiplies_codes(const Stream& stream, const Format& a, const Format& b);
 
 /// Any Gemm, as copies and Multiplications.
 void gemm(Stream& stream, Blas& blas, const Gemm& g, bool exact);
+
+/// As Kernels::scaling_gemms.
+bool fp8_gemms(Stream& stream, Blas& blas, std::span<const ScalingGemm> all);
 
 }  // namespace guardbit::detail::cuda

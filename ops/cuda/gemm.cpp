@@ -1,5 +1,6 @@
 // Brings a Gemm into the forms that cuBLASLt or our own kernels take, and keeps its one rounding.
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <vector>
@@ -63,6 +64,14 @@ class GemmRun {
     finish_gemm(stream_, g_, main, g_.extra.a ? unscaled(g_.extra, extra_draws(g_), {}) : Matrix{});
   }
 
+  // `main` stands for the main product, in fp8 with its scales.
+  void run_with(const Multiplication& main) {
+    const Format& format = g_.out.array.format;
+    if ((format == fp16 || format == bf16) && can_round_to_out() && !g_.extra.a)
+      return multiply(main, addend_for(g_.out), g_.out);
+    sum_wide(main);
+  }
+
  private:
   void run_exactly() {
     const bool in_place = g_.out.array.format == wide_ && !g_.addend;
@@ -89,8 +98,9 @@ class GemmRun {
       return sum;
     }
     if (has_integer_sums(p)) {
-      if (p.a.columns <= safe_integer_terms) return product_of_bytes(p, int8, int32);
-      // A double holds the longer sums exactly.
+      if (p.a.columns <= safe_integer_terms && Blas::sums_integers_rightly())
+        return product_of_bytes(p, int8, int32);
+      // A double holds the sums exactly too, and the longer ones.
       const Matrix sum = temporary(m, n, fp64);
       multiply({prepared(p.a, fp64, fp64), prepared(p.b, fp64, fp64), fp64}, {}, sum);
       return sum;
@@ -140,16 +150,23 @@ class GemmRun {
     return columns_of(sum, 0, p.b.columns);
   }
 
+  // Whether cuBLASLt's own rounding of the result can be the only one.
+  bool can_round_to_out() const {
+    return has_aligned_rows(g_.out) &&
+           (!g_.addend || holds(g_.out.array.format, g_.addend.array.format));
+  }
+
   void run_plain() {
     const Format type = operand_type(g_.main);
-    const Format& format = g_.out.array.format;
-    // Whether cuBLASLt's own rounding of the result can be the only one.
-    const bool narrow = element_bytes(type) == 2 && format == type && has_aligned_rows(g_.out) &&
-                        (!g_.addend || holds(format, g_.addend.array.format));
+    const bool narrow =
+        element_bytes(type) == 2 && g_.out.array.format == type && can_round_to_out();
     if (narrow && !g_.extra.a) return multiply(prepared(g_.main), addend_for(g_.out), g_.out);
     if (narrow && should_join(type)) return multiply(joined(type), addend_for(g_.out), g_.out);
+    sum_wide(prepared(g_.main));
+  }
 
-    const bool in_place = format == wide_ && has_aligned_rows(g_.out);
+  void sum_wide(const Multiplication& main) {
+    const bool in_place = g_.out.array.format == wide_ && has_aligned_rows(g_.out);
     const Matrix sum = in_place ? g_.out : temporary(g_.out.rows, g_.out.columns, wide_);
     Matrix addend = addend_for(sum);
     // The short product first: the long one hides the time to read the sum back.
@@ -157,7 +174,7 @@ class GemmRun {
       multiply(prepared(g_.extra), addend, sum);
       addend = sum;
     }
-    multiply(prepared(g_.main), addend, sum);
+    multiply(main, addend, sum);
     if (!in_place) convert(stream_, sum, g_.out);
   }
 
@@ -166,7 +183,7 @@ class GemmRun {
     if (wide_ == fp64) return fp64;
     for (const Format& type : {fp16, bf16, tf32}) {
       if (holds(type, p.a_format) && holds(type, p.b_format) &&
-          (type == fp16 || stream_.capability() >= 80)) {
+          has_tensor_cores_for(stream_, type)) {
         return type;
       }
     }
@@ -246,7 +263,83 @@ class GemmRun {
   std::vector<Scratch> held_;
 };
 
+// The main operands of some ScalingGemms, as fp8. One that they share is rounded once.
+class Fp8Operands {
+ public:
+  struct Bytes {
+    Matrix along_k;
+    const float* scale;
+  };
+
+  explicit Fp8Operands(Stream& stream) : stream_(stream), scales_(stream, 16 * most_fp8_operands) {}
+
+  // `lines` has a row along k for each row or column of the result.
+  static bool can_take(const Matrix& lines, const Format& f) {
+    const Matrix in = as_stored(lines);
+    return f.rounding.mode == Rounding::nearest && !f.rounding.flush &&
+           f.transform == Transform{} && f.scaling.rule != ScaleRule::nested &&
+           f.scaling.search == Search::none && f.function == nullptr && has_aligned_rows(in) &&
+           in.columns % 16 == 0;
+  }
+
+  Bytes add(const Matrix& lines, const Format& format, double remembered, float* maximum) {
+    const Matrix in = as_stored(lines);
+    auto x = std::ranges::find_if(all_, [&](const Fp8Operand& other) {
+      const auto view = [](const Matrix& m) {
+        return std::tuple(m.array.data, m.array.format, m.rows, m.columns, m.row_stride);
+      };
+      return view(other.in) == view(in) && other.format == format &&
+             other.remembered == remembered && other.maxima[1] == nullptr;
+    });
+    if (x == all_.end())
+      x = all_.insert(x, {in, format, remembered, scales_.data<float>() + 4 * all_.size()});
+    x->maxima[x->maxima[0] != nullptr ? 1 : 0] = maximum;
+    Matrix& bytes = lines.column_stride == 1 ? x->straight : x->transposed;
+    if (!bytes) {
+      const int64_t k = divide_up(lines.columns, 16) * 16;
+      void* const room = held_.emplace_back(stream_, lines.rows * k).data();
+      bytes = {{room, {.grid = format.grid, .storage = Storage::i8}}, lines.rows, k, k};
+    }
+    return {bytes, x->scale};
+  }
+
+  void write() { round_to_fp8(stream_, all_); }
+
+ private:
+  static Matrix as_stored(const Matrix& m) { return m.column_stride == 1 ? m : m.transposed(); }
+
+  Stream& stream_;
+  Scratch scales_;
+  std::vector<Fp8Operand> all_;
+  std::vector<Scratch> held_;
+};
+
 }  // namespace
+
+bool fp8_gemms(Stream& stream, Blas& blas, std::span<const ScalingGemm> all) {
+  for (const ScalingGemm& each : all) {
+    const Product& p = each.gemm.main;
+    if (each.gemm.accumulate != fp32 || wide_format(each.gemm) != fp32 || !is_fp8(p.a_format) ||
+        !multiplies_codes(stream, p.a_format, p.b_format) || p.b.columns % 16 != 0 ||
+        !Fp8Operands::can_take(p.a, p.a_format) ||
+        !Fp8Operands::can_take(p.b.transposed(), p.b_format)) {
+      return false;
+    }
+  }
+  Fp8Operands operands(stream);
+  std::vector<Multiplication> products;
+  for (const auto& [g, remembered, maxima] : all) {
+    const Product& p = g.main;
+    const auto a = operands.add(p.a, p.a_format, remembered[0], maxima);
+    const auto b = operands.add(p.b.transposed(), p.b_format, remembered[1], maxima + 1);
+    products.push_back(
+        {a.along_k, b.along_k.transposed(), e4m3, p.scale, {}, {}, a.scale, b.scale});
+  }
+  operands.write();
+  for (size_t i = 0; i < all.size(); ++i)
+    GemmRun(stream, blas, all[i].gemm, false).run_with(products[i]);
+  return true;
+}
 
 bool multiplies_codes(const Stream& stream, const Format& a, const Format& b) {
   // cuBLASLt cannot scale blocks of integers, so those are multiplied as their values.

@@ -25,6 +25,22 @@ void hadamard(Stream&, const Blocks& in, Array out);
 void pack_rows(Stream&, const PackRows&);
 void unpack(Stream&, const Unpack&);
 
+/// A matrix to round to e4m3 or e5m2, with one scale.
+struct Fp8Operand {
+  /// Row-major and no fp64. Rows start on 16 bytes, and hold a multiple of 16 elements.
+  Matrix in;
+  Format format;
+  /// As in ScaleBlocks.
+  double remembered = 0;
+  float* scale = nullptr;
+  /// Each gets the largest magnitude. The second is optional.
+  std::array<float*, 2> maxima{};
+  /// Each is optional, and gets the codes as bytes. Zeros fill `transposed` to a multiple of 16.
+  Matrix straight, transposed;
+};
+inline constexpr int most_fp8_operands = 4;
+void round_to_fp8(Stream&, std::span<const Fp8Operand>);
+
 /// out = start + a b in a modelled accumulator, for operands that are rounded already. No scale is
 /// applied, and `start` is optional.
 void chain_sums(Stream&, const Product&, const Format& accumulate, const Draws&,

@@ -52,6 +52,7 @@ Stream::Stream(int gpu) : gpu_(gpu) {
   for (cudaEvent_t& event : segment_sent_) {
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
   }
+  check(cudaEventCreateWithFlags(&reached_, cudaEventDisableTiming), "create an event");
 
   size_t free = 0, total = 0;
   check(cudaMemGetInfo(&free, &total), "read the GPU's free memory");
@@ -61,6 +62,7 @@ Stream::Stream(int gpu) : gpu_(gpu) {
 Stream::~Stream() {
   cudaStreamSynchronize(handle_);
   for (cudaEvent_t event : segment_sent_) cudaEventDestroy(event);
+  cudaEventDestroy(reached_);
   cudaFreeHost(staging_);
   cudaMemPoolDestroy(pool_);
   cudaStreamDestroy(handle_);
@@ -115,5 +117,11 @@ void Stream::download(void* to, const void* from, int64_t bytes) {
 }
 
 void Stream::synchronize() { check(cudaStreamSynchronize(handle_), "finish its work"); }
+
+// A wait is for the event as it was last recorded before the call, so one event serves all.
+void Stream::order(void* earlier, void* later) {
+  check(cudaEventRecord(reached_, static_cast<cudaStream_t>(earlier)), "record an event");
+  check(cudaStreamWaitEvent(static_cast<cudaStream_t>(later), reached_, 0), "order two streams");
+}
 
 }  // namespace guardbit::detail::cuda

@@ -40,6 +40,8 @@ class Stream {
   void upload(void* to, const void* from, int64_t bytes);
   void download(void* to, const void* from, int64_t bytes);
   void synchronize();
+  /// As Device::order.
+  void order(void* earlier, void* later);
 
  private:
   static constexpr int64_t segment_bytes = 4 << 20;
@@ -49,6 +51,7 @@ class Stream {
   int64_t memory_limit_ = 0;
   cudaStream_t handle_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
+  cudaEvent_t reached_ = nullptr;
 
   // A ring of pinned segments. A copy from pageable memory may wait for all the work before it.
   char* staging_ = nullptr;

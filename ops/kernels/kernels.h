@@ -75,6 +75,15 @@ struct Gemm {
   Matrix start;
 };
 
+/// A Gemm whose main operands are still to be rounded to formats with one scale for the tensor.
+struct ScalingGemm {
+  Gemm gemm;
+  /// For a and b: as in ScaleBlocks.
+  std::array<double, 2> remembered{};
+  /// It gets the largest magnitudes of a and b.
+  float* maxima = nullptr;
+};
+
 /// out = f(a[, b]); or with `dy`, out and out_b are the gradients of a and b, each optional.
 struct Map {
   int function = 0;  // A place in element::Functions.
@@ -227,6 +236,9 @@ class Kernels : public Device {
   virtual bool packed_gemm(const Gemm&) { return false; }
   /// Whether `gemm` should get these scaled operands as codes and scales.
   virtual bool multiplies_codes(const Format& /*a*/, const Format& /*b*/) const { return false; }
+  /// One or two that do not read each other's results. An operand that both have is read once.
+  /// False means that nothing was done, and the caller must round the operands.
+  virtual bool scaling_gemms(std::span<const ScalingGemm> /*all*/) { return false; }
   virtual void map(const Map&) = 0;
   virtual void reduce(const Reduce&) = 0;
   virtual void dropout(const Dropout&) = 0;

@@ -59,7 +59,12 @@ Tensors rounded_every_way(const Format& format, Device& device) {
     all.insert(all.end(), {down.scales.of_blocks, down.scales.zero_points, down.values(Seed{6})});
   }
   // Whole packs of elements take another build of the kernels.
-  all.push_back(rounded(awkward_matrix(fp32, true).to(device), format));
+  const Tensor packs = awkward_matrix(bf16, true).sliced(1, 0, 72).clone().to(device);
+  all.push_back(rounded(packs, format, Seed{7}));
+  if (is_scaled(format)) {
+    const detail::Quantiser down(packs, format, {.down = true});
+    all.push_back(down.values(Seed{8}));
+  }
   return all;
 }
 
@@ -95,6 +100,8 @@ std::vector<Check> exact_checks() {
   for (const Case& c : cases()) {
     for (const std::string& recipe : c.recipes) all.push_back(agreeing_case(c, recipe));
   }
+  for (const char* recipe : {"w8a8", "w4a8"})
+    all.push_back(agreeing_case("linear 64x128x64", recipe));
   return all;
 }
 
@@ -132,6 +139,7 @@ std::vector<Check> agreement_checks() {
                            "e2m1/block16/e5m3/unbiased",
                            "levels:-1:0:2/block32/mse",
                            "levels:-9:-7:-6:-5:-4:-3:-2:-1:0:1:2:3:4:5:6:7:8:11/block32/mse",
+                           "levels:-1:0:2",
                            "nf4",
                            "nf4/stochastic"}) {
     all.push_back(agreeing(fmt::format("round to {}", name), elements, [=](Device& device) {
@@ -139,7 +147,8 @@ std::vector<Check> agreement_checks() {
     }));
   }
   for (const char* name :
-       {"nf4", "int4", "mxfp8", "mxfp4", "nvfp4", "mxfp4/unbiased", "e4m3/row",
+       {"levels:-1:0:2/block32", "levels:-9:-7:-6:-5:-4:-3:-2:-1:0:1:2:3:4:5:6:7:8:11/block32",
+        "nf4", "int4", "mxfp8", "mxfp4", "nvfp4", "mxfp4/unbiased", "e4m3/row",
         "int4/block32/bf16/zeropoint", "uint8/zeropoint", "e4m3/block16x16", "e5m2"}) {
     all.push_back(agreeing(fmt::format("pack and unpack {}", name), elements,
                            [=](Device& device) { return unpacked(parse_format(name), device); }));
@@ -153,6 +162,7 @@ std::vector<Check> agreement_checks() {
   }
   all.push_back(agreeing_case("linear 13x261x50", "fp32,matmul=int8"));
   all.push_back(agreeing_case("linear 13x261x50", "fp32,frozen=int8,matmul=int4/tensor"));
+  all.push_back(agreeing_case("linear 16x64x32", "fp32,matmul=int8"));
   all.push_back(agreeing_case("gelu", "fp32,compute=e4m3/zero"));
   // As closely as any two runs in fp64 must agree.
   all.push_back(agreeing_case("attention rows [49, 1, 131]", "fp64,scores=e5m2/stochastic", 1e-10));

@@ -149,6 +149,8 @@ void add_elementwise(Cases& all) {
     all.push_back(binary(f, left({3, 1, 5, 1}), right({4, 1, 6}), {3, 4, 5, 6}));
     all.push_back(binary(f, left({37}), right({}), {37}));
   }
+  // Whole packs of elements, which a GPU reads at once.
+  all.push_back(binary(binaries.back(), left({5, 16}), right({5, 16}), {5, 16}));
   // Long enough to be split among threads.
   all.push_back(binary(binaries.back(), left({37, 1001}), right({37, 1001}), {37, 1001}));
 
@@ -159,10 +161,12 @@ void add_elementwise(Cases& all) {
   }
   all.push_back(choice_by_condition());
 
-  for (const double probability : {0.0, 0.3}) {
-    all.push_back({fmt::format("dropout {}", probability),
-                   {left({5, 211})},
-                   {5, 211},
+  for (const auto& each : {std::pair{0.0, 211}, {0.3, 211}, {0.3, 208}}) {
+    const double probability = each.first;
+    const Shape shape{5, each.second};
+    all.push_back({fmt::format("dropout {} {}", probability, to_string(shape)),
+                   {left(shape)},
+                   shape,
                    [=](const Tensors& x) { return Tensors{guardbit::dropout(x[0], probability)}; },
                    [=](const Given& g) { return dropout(g, probability); }});
   }
@@ -306,6 +310,10 @@ void add_views(Cases& all) {
     }
     all.push_back(c);
   }
+  const std::vector<int32_t> few = random_ids(9, 5);
+  all.push_back(movement(
+      "embedding in whole packs", {{5, 24}, -1, 1, Kind::trained}, {9, 24},
+      [=](T table) { return embedding(table, few); }, row_indices(few, 24), Role::residual));
 
   const Shape whole{3, 8, 5};
   all.push_back({"concatenate",

@@ -114,6 +114,8 @@ const std::vector<Check>& kernel_checks();
 std::vector<Check> sum_checks();
 /// For a device other than the CPU, whose rounding to every kind of format it must repeat.
 std::vector<Check> agreement_checks();
+/// For a GPU's own ways to multiply. Some are far too large for a simulated one.
+std::vector<Check> gpu_product_checks();
 /// For an exact device other than the CPU, whose every case must have the CPU's bits.
 std::vector<Check> exact_checks();
 

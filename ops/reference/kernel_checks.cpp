@@ -84,7 +84,8 @@ Comparisons add(const std::vector<Format>& formats, const Format& result, int64_
   std::vector<Array> arrays;
   std::vector<double> total(count);
   for (const Format& format : formats) {
-    terms.push_back(misaligned(uniform({count}, -4, 4, Seed{terms.size()}), format, device));
+    const Tensor x = uniform({count}, -4, 4, Seed{terms.size()});
+    terms.push_back(count % 2 == 0 ? x.to(format).to(device) : misaligned(x, format, device));
     arrays.push_back(terms.back().array());
     const Bounded term = exactly(terms.back());
     for (int64_t i = 0; i < count; ++i) total[i] = nearest(total[i] + term.value[i], wide);
@@ -124,6 +125,7 @@ Comparisons digest(const Format& format, Device& device) {
     const Tensor whole = digested(x, x.count());
     all.push_back({"the sum", whole.sliced(0, 0, 1), column_sums(exactly(x) * exactly(x)), fp64});
     all.push_back({"in pieces", digested(x, 333), exactly(whole), fp64});
+    all.push_back({"aligned", digested(x.clone(), x.count()), exactly(whole), fp64});
     all.push_back({"on the CPU", digested(x.to(cpu()), 777), exactly(whole), fp64});
   }
   std::vector<double> uneven(1025, 0x1p-14);
@@ -175,9 +177,11 @@ Comparisons adamw(const Formats& f, const Step& step, Device& device) {
   std::vector<detail::AdamTensor> tensors;
   Tensors gradients, working_copies, masters;
   Comparisons all;
-  for (const int64_t count : {1, 1100, 37}) {
+  for (const int64_t count : {1, 1100, 37, 43}) {
     const auto make = [&](double low, double high, const Format& format, uint64_t label) {
-      return misaligned(uniform({count}, low, high, Seed{label}.with(count)), format, device);
+      const Tensor x = uniform({count}, low, high, Seed{label}.with(count));
+      // A GPU reads this one in whole packs, but for its end.
+      return count == 43 ? x.to(format).to(device) : misaligned(x, format, device);
     };
     const Tensor weights = make(-1, 1, f.weights, 0), first = make(-0.1, 0.1, f.first_moment, 1);
     const Tensor second = make(0, 0.01, f.second_moment, 2);
@@ -231,6 +235,7 @@ std::vector<Check> make_kernel_checks() {
   for (const Sum& sum : std::vector<Sum>{{{fp32}, bf16},
                                          {{fp32, bf16}, fp32, 40001},
                                          {{bf16, bf16}, bf16, 1},
+                                         {{bf16, fp32, fp16}, fp32, 1030},
                                          {{fp16, fp16, fp32}, fp16},
                                          {{fp32, fp32, fp32, fp32}, fp32},
                                          {{bf16, bf16, bf16, bf16}, bf16},

@@ -99,6 +99,7 @@ void add_products(Cases& all) {
   all.push_back(linear_case({263, 20, 17, trained, true, 8}));
   all.push_back(linear_case({25, 259, 197, frozen, false, 8}));
   all.push_back(linear_case({64, 128, 64, frozen, false, 16}));
+  all.push_back(linear_case({16, 64, 32, frozen}));
   // With such scales, a GPU joins the adapter's product to the base's.
   for (const double scale : {0.5, 2.0, 3.0}) {
     Case joined = linear_case({72, 24, 40, frozen, true, scale == 2 ? 8 : 3, 0, plain, scale});

@@ -4,6 +4,7 @@ sources += files(
   'cases.cpp',
   'evaluate.cpp',
   'formulas.cpp',
+  'gpu_products.cpp',
   'kernel_checks.cpp',
   'layer_cases.cpp',
   'selftest.cpp',

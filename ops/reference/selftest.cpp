@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <exception>
 
 #include "ops/reference/cases.h"
@@ -34,6 +35,8 @@ std::vector<Check> all_checks(Device& device) {
   if (device.name() == "cuda") {
     for (Check& check : reference::agreement_checks()) checks.push_back(std::move(check));
   }
+  if (device.name() == "cuda" && !repeats_cpu)
+    std::ranges::move(reference::gpu_product_checks(), std::back_inserter(checks));
   return checks;
 }
 

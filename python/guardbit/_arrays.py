@@ -1,8 +1,9 @@
 """Other libraries' arrays, into the engine and back. Neither way rounds."""
 
+import functools
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -81,14 +82,44 @@ def _rounded_to_odd(exact: Any) -> Any:
     return np.where(moves, np.nextafter(wide, np.where(exact > wide, np.inf, -np.inf)), wide)
 
 
+@functools.cache
+def _can_open(device: str) -> bool:
+    try:
+        return bool(_engine.open_device(device))
+    except InputError:
+        return False
+
+
+def gpu_of(data: Any) -> tuple[str, int] | None:
+    """For PyTorch's floats on a GPU that this build can use: that GPU, and the current stream."""
+    if not (is_torch(data) and data.is_cuda and _can_open(str(data.device))):
+        return None
+    stream = sys.modules["torch"].cuda.current_stream(data.device).cuda_stream
+    return (str(data.device), stream) if _dtype_name(data) in _FORMATS else None
+
+
+def borrow_on_gpu(data: Any, exact: bool = True) -> Values | None:
+    """The same memory, if `gpu_of` finds a GPU. The exact kernels give the CPU's bits there.
+
+    PyTorch's stream sees what is written to it once the result has been dropped.
+    """
+    if (gpu := gpu_of(data)) is None:
+        return None
+    capsule = sys.modules["torch"].utils.dlpack.to_dlpack(data.detach().resolve_neg())
+    return _engine.borrow_on_gpu(capsule, gpu[0], exact, gpu[1])
+
+
 def borrow(data: Any) -> Values:
+    if (values := borrow_on_gpu(data, exact=False)) is not None:
+        return values
     try:
         if not isinstance(data, np.ma.MaskedArray):
             return _engine.borrow(data.detach().resolve_neg() if is_torch(data) else data)
     except TypeError:
         pass
     raise InputError(
-        f"this {type(data).__name__} cannot be borrowed. Give an array of floats on the CPU."
+        f"this {type(data).__name__} cannot be borrowed. Give an array of floats on the CPU, "
+        "or a PyTorch tensor on a GPU."
     )
 
 
@@ -116,6 +147,13 @@ def to_numpy(values: Values) -> Any:
 
 def like(model: Any, values: Values) -> Any:
     """`values` as the kind of array that `model` is, in its dtype if that holds their format."""
+    if values.device != "cpu" and gpu_of(model) is not None:
+        torch = sys.modules["torch"]
+        wide = torch.float32 if holds("fp32", values.format) else torch.float64
+        keeps = holds(_FORMATS[_dtype_name(model)], values.format)
+        result = model.new_empty(values.shape, dtype=model.dtype if keeps else wide)
+        cast(Values, borrow_on_gpu(result)).assign(values)
+        return result
     array = to_numpy(values)
     if isinstance(model, int | float | list | tuple) and not isinstance(model, np.generic):
         return array.tolist()

@@ -10,7 +10,7 @@ import numpy as np
 
 from . import _arrays, _numpy
 from ._ambient import current, refuse_in_job, seeds_from, under, using
-from ._engine import InputError
+from ._engine import InputError, Values
 from ._graph import apply
 from ._indexing import classes, whole
 from ._tensor import Tensor, operands
@@ -24,10 +24,13 @@ def _exactly(*data: Any, target: str = "fp64") -> list[Tensor]:
     may_borrow = not (
         now.observers or now.job or _numpy.is_tracked([x for x in data if isinstance(x, Tensor)])
     )
-    return [
-        x if isinstance(x, Tensor) else Tensor._of(_arrays.load(x, target, may_borrow))
-        for x in data
-    ]
+
+    def values(array: Any) -> Values:
+        if (lent := _arrays.borrow_on_gpu(array)) is None:
+            return _arrays.load(array, target, may_borrow)
+        return lent if may_borrow else lent.copy(lent.format)
+
+    return [x if isinstance(x, Tensor) else Tensor._of(values(x)) for x in data]
 
 
 def _as_given(model: Array, result: Tensor) -> Array:

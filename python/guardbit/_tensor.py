@@ -8,6 +8,7 @@ import operator
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -38,13 +39,17 @@ def _sizes(shape: tuple[Any, ...]) -> list[int]:
     return [whole(size) for size in spread]
 
 
+def is_device(name: object) -> bool:
+    return isinstance(name, str) and name.partition(":")[0] in ("cpu", "cuda")
+
+
 class Top(NamedTuple):
     values: Tensor
     indices: Discrete
 
 
 class Tensor(_numpy.Operand):
-    """An array of up to six axes on the CPU, in one number format. `tensor` makes one.
+    """An array of up to six axes, in one number format. `tensor` makes one.
 
     Its methods follow PyTorch's. Each computes in fp32, or fp64, and rounds once: to the recipe's
     `compute` under `autocast`, and otherwise to the widest format among its inputs.
@@ -80,6 +85,11 @@ class Tensor(_numpy.Operand):
         return self._values.format
 
     @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._values.device
+
+    @property
     def nbytes(self) -> int:
         """With the scales, if it has any."""
         return self._values.bytes
@@ -106,7 +116,7 @@ class Tensor(_numpy.Operand):
             raise InputError("backward: this depends on no tensor made with requires_grad=True.")
         if gradient is None and math.prod(self.shape) == 1:
             gradient = np.ones(self.shape)
-        dy = None if gradient is None else tensor(gradient, self.dtype)
+        dy = None if gradient is None else tensor(gradient, self.dtype, device=self.device)
         if dy is None or dy.shape != self.shape:
             raise InputError(f"backward: give a gradient of the shape {list(self.shape)}.")
         for leaf, total in _graph.backward(self._node or self, dy._values):
@@ -119,7 +129,16 @@ class Tensor(_numpy.Operand):
         return Tensor._of(self._values.detached())
 
     def to(self, dtype: str) -> Tensor:
-        """Rounded once to the nearest value of a format. Its gradient has this tensor's format."""
+        """Rounded once to the nearest value of a format, or moved to "cpu", "cuda" or "cuda:N".
+
+        Its gradient has this tensor's format and device.
+        """
+        if is_device(dtype):
+            return (
+                self
+                if _engine.open_device(dtype) == self.device
+                else apply("to", self, format=dtype)
+            )
         if self._values.has_codes and dtype == self.dtype:
             return self.detach()
         result = apply("cast", self, format=_arrays.format_of(dtype, "the dtype"))
@@ -211,14 +230,17 @@ class Tensor(_numpy.Operand):
         return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (1, 0)  # The CPU.
+        return (1, 0)  # The copy that leaves is on the CPU.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tensor, (self.numpy(), self.dtype, self._is_watched)
+        make = tensor if self.device == "cpu" else partial(tensor, device=self.device)
+        return make, (self.numpy(), self.dtype, self._is_watched)
 
     def __repr__(self) -> str:
         text = np.array2string(self.numpy(), separator=", ", prefix="tensor(")
-        return f"tensor({text}, dtype={self.dtype!r}{', requires_grad=True' * self.requires_grad})"
+        more = f", device={self.device!r}" * (self.device != "cpu")
+        more += ", requires_grad=True" * self.requires_grad
+        return f"tensor({text}, dtype={self.dtype!r}{more})"
 
     def _combine(self, op: str, other: Any) -> Tensor:
         if isinstance(other, numbers.Real):
@@ -454,30 +476,47 @@ def operands(*data: Any) -> list[Tensor]:
 
 
 def _has_no_format(data: Any) -> bool:
+    if _arrays.is_torch(data):
+        return not data.is_floating_point()
     return type(data) in (float, list, tuple) or _arrays.as_numpy(data).dtype.kind in "biu"
 
 
 def tensor(
-    data: Any, dtype: str | None = None, requires_grad: bool = False, *, copy: bool = True
+    data: Any,
+    dtype: str | None = None,
+    requires_grad: bool = False,
+    *,
+    copy: bool = True,
+    device: Any = None,
 ) -> Tensor:
     """A copy of an array, a list or a number, rounded once to `dtype`.
 
     By default a floating array keeps its format, and anything else becomes fp32. With `copy=False`
     it reads the array's own memory, which must not change while a recorded op holds it.
+    A copy of another library's array is on the CPU, unless `device` names a GPU.
     """
+    device = None if device is None else _engine.open_device(str(device))
     if dtype is not None:
         dtype = _arrays.format_of(dtype, "the dtype")
-    elif not isinstance(data, Tensor) and copy and _has_no_format(data):
-        dtype = "fp32"
     if isinstance(data, Tensor):
         result = data.detach()
+    elif (
+        copy and device not in (None, "cpu") and (lent := _arrays.borrow_on_gpu(data, exact=False))
+    ):
+        result = Tensor._of(lent.copy(lent.format))
     else:
+        if dtype is None and copy and _has_no_format(data):
+            dtype = "fp32"
         result = Tensor._of(_arrays.load(data, dtype or "fp64") if copy else _arrays.borrow(data))
     if not copy and dtype not in (None, result.dtype):
         raise InputError(f"making {dtype} of {result.dtype} takes a copy. Leave out copy=False.")
     if dtype is not None:
         with using(observers=()):
             result = result.to(dtype)
+    if device is not None and device != result.device:
+        if not copy:
+            raise InputError(f"moving it to {device} takes a copy. Leave out copy=False.")
+        result = Tensor._of(result._values.on(device))
     if requires_grad:
         result.requires_grad = True
     return result

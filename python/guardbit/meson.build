@@ -1,16 +1,24 @@
-extension = python.extension_module(
-  '_engine',
+bindings = static_library(
+  'bindings',
   extension_sources,
   cpp_args: version_define,
   include_directories: root,
-  link_with: [commands, library, core],
+  dependencies: [deps, nanobind],
+  gnu_symbol_visibility: 'inlineshidden',
+  override_options: ['optimization=0'],
+)
+extension = shared_module(
+  '_engine',
+  name_prefix: '',
+  name_suffix: has_stable_abi ? 'abi3.so' : python.get_variable('EXT_SUFFIX').substring(1),
+  link_whole: optimised_first + bindings,
+  link_with: commands,
   dependencies: [deps, nanobind],
   # Another copy of the engine in the process must not be confused with this one.
-  link_args: '-Wl,--exclude-libs,ALL',
-  override_options: ['optimization=0'],
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / '../exports.map',
   install: true,
   install_tag: package_tag,
-  subdir: 'guardbit',
+  install_dir: package_dir,
 )
 
 copies = []

@@ -37,6 +37,8 @@ GPT2["n_positions"] = 64
 
 TEXT = "--model llama.json --data text.txt --seq-len 24 --batch 4"
 
+MEASURED = {"seconds", "tokens_per_second", "prompt_tokens_per_second", "peak_memory_bytes"}
+
 
 class ProgramTest(unittest.TestCase):
     def setUp(self):
@@ -75,7 +77,11 @@ class ProgramTest(unittest.TestCase):
         return out, err
 
     def result(self, command, **options):
-        return json.loads(self.call(command + " --json", **options)[0])
+        """For eval and generate, without their speed and memory, in which equal runs differ."""
+        found = json.loads(self.call(command + " --json", **options)[0])
+        if not command.startswith(("eval", "generate")):
+            return found
+        return {key: value for key, value in found.items() if key not in MEASURED}
 
     def train(self, flags, out="run", **options):
         return self.result(f"train {flags} --out {out} --overwrite", **options)

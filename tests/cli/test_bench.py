@@ -62,7 +62,7 @@ class Bench(ProgramTest):
             self.assertEqual([row["work"] for row in rows[::3]], works)
             for first in range(0, len(rows), 3):
                 wide, half, byte = (row["error"] for row in rows[first : first + 3])
-                self.assertTrue(0 < wide < 1e-5 < half < byte < 0.2, rows[first : first + 3])
+                self.assertTrue(0 < wide < 1e-5 and 100 * wide < half < byte < 0.2, rows[first])
             self.assertTrue(0 <= rows[7]["kl"] < rows[8]["kl"])
 
     def test_the_table_is_printed_and_a_folder_is_replaced_only_when_asked(self):

@@ -190,10 +190,23 @@ class SmallDisk(ProgramTest):
         self.call(f"train {self.TINY} --steps 3 --save-every 1 --out disk/out", launcher=launcher)
 
     def test_a_comparison_with_no_weights_needs_room_for_one_run(self):
-        command = f"compare {self.TINY} --steps 1 --precision fp32 fp32 --seeds 2 --no-weights"
+        command = f"compare {self.TINY} --steps 2 --precision fp32 fp32 --seeds 2 --no-weights"
         command += " --out disk/out"
-        self.refused(command, "is free", launcher=self.on_disk_of(16, '"$@"'))
-        self.call(command, launcher=self.on_disk_of(18, '"$@"'))
+        self.call(command, launcher=self.on_disk_of(2, '"$@"'))
+        command += " --save-every 1"
+        self.refused(command, "is free", launcher=self.on_disk_of(12, '"$@"'))
+        self.call(command, launcher=self.on_disk_of(14, '"$@"'))
+
+    def test_a_run_with_no_weights_leaves_only_its_records(self):
+        command = f"train {self.TINY} --steps 3 --save-every 1"
+        kept = self.result(f"{command} --out kept")
+        self.assertEqual(
+            self.result(f"{command} --out out --no-weights")["fingerprint"], kept["fingerprint"]
+        )
+        self.assertEqual([path for path in (self.folder / "out").iterdir() if path.is_dir()], [])
+        self.assertTrue(self.result("replay out")["same"])
+        self.refused("train --resume --out kept --no-weights", "would remove the checkpoints")
+        self.assertTrue((self.folder / "kept/checkpoints/step-3").is_dir())
 
     def test_a_disk_that_fills_later_still_gets_the_export(self):
         fill = "until [ -s disk/run/metrics.jsonl ]; do sleep 0.01; done; fallocate -l 32M disk/x"

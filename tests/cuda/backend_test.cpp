@@ -5,10 +5,12 @@
 #include <catch2/catch.hpp>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 
 #include "engine/error.h"
 #include "engine/tensor.h"
 #include "ops/kernels/kernels.h"
+#include "ops/linear.h"
 #include "ops/reference/selftest.h"
 #include "tests/cuda/simulator.h"
 
@@ -29,19 +31,49 @@ void check_cases(Device& device, const SelftestOptions& options) {
 
 }  // namespace
 
-TEST_CASE("every op agrees with fp64 in both thread orders") {
-  simulator::options().reversed = GENERATE(false, true);
-  check_cases(hopper(), {});
+TEST_CASE("selftest passes, with and without --exact, and launches every kernel that is compiled") {
+  for (auto& [name, tally] : simulator::tallies()) tally = {};
+  // Only the products that are there to make cuBLASLt split its sums are larger.
+  check_cases(hopper(), {.max_elements = 2'000'000});
+  check_cases(hopper().exact(), {});
+  setenv("GUARDBIT_CUDA_MMA", "1", 1);
+  check_cases(hopper(), {.filter = "accumulate=h100 of bf16"});
+  unsetenv("GUARDBIT_CUDA_MMA");
+  CHECK(simulator::tallies().size() > 100);
+  for (const auto& [name, tally] : simulator::tallies()) {
+    if (tally.launches == 0) FAIL_CHECK("selftest never launches " << name);
+  }
 }
 
-TEST_CASE("with its exact kernels, every op has the CPU's bits") {
-  simulator::options().reversed = GENERATE(false, true);
-  check_cases(hopper().exact(), {.max_elements = simulator::options().reversed ? 5000 : INT64_MAX});
+TEST_CASE("selftest passes with the threads in the other order") {
+  simulator::options().reversed = true;
+  check_cases(hopper(), {.max_elements = 1'000'000});
+  check_cases(hopper().exact(), {.max_elements = 5000});
+  simulator::options().reversed = false;
+}
+
+TEST_CASE("the release of cuBLAS whose integer sums can be wrong is not given any") {
+  const size_t usual = std::exchange(simulator::options().cublas_version, 130000);
+  check_cases(hopper(), {.filter = "accumulate=fp32 of int8", .max_elements = 5000});
+  simulator::options().cublas_version = usual;
+}
+
+TEST_CASE("rows that lie 2^31 bytes apart keep off the algorithm that misreads them") {
+  hopper().synchronize();
+  simulator::options().only_counts = true;
+  {
+    const Tensor x = Tensor::empty({2, int64_t{1} << 30}, bf16, hopper()).sliced(1, 0, 64);
+    const int64_t before = simulator::tallies()["cuBLASLt in bf16"].launches;
+    linear(x, {Tensor::empty({64, 64}, bf16, hopper())});
+    CHECK(simulator::tallies()["cuBLASLt in bf16"].launches == before + 1);
+  }
+  simulator::options().only_counts = false;
 }
 
 TEST_CASE("a GPU without bf16, tf32, fp8 or the fused attention gives the same answers") {
-  check_cases(turing(), {.filter = GENERATE("linear", "attention", "accumulate=fp32 of"),
-                         .max_elements = 5000});
+  check_cases(turing(),
+              {.filter = GENERATE("linear", "layer of", "attention", "accumulate=fp32 of"),
+               .max_elements = 7000});
 }
 
 TEST_CASE("integers, and from Ada on most pairs of fp8, are multiplied as bytes") {
@@ -56,9 +88,8 @@ TEST_CASE("integers, and from Ada on most pairs of fp8, are multiplied as bytes"
 }
 
 // The simulated instruction sums as an H100 does.
-TEST_CASE("the GPU's own instruction can stand in for a model, and matches only its own") {
+TEST_CASE("the GPU's own instruction does not match another GPU's model") {
   setenv("GUARDBIT_CUDA_MMA", "1", 1);
-  check_cases(hopper(), {.filter = "accumulate=h100 of bf16"});
   const SelftestResult other = selftest(hopper(), {.filter = "accumulate=a100 of bf16"});
   unsetenv("GUARDBIT_CUDA_MMA");
   CHECK(!other.failures.empty());

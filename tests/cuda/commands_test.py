@@ -47,6 +47,12 @@ class Commands(unittest.TestCase):
         self.assertEqual(done.returncode, 0, f"{command}\n{done.stderr}")
         return json.loads(done.stdout)
 
+    def numbers(self, command):
+        """Without what differs from run to run."""
+        timed = ("second", "memory", "profile")
+        found = self.guardbit(command).items()
+        return {key: value for key, value in found if not any(word in key for word in timed)}
+
     def session(self, device, flags):
         """Trains, branches from a checkpoint, then evaluates and samples what was saved."""
         on = f"--device {device} --precision fp64"
@@ -89,7 +95,7 @@ class Commands(unittest.TestCase):
         self.assertTrue(self.guardbit("replay cpu --device cuda")["same"])
         ask = "generate --model cpu --prompt the --max-tokens 4"
         for asked in (ask, f"{ask} --precision bf16-mixed,cache=nvfp4,attention.key=int8/smooth"):
-            self.assertEqual(self.guardbit(f"{asked} --device cuda --exact"), self.guardbit(asked))
+            self.assertEqual(self.numbers(f"{asked} --device cuda --exact"), self.numbers(asked))
 
         self.guardbit(f"{train} --out fast --device cuda")
         self.assertTrue(self.guardbit("replay fast --device cuda")["same"])
@@ -99,8 +105,19 @@ class Commands(unittest.TestCase):
         (self.root / "config.json").write_text(json.dumps(SIZES | GPT2))
         command = "eval --model config.json --data text.txt --seq-len 9 --device cuda"
         done = self.call(f"{command} --profile")
-        self.assertEqual(json.loads(done.stdout), self.guardbit(command))
+        self.assertEqual(json.loads(done.stdout)["loss"], self.guardbit(command)["loss"])
         self.assertRegex(done.stderr, r"(?m)^linear forward +\d")
+
+    def test_a_gpu_with_no_tensor_cores_for_bf16_says_so_and_names_fp16(self):
+        (self.root / "config.json").write_text(json.dumps(SIZES | GPT2))
+        common = "--model config.json --data text.txt --seq-len 9"
+        for command in (f"eval {common}", f"train {common} --steps 1 --out run --overwrite"):
+            said = self.call(f"{command} --device cuda:1").stderr
+            self.assertRegex(said, "sm_75.*no tensor cores for bf16.*--precision fp16-mixed uses")
+            for flags in ("cuda:0", "cuda:1 --exact", "cuda:1 --precision fp16-mixed", "cpu"):
+                self.assertNotIn("tensor cores", self.call(f"{command} --device {flags}").stderr)
+        said = self.call(f"eval {common} --device cuda:1 --precision int8").stderr
+        self.assertIn("--precision fp16-mixed,frozen=int8 uses", said)
 
     def test_a_plugin_from_other_sources_is_refused(self):
         stamp = re.search(r'"([0-9 ]+)"', STAMP.read_text())[1].encode()

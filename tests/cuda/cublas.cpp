@@ -35,6 +35,7 @@ struct Operation {
   cublasComputeType_t compute;
   cudaDataType scale;
   int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
+  const float *a_scale = nullptr, *b_scale = nullptr;
 };
 
 struct Preference {
@@ -119,10 +120,13 @@ bool supported(const Operation& op, const Layout& a, const Layout& b, const Layo
   if (a.is_fp8() && b.is_fp8()) {
     return simulator::capability() >= 89 && along_k && op.compute == CUBLAS_COMPUTE_32F &&
            op.scale == CUDA_R_32F && (a.type == CUDA_R_8F_E4M3 || b.type == CUDA_R_8F_E4M3) &&
-           d.type == CUDA_R_32F && a.rows % 16 == 0 && d.rows % 4 == 0;
+           (d.type == CUDA_R_32F || d.element() == 2) && a.rows % 16 == 0 &&
+           d.rows * d.element() % 16 == 0;
   }
-  if (a.type != b.type) return false;
+  if (a.type != b.type || op.a_scale != nullptr || op.b_scale != nullptr) return false;
   if (a.type == CUDA_R_8I) {
+    require(cublasLtGetVersion() >= 130002, "CUDA 13.0 Update 1 to sum integers rightly");
+    if (cublasLtGetVersion() < 130200 && d.columns > 65536) return false;
     return along_k && op.compute == CUBLAS_COMPUTE_32I && op.scale == CUDA_R_32I &&
            d.type == CUDA_R_32I && a.rows % 4 == 0 && d.rows % 4 == 0;
   }
@@ -133,6 +137,12 @@ bool supported(const Operation& op, const Layout& a, const Layout& b, const Layo
   return (op.compute == CUBLAS_COMPUTE_32F || tf32) && op.scale == CUDA_R_32F &&
          (d.type == a.type || d.type == CUDA_R_32F) &&
          (a.type != CUDA_R_16BF || simulator::capability() >= 80);
+}
+
+std::string name_of(const Operation& op, const Layout& a) {
+  if (op.compute == CUBLAS_COMPUTE_32F_FAST_TF32) return "tf32";
+  if (a.element() == 1) return a.is_fp8() ? "fp8" : "int8";
+  return a.type == CUDA_R_16BF ? "bf16" : "fp" + std::to_string(8 * a.element());
 }
 
 // Returns k.
@@ -150,6 +160,8 @@ int64_t check_shapes(const Operation& op, const Layout& a, const Layout& b, cons
 }  // namespace
 
 const char* cublasLtGetStatusString(cublasStatus_t) { return "the simulated library refused"; }
+
+size_t cublasLtGetVersion() { return simulator::options().cublas_version; }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return create(handle, 0); }
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy<int>(handle); }
@@ -176,6 +188,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
   switch (attribute) {
     case CUBLASLT_MATMUL_DESC_TRANSA: return set(op.transpose_a, value, bytes);
     case CUBLASLT_MATMUL_DESC_TRANSB: return set(op.transpose_b, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return set(op.a_scale, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return set(op.b_scale, value, bytes);
     default: return CUBLAS_STATUS_NOT_SUPPORTED;
   }
 }
@@ -259,9 +273,21 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
     require((reinterpret_cast<uintptr_t>(data) | layout.ld * layout.element()) % *alignment++ == 0,
             "the alignment that its heuristic assumed");
   }
-  require(c_data != d_data || c.ld == d.ld, "one layout for C and D in place");
+  require(c_data != d_data || c_layout == d_layout, "one layout for C and D in place");
+  for (const float* scale : {op.a_scale, op.b_scale}) {
+    require(scale == nullptr || (simulator::on_device(scale, 4) && uintptr_t(scale) % 16 == 0),
+            "each scale to be on the GPU, aligned to 16 bytes");
+  }
+  for (const Layout& m : {a, b, c, d}) {
+    require(chosen.id != 66 || m.ld * m.element() <= INT32_MAX,
+            "another algorithm than 66 for lines that lie 2^31 bytes apart");
+  }
 
   const double alpha = read(op.scale, alpha_data, 0), beta = read(op.scale, beta_data, 0);
+  simulator::Tally& tally = simulator::tallies()["cuBLASLt in " + name_of(op, a)];
+  ++tally.launches;
+  for (const Layout* m : {&a, &b, beta != 0 ? &c : nullptr, &d})
+    tally.bytes += m != nullptr ? m->rows * m->columns * m->element() : 0;
   simulator::enqueue([=] {
     const bool cut = op.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
     const Eigen::MatrixXd x = operand(a, a_data, op.transpose_a == CUBLAS_OP_T, cut);
@@ -279,6 +305,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
           if (a.is_fp8()) sum = math::from_bits<double>(math::to_bits(sum) >> 39 << 39);
           if (op.scale == CUDA_R_32F) sum = tensor_cores ? simulator::toward_zero(sum) : float(sum);
         }
+        for (const float* scale : {op.a_scale, op.b_scale}) sum *= scale != nullptr ? *scale : 1;
         sum *= alpha;
         if (beta != 0) sum += beta * read(c.type, c_data, i + j * c.ld);
         write(d.type, d_data, i + j * d.ld, sum);

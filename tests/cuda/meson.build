@@ -11,6 +11,7 @@ simulated_gpu = static_library(
   'fibers.cpp',
   'kernels.cpp',
   'runtime.cpp',
+  'tallies.cpp',
   # First, so that its hardware.h is the one that the kernels find.
   include_directories: [include_directories('host'), root],
   implicit_include_directories: false,
@@ -22,12 +23,15 @@ test_cuda = executable(
   'test_cuda',
   'backend_test.cpp',
   'casts_test.cpp',
+  'traffic_test.cpp',
   'training_test.cpp',
+  cpp_args: '-DGUARDBIT_CUDA_MANUAL="@0@"'.format(meson.project_source_root() / 'docs/cuda.md'),
   link_with: simulated_gpu,
   dependencies: [testing, cuda_headers],
   override_options: test_options,
 )
-test('cuda', test_cuda, timeout: 1200)
+test('cuda', test_cuda, timeout: 1200, priority: 1)
+test('cuda traffic', test_cuda, args: '[traffic]')
 
 simulated_module = shared_module(
   'simulated-cuda',

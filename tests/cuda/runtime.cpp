@@ -10,6 +10,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "tests/cuda/simulator.h"
@@ -23,6 +24,7 @@
 
 struct CUevent_st {
   int64_t after = 0;  // This much work comes before it.
+  cudaStream_t stream = nullptr;
 };
 
 namespace guardbit::simulator {
@@ -43,6 +45,10 @@ struct Gpu {
   std::deque<std::function<void()>> queue;
   int64_t finished = 0, waits = 0, live_bytes = 0;
   int current = 0;
+  // Under `only_counts`: the next address, which looks like no real one and no small number.
+  uintptr_t unused_address = uintptr_t{0x5a3c} << 48;
+  // Each wait between our stream and another library's, such as "7>gpu ".
+  std::string orders;
 };
 
 // Never destroyed, since tensors may outlive main.
@@ -82,6 +88,11 @@ cudaError_t wait_for(int64_t work) {
   return cudaSuccess;
 }
 
+void count_copy(size_t bytes) {
+  Tally& tally = tallies()["copies and fills"];
+  ++tally.launches, tally.bytes += int64_t(bytes);
+}
+
 void require_device(const void* data, size_t bytes) {
   if (!on_device(data, int64_t(bytes))) violation("a copy or fill is outside the GPU's memory");
 }
@@ -101,8 +112,22 @@ bool planted(std::string_view fault) {
 int64_t waits() { return gpu().waits; }
 int64_t live_bytes() { return gpu().live_bytes; }
 int capability() { return gpu().current == 0 ? 90 : 75; }
-void enqueue(std::function<void()> work) { gpu().queue.push_back(std::move(work)); }
-bool on_device(const void* data, int64_t bytes) { return holds_range(gpu().live, data, bytes); }
+
+void enqueue(std::function<void()> work) {
+  if (!options().only_counts) gpu().queue.push_back(std::move(work));
+}
+
+// Once another library's stream has been named, the host's memory stands in for that library's.
+bool on_device(const void* data, int64_t bytes) {
+  const bool is_foreign = data < gpu().arena || data >= gpu().arena + arena_bytes;
+  return holds_range(gpu().live, data, bytes) || (is_foreign && !gpu().orders.empty());
+}
+
+int64_t bytes_from(const void* data) {
+  if (!holds_range(gpu().live, data, 1)) return 0;
+  const auto& [first, bytes] = *std::prev(gpu().live.upper_bound(static_cast<const char*>(data)));
+  return first + bytes - static_cast<const char*>(data);
+}
 
 void violation(const std::string& rule) {
   std::fprintf(stderr, "The simulated GPU stopped: %s.\n", rule.c_str());
@@ -156,10 +181,21 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   delete event;
   return cudaSuccess;
 }
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
-  event->after = submitted();
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  *event = {submitted(), stream};
   return cudaSuccess;
 }
+
+// The other library's work is the host's, and so it sees ours only if it has waited for it.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  const auto name = [](const void* s) {
+    return s == &gpu() ? "gpu" : std::to_string(uintptr_t(s));
+  };
+  gpu().orders += name(event->stream) + ">" + name(stream) + " ";
+  return name(stream) == "gpu" ? cudaSuccess : wait_for(event->after);
+}
+extern "C" const char* guardbit_simulated_orders() { return gpu().orders.c_str(); }
+
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(event->after); }
 
 // The clock ticks once for each piece of work.
@@ -183,6 +219,12 @@ cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t, cudaMemPoolAttr attribute, vo
 cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t, cudaStream_t) {
   Gpu& c = gpu();
   const size_t size = block_bytes(bytes);
+  if (options().only_counts) {
+    *data = std::bit_cast<void*>(std::exchange(c.unused_address, c.unused_address + size + 256));
+    c.unused_address -= c.unused_address % 256;
+    c.live[static_cast<char*>(*data)] = bytes;
+    return cudaSuccess;
+  }
   std::vector<char*>& spare = c.spare[size];
   if (spare.empty()) {
     if (size > arena_bytes - c.arena_used) return cudaErrorMemoryAllocation;
@@ -208,6 +250,7 @@ cudaError_t cudaFreeAsync(void* data, cudaStream_t) {
   auto* block = static_cast<char*>(data);
   const auto entry = c.live.extract(block);
   if (!entry) violation("memory was freed that is not allocated");
+  if (options().only_counts) return cudaSuccess;
   const size_t bytes = entry.mapped();
   c.live_bytes -= int64_t(bytes);
   c.spare[block_bytes(bytes)].push_back(block);
@@ -238,6 +281,7 @@ cudaError_t cudaFreeHost(void* data) {
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
   if (bytes == 0) return cudaSuccess;
   require_device(data, bytes);
+  count_copy(bytes);
   enqueue([=] { std::memset(data, value, bytes); });
   return cudaSuccess;
 }
@@ -247,6 +291,9 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (bytes == 0) return cudaSuccess;
   if (kind != cudaMemcpyDeviceToHost) require_device(to, bytes);
   if (kind != cudaMemcpyHostToDevice) require_device(from, bytes);
+  count_copy(kind == cudaMemcpyDeviceToDevice ? 2 * bytes : bytes);
+  if (options().only_counts && kind == cudaMemcpyDeviceToHost) std::memset(to, 0, bytes);
+  if (options().only_counts && kind == cudaMemcpyHostToDevice) note_upload(to, from, bytes);
   enqueue([=] { std::memmove(to, from, bytes); });
   const void* host = kind == cudaMemcpyDeviceToHost ? to : from;
   const bool pageable = kind != cudaMemcpyDeviceToDevice && !holds_range(gpu().pinned, host, bytes);

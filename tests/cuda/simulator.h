@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,10 @@ struct Options {
   bool reversed = false;
   /// GPU 0 has compute capability 9.0, and GPU 1 has 7.5.
   int gpus = 2;
+  /// As cublasLtGetVersion gives it. The stand-in has that release's known faults.
+  size_t cublas_version = 130100;
+  /// Nothing is run, and memory has addresses but no bytes. What comes back from it is zero.
+  bool only_counts = false;
 };
 Options& options();
 
@@ -27,6 +32,20 @@ bool planted(std::string_view fault);
 /// How often the host has waited for unfinished work, and the bytes that are allocated.
 int64_t waits();
 int64_t live_bytes();
+
+struct Tally {
+  int64_t launches = 0, bytes = 0;
+};
+/// For every kernel that is compiled, and for copies and cuBLASLt's products. A kernel's bytes are
+/// those of the arrays that it is given, each once, and are found only under `only_counts`.
+std::map<std::string, Tally>& tallies();
+Tally& tally_for(const std::string& signature);
+void count_arrays(Tally&, const void* argument, size_t size);
+/// For a tensor that shares its allocation with others.
+void count_as_array(const void* data, int64_t bytes);
+void note_upload(const void* to, const void* from, size_t bytes);
+/// To the end of the live allocation that has this address, or 0.
+int64_t bytes_from(const void* data);
 
 /// The current GPU's.
 int capability();

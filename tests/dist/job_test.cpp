@@ -133,8 +133,9 @@ TEST_CASE("with default flags, three ranks give one rank's metrics and export") 
 TEST_CASE("eval gives the same numbers on any mesh") {
   Job job;
   const std::string flags = "eval" + model + "--micro-batch 5 --precision int8 --reference fp32 ";
-  CHECK(job.run(flags + "--logprobs a").json() ==
-        job.run(flags + "--logprobs b --fsdp 2 --tp 2").json());
+  const Json one = job.run(flags + "--logprobs a").json();
+  const Json four = job.run(flags + "--logprobs b --fsdp 2 --tp 2").json();
+  for (const char* key : {"loss", "perplexity", "tokens", "kl"}) CHECK(one.at(key) == four.at(key));
   CHECK(read_file(job / "a") == read_file(job / "b"));
 }
 

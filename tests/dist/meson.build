@@ -47,13 +47,14 @@ if nccl.found() and is_variable('simulated_gpu')
     nccl_sources,
     link_whole: shared_tests,
     link_with: simulated_gpu,
-    link_args: ['-Wl,--wrap=cudaEventRecord', '-Wl,--wrap=cudaStreamSynchronize'],
+    link_args: ['-Wl,--wrap=cudaEventRecord', '-Wl,--wrap=cudaStreamSynchronize', '-Wl,--wrap=cudaStreamWaitEvent'],
     dependencies: [testing, nccl.partial_dependency(compile_args: true, includes: true)],
     override_options: test_options,
   )
   on_ranks += {
     'nccl': [test_nccl, '~[alone]~[cpu]'],
-    'nccl ends': [test_nccl, '[alone]'],
+    'nccl ends': [test_nccl, '[alone]~[hangs]'],
+    'nccl ends the process if aborting hangs': [test_nccl, '[hangs]'],
   }
 endif
 

@@ -12,6 +12,7 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "ops/cuda/backend.h"
 #include "tests/cuda/simulator.h"
@@ -53,7 +54,7 @@ struct StandIn {
   std::atomic<bool> entered = false;
   int ids = 0, aborts = 0;
 
-  bool grouping = false;
+  bool grouping = false, aborting = false, abort_hangs = false;
   ncclComm_t group_comm = nullptr;
   cudaStream_t group_stream = nullptr;
   std::vector<Piece> sends, receives;
@@ -155,7 +156,7 @@ ncclResult_t add_to_group(std::vector<Piece>& pieces, const Piece& piece, ncclDa
 
 }  // namespace
 
-// The runtime's calls that a second stream needs. The linker sends the two that the simulated GPU
+// The runtime's calls that a second stream needs. The linker sends the three that the simulated GPU
 // already has through here.
 extern "C" {
 cudaError_t __real_cudaEventRecord(cudaEvent_t, cudaStream_t);
@@ -175,9 +176,8 @@ cudaError_t __wrap_cudaStreamSynchronize(cudaStream_t handle) {
   if (Stream* stream = side_stream(handle)) release_until(*stream, stream->queued);
   return __real_cudaStreamSynchronize(handle);
 }
-}
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned) {
+cudaError_t __wrap_cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned) {
   const std::lock_guard lock(state().mutex);
   const auto [source, count] = state().events.at(event);
   if (Stream* stream = side_stream(handle)) {
@@ -186,6 +186,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
     release_until(*source, count);
   }
   return cudaSuccess;
+}
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
@@ -275,6 +276,12 @@ ncclResult_t ncclGroupEnd() {
   const Inside inside;
   StandIn& s = state();
   rule(std::exchange(s.grouping, false), "a group was ended that had not been started");
+  if (std::exchange(s.aborting, false)) {
+    rule(s.comms.empty(), "a communicator was left out of the group that aborts");
+    if (!s.abort_hangs) return ncclSuccess;
+    std::this_thread::sleep_for(std::chrono::seconds(60));
+    rule(false, "nothing ended a process whose abort hangs");
+  }
   return transfer(s.group_comm, s.group_stream, 2, std::exchange(s.sends, {}),
                   std::exchange(s.receives, {}));
 }
@@ -297,6 +304,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const Inside inside;
   rule(state().comms.erase(comm) == 1, "a communicator was aborted after its end");
+  rule(state().grouping, "aborted alone, a communicator can wait for ever on another's transfer");
+  state().aborting = true;
   ++state().aborts;
   return ncclSuccess;
 }
@@ -335,12 +344,20 @@ TEST_CASE("a clean end finalises and destroys every communicator", "[alone]") {
   CHECK(state().comms.empty());
 }
 
-TEST_CASE("a transfer that never ends is reported, and the communicator aborted", "[alone]") {
+// An abort's timer may end the process before Catch has reported, so these two go by `rule`.
+TEST_CASE("a transfer that never ends is reported, and all communicators aborted", "[alone]") {
   std::promise<std::string> failure;
-  const auto transport = connect(0.2, [&](const std::string& why) { failure.set_value(why); });
-  const Group group(transport, testing::rank_device());
-  const Transfer stuck = group.all_gather(Tensor::zeros({4}, fp32, testing::rank_device()));
-  CHECK_THAT(failure.get_future().get(), Catch::Contains("has not answered for 0.2 s"));
-  transport->abort(1);
-  CHECK(state().aborts == 1);
+  const auto transport = connect(2, [&](const std::string& why) { failure.set_value(why); });
+  const Mesh mesh({transport, testing::rank_device()}, 2);
+  const Transfer stuck = mesh.data.all_gather(Tensor::zeros({4}, fp32, testing::rank_device()));
+  rule(failure.get_future().get().find("has not answered for 2 s") != std::string::npos,
+       "a late transfer was reported as something else");
+  transport->abort(0);
+  rule(state().aborts == 3, "not every communicator was aborted");
+}
+
+TEST_CASE("if aborting hangs, the process ends with the status", "[alone][hangs]") {
+  state().abort_hangs = true;
+  connect(1, simulator::violation)->abort(0);
+  rule(false, "the abort did not hang");
 }

@@ -282,7 +282,7 @@ struct CountingDevice : Device {
   void round_blocks(const RoundBlocks&) override { FAIL(); }
   void hadamard(const Blocks&, Array) override { FAIL(); }
   void pack_rows(const PackRows&) override { FAIL(); }
-  void unpack(Array, int64_t, int64_t, Array) override { FAIL(); }
+  void unpack(const Unpack&) override { FAIL(); }
 
   int64_t live = 0;
 };

@@ -38,7 +38,7 @@ TEST_CASE("a busy spell is measured again, and a machine that stays busy gives n
   const auto spell = [](int n) { return n < 5 ? 0.5 : 0.0; };
   CHECK(alone(scripted([](int n) { return n < 5 ? 2.0 : 1.0; }, spell)).value().seconds == 1);
   CHECK(!alone(scripted([](int) { return 2.0; }, [](int) { return 0.5; })));
-  CHECK(!alone(scripted([](int n) { return 1.0 + n % 3; })));
+  CHECK(!alone(scripted([](int n) { return n % 2 == 0 ? 1.0 : 3.0; })));
 }
 
 TEST_CASE("runners alternate, and one that fails leaves the others their figures") {

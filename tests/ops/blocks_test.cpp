@@ -1,5 +1,7 @@
 // Integers in blocks, and packed weights in decoding, against their definitions.
 
+#include <fmt/format.h>
+
 #include <catch2/catch.hpp>
 
 #include "engine/context.h"

@@ -67,7 +67,7 @@ struct FullDevice : Device {
   void round_blocks(const RoundBlocks&) override {}
   void hadamard(const Blocks&, Array) override {}
   void pack_rows(const PackRows&) override {}
-  void unpack(Array, int64_t, int64_t, Array) override {}
+  void unpack(const Unpack&) override {}
 };
 
 TEST_CASE("the selftest goes on past an exception") {

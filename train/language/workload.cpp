@@ -30,7 +30,10 @@ Activations activations(const Assembly& a, const Recipe& recipe, const Settings&
   double saved = 0, largest_block = 0;
   for (const Module* block : a.model->blocks()) {
     const Formats f = recipe.at(block->path());
-    const double kept = tokens * block_bytes(dynamic_cast<const Block&>(*block), recipe, s.tp);
+    // A GPU also keeps the results of the two norms and of the activation.
+    const int64_t cheap = training && s.device != "cpu" ? 2 * c.width + c.mlp_width / s.tp : 0;
+    const double kept = tokens * (block_bytes(dynamic_cast<const Block&>(*block), recipe, s.tp) +
+                                  double(cheap * element_bytes(f.compute)));
     const double input = tokens * double(c.width * element_bytes(f.residual));
     if (training) saved += s.recompute ? input : kept;
     // Backward holds the activation's result and three gradients, each as wide as the MLP, and four

@@ -139,6 +139,14 @@ void RunFolder::prune(int64_t keep, const std::optional<Progress::Best>& best) {
   }
 }
 
+void RunFolder::remove_checkpoints() {
+  restore_permissions();
+  for (const auto& [step, folder] : checkpoints_of(path()))
+    remove_output(folder, checkpoint_folder);
+  std::error_code is_not_empty;
+  fs::remove(path() / "checkpoints", is_not_empty);
+}
+
 void RunFolder::finish(const Summary& summary) const {
   write_file(path() / "summary.json", summary.json());
 }

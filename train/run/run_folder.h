@@ -27,6 +27,8 @@ struct Summary {
   int64_t held_out_in_training = 0;
   /// The description of the device.
   std::string device;
+  /// False if it was stopped before its last step.
+  bool is_finished = false;
 
   /// The text of summary.json.
   std::string json() const;
@@ -57,6 +59,7 @@ class RunFolder : public LockedFolder {
   void append(const StepRecord& record, const StepHashes& hashes) const;
   /// Removes all but the best checkpoint and the newest `keep`; none, if that is 0.
   void prune(int64_t keep, const std::optional<Progress::Best>& best);
+  void remove_checkpoints();
   void finish(const Summary& summary) const;
 };
 

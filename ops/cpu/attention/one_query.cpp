@@ -61,6 +61,8 @@ class OneQuery {
     const int64_t head = kv_head * group_, end = std::min(keys_, first + k_chunk);
     for (int64_t j = first; j < end; j += panel<float>) {
       const int64_t count = std::min<int64_t>(panel<float>, end - j);
+      for (int64_t key = j + count; key < std::min(end, j + 2 * panel<float>); ++key)
+        prefetch(a_.k.at(key, kv_head * size_), size_);
       pack<panel<float>, float>(a_.k.transposed(), kv_head * size_, size_, j, count, a_.compute,
                                 across);
       multiply<float>({group_, count, size_, q_ + head * size_, size_, 1, across,

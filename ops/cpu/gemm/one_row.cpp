@@ -141,9 +141,8 @@ void run(const Gemm& g, const Weights& w, Kernel kernel) {
   if (w.layout) levels.emplace(p.b.array.format, *w.layout);
   const int block_shift = w.scale_count > 1 ? std::countr_zero(uint64_t(w.layout->block)) : 62;
 
-  const auto sum = [&](int64_t begin, int64_t end, int64_t first, int64_t last) HWY_ATTR {
-    Ahead ahead{uintptr_t(w.row(0)) + (begin + 1) * height * w.pitch,
-                uintptr_t(w.row(std::min(n, end * height)))};
+  const auto sum = [&](int64_t begin, int64_t end, int64_t first, int64_t last,
+                       Ahead& ahead) HWY_ATTR {
     for (int64_t group = begin; group < end; ++group) {
       // A short last group starts early, and so does some outputs twice.
       const int64_t column = std::min(group * height, n - height), early = group * height - column;
@@ -166,16 +165,16 @@ void run(const Gemm& g, const Weights& w, Kernel kernel) {
   };
 
   if (groups >= thread_count() || chunks == 1) {
-    return parallel_for(groups, groups_per_task(w, groups, height),
-                        [&](int64_t begin, int64_t end) HWY_ATTR {
-                          sum(begin, end, 0, k);
-                          add_up(begin, end);
-                        });
+    return for_pieces(w, n, height, [&](int64_t first, int64_t end, Ahead& ahead) HWY_ATTR {
+      sum(first / height, ceil_div(end, height), 0, k, ahead);
+      add_up(first / height, ceil_div(end, height));
+    });
   }
   // With too few outputs for the threads, each chunk of k is a task of its own.
   parallel_for(groups * chunks, 1, [&](int64_t task, int64_t) HWY_ATTR {
     const int64_t first = task % chunks * k_chunk;
-    sum(task / chunks, task / chunks + 1, first, std::min(k, first + k_chunk));
+    Ahead none{};
+    sum(task / chunks, task / chunks + 1, first, std::min(k, first + k_chunk), none);
   });
   add_up(0, groups);
 }

@@ -43,30 +43,26 @@ class OneRowCodes {
   }
 
   void run() const {
-    const int64_t n = g_.out.columns, groups = ceil_div(n, height);
+    const int64_t n = g_.out.columns;
     const Scratch<float> extra(g_.extra.a ? n : 0);
     Product unscaled = g_.extra;
     unscaled.scale = 1;
     if (unscaled.a) gemm({.main = unscaled, .out = {{extra, fp32}, 1, n, n}});
-    parallel_for(groups, groups_per_task(w_, groups, height),
-                 [&](int64_t begin, int64_t end) HWY_ATTR {
-                   const int64_t first = begin * height, count = std::min(n, end * height) - first;
-                   const Scratch<float> room(count + height), scales(w_.scales_room());
-                   float* const totals = room + height;
-                   Ahead ahead{uintptr_t(w_.row(0)) + (first + height) * w_.pitch,
-                               uintptr_t(w_.row(first + count))};
-                   for (int64_t j = 0; j < count; j += height) {
-                     // A short last group starts early, and so does some outputs twice.
-                     const int64_t start = std::min(j, count - height);
-                     ahead.fetch_bytes(height * w_.layout->codes_at);
-                     w_.load_scales(first + start, scales);
-                     hn::StoreU(sum_blocks(w_.codes(first + start), scales, ahead), Floats(),
-                                totals + start);
-                   }
-                   for (int64_t j = 0; unscaled.a && j < count; ++j)
-                     totals[j] += float(g_.extra.scale) * extra[first + j];
-                   finish<float>(g_, {0, 1, first, count}, totals, count);
-                 });
+    for_pieces(w_, n, height, [&](int64_t first, int64_t end, Ahead& ahead) HWY_ATTR {
+      const int64_t count = end - first;
+      const Scratch<float> room(count + height), scales(w_.scales_room());
+      float* const totals = room + height;
+      for (int64_t j = 0; j < count; j += height) {
+        // A short last group starts early, and so does some outputs twice.
+        const int64_t start = std::min(j, count - height);
+        ahead.fetch_bytes(height * w_.layout->codes_at);
+        w_.load_scales(first + start, scales);
+        hn::StoreU(sum_blocks(w_.codes(first + start), scales, ahead), Floats(), totals + start);
+      }
+      for (int64_t j = 0; unscaled.a && j < count; ++j)
+        totals[j] += float(g_.extra.scale) * extra[first + j];
+      finish<float>(g_, {0, 1, first, count}, totals, count);
+    });
   }
 
  private:

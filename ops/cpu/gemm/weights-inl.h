@@ -9,9 +9,12 @@
 #define GUARDBIT_OPS_CPU_GEMM_WEIGHTS_INL_H
 #endif
 
+#include <atomic>
 #include <optional>
+#include <vector>
 
 #include "engine/formats/packed_row.h"
+#include "engine/idle.h"
 #include "ops/cpu/gemm/words-inl.h"
 
 #if HWY_TARGET != HWY_SCALAR
@@ -36,6 +39,11 @@ HWY_INLINE FloatVector element_of(WordVector word, int place) {
   }
 }
 
+/// Into the first cache, which reads memory a tenth faster than `fetch` does.
+HWY_INLINE void fetch_near(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(*-no-int-to-ptr)
+}
+
 /// Fetches the rows that come next in the order of their bytes, at the pace at which these are
 /// read. Memory then sees one stream, and not a short one for each lane.
 struct Ahead {
@@ -45,13 +53,14 @@ struct Ahead {
   HWY_INLINE void fetch_lines() {
     if (next >= end) return;
 #pragma GCC unroll 8
-    for (int line = 0; line < Lines; ++line) fetch(next + uintptr_t{64} * line);
+    for (int line = 0; line < Lines; ++line) fetch_near(next + uintptr_t{64} * line);
     next += uintptr_t{64} * Lines;
   }
 
   /// For bytes that take no time to read, such as scales.
   HWY_INLINE void fetch_bytes(int64_t count) {
-    for (const uintptr_t last = std::min(end, next + count); next < last; next += 64) fetch(next);
+    for (const uintptr_t last = std::min(end, next + count); next < last; next += 64)
+      fetch_near(next);
   }
 };
 
@@ -109,12 +118,38 @@ class Weights {
   const Matrix& b_;
 };
 
-/// How many groups of `height` rows make a task: so many that each thread has one long stream.
-inline int64_t groups_per_task(const Weights& w, int64_t groups, int64_t height) {
-  constexpr int64_t least_bytes = 8 << 10, most_bytes = 1 << 20;
-  const int64_t bytes = std::max<int64_t>(height * w.pitch, 1);
-  return std::clamp(ceil_div(groups, thread_count()), ceil_div(least_bytes, bytes),
-                    ceil_div(most_bytes, bytes));
+/// Calls work(first, end, ahead) on pieces of W's rows, whole groups of `height` but for the last.
+/// Two threads take a stretch of pieces from its two ends. So each reads one long stream, and both
+/// finish together, however unevenly memory serves them.
+template <class Work>
+void for_pieces(const Weights& w, int64_t rows, int64_t height, const Work& work) {
+  constexpr int64_t least_bytes = 16 << 10;
+  const int64_t length = round_up(ceil_div(least_bytes, std::max<int64_t>(w.pitch, 1)), height);
+  const int64_t pieces = ceil_div(rows, length);
+  const int64_t tasks = std::min<int64_t>(pieces, thread_count()), stretches = ceil_div(tasks, 2);
+  struct alignas(64) Claimed {
+    std::atomic<int64_t> count = 0;
+  };
+  std::vector<Claimed> claimed(stretches);
+  const auto bytes_of = [&](int64_t piece) {
+    const auto at = [&](int64_t row) {
+      return uintptr_t(w.row(std::clamp<int64_t>(row, 0, rows)));
+    };
+    return Ahead{at(piece * length), at((piece + 1) * length)};
+  };
+  parallel_for(tasks, 1, [&](int64_t task, int64_t) HWY_ATTR {
+    const int64_t begin = pieces * (task / 2 * 2) / tasks;
+    const int64_t end = pieces * std::min(tasks, task / 2 * 2 + 2) / tasks;
+    const int64_t step = task % 2 == 0 ? -1 : 1, start = step > 0 ? begin : end - 1;
+    std::atomic<int64_t>& count = claimed[task / 2].count;
+    for (int64_t piece = start; count++ < end - begin; piece += step) {
+      if (piece == start) bytes_of(piece).fetch_bytes(length * w.pitch);
+      Ahead ahead = bytes_of(piece + step);
+      work(piece * length, std::min(rows, (piece + 1) * length), ahead);
+    }
+    // Layers lie in the order of their use, and this thread is likely to start on the next one.
+    if (step > 0 && end == pieces) fetch_when_idle(w.row(rows));
+  });
 }
 
 }  // namespace guardbit::detail::HWY_NAMESPACE

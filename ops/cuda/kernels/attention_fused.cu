@@ -402,8 +402,8 @@ void fused_attention(Stream& stream, const Attention& a) {
   const AttentionLayout layout(a);
   with_heads(a, [&]<Storage S, int D>(Heads<S, D>) {
     using C = ForwardCut<S, D>;
-    launch(stream, attend<C>, layout.query_blocks(C::rows), C::threads, sizeof(typename C::Buffers),
-           layout, codes_of(a, {}, nullptr));
+    launch<attend<C>>(stream, layout.query_blocks(C::rows), C::threads, sizeof(typename C::Buffers),
+                      layout, codes_of(a, {}, nullptr));
   });
 }
 
@@ -414,10 +414,10 @@ void fused_attention_gradient(Stream& stream, const Attention& a, const Attentio
   with_heads(a, [&]<Storage S, int D>(Heads<S, D>) {
     using Q = QueryCut<S, D>;
     using K = KeyCut<S, D>;
-    launch(stream, attend_query_gradient<Q>, layout.query_blocks(Q::rows), Q::threads,
-           sizeof(typename Q::Buffers), layout, codes);
-    launch(stream, attend_key_gradient<K>, layout.key_blocks(K::rows), K::threads,
-           sizeof(typename K::Buffers), layout, codes);
+    launch<attend_query_gradient<Q>>(stream, layout.query_blocks(Q::rows), Q::threads,
+                                     sizeof(typename Q::Buffers), layout, codes);
+    launch<attend_key_gradient<K>>(stream, layout.key_blocks(K::rows), K::threads,
+                                   sizeof(typename K::Buffers), layout, codes);
   });
 }
 

@@ -307,8 +307,8 @@ void with_operands(const Attention& a, const AttentionGradient& g, const Visit& 
 void plain_attention(Stream& stream, const Attention& a) {
   const AttentionLayout layout(a);
   with_operands(a, {}, [&]<class T>(T, const Operands<T>& o) {
-    launch(stream, attend_plainly<T>, layout.query_blocks(tile_side<T>) * o.slices, block_size,
-           sizeof(Tiles<T>), layout, o);
+    launch<attend_plainly<T>>(stream, layout.query_blocks(tile_side<T>) * o.slices, block_size,
+                              sizeof(Tiles<T>), layout, o);
   });
 }
 
@@ -317,12 +317,12 @@ void plain_attention_gradient(Stream& stream, const Attention& a, const Attentio
   with_operands(a, g, [&]<class T>(T, const Operands<T>& o) {
     const Scratch scratch(stream, a.heads * layout.tokens * sizeof(QueryStatistics<T>));
     auto* statistics = scratch.data<QueryStatistics<T>>();
-    launch_threads(stream, query_statistics<T>, a.heads * layout.tokens * warp_size, layout, o,
-                   statistics);
-    launch(stream, plain_query_gradient<T>, layout.query_blocks(tile_side<T>) * o.slices,
-           block_size, sizeof(Tiles<T>), layout, o, statistics);
-    launch(stream, plain_key_gradient<T>, layout.key_blocks(tile_side<T>) * o.slices, block_size,
-           sizeof(Tiles<T>), layout, o, statistics);
+    launch_threads<query_statistics<T>>(stream, a.heads * layout.tokens * warp_size, layout, o,
+                                        statistics);
+    launch<plain_query_gradient<T>>(stream, layout.query_blocks(tile_side<T>) * o.slices,
+                                    block_size, sizeof(Tiles<T>), layout, o, statistics);
+    launch<plain_key_gradient<T>>(stream, layout.key_blocks(tile_side<T>) * o.slices, block_size,
+                                  sizeof(Tiles<T>), layout, o, statistics);
   });
 }
 

@@ -98,8 +98,9 @@ void copy_views(Stream& stream, const View& from, const View& to) {
                  "copy on the GPU");
   }
   const int64_t n = packs({from.array, to.array}) && walk.in_runs_of(run) ? run : 1;
-  launch_threads(stream, copy_bits, walk.count() / n, static_cast<const char*>(from.array.data),
-                 static_cast<char*>(to.array.data), walk, walk.count(), element, n * element);
+  launch_threads<copy_bits>(stream, walk.count() / n, static_cast<const char*>(from.array.data),
+                            static_cast<char*>(to.array.data), walk, walk.count(), element,
+                            n * element);
 }
 
 void convert_views(Stream& stream, const View& from, const View& to, const Conversion& conversion) {
@@ -107,8 +108,8 @@ void convert_views(Stream& stream, const View& from, const View& to, const Conve
   with_builds(any_fp64({from.array, to.array}),
               packs({from.array, to.array}) && walk.in_runs_of(pack_size), walk.count(),
               [&]<class T, int N>(Build<T, N>, int64_t first, int64_t last) {
-                launch_threads(stream, convert_elements<T, N>, (last - first) / N, conversion, walk,
-                               first, last);
+                launch_threads<convert_elements<T, N>>(stream, (last - first) / N, conversion, walk,
+                                                       first, last);
               });
 }
 
@@ -146,8 +147,8 @@ void gather_rows(Stream& stream, const GatherRows& g) {
   const Matrix& table = g.table;
   with_build(
       {table.array, g.out}, {table.columns, table.row_stride}, [&]<class T, int N>(Build<T, N>) {
-        launch_threads(stream, gather<T, N>, g.count * table.columns / N, table.array, table.scales,
-                       table.row_stride, g.indices, g.out, g.count, table.columns);
+        launch_threads<gather<T, N>>(stream, g.count * table.columns / N, table.array, table.scales,
+                                     table.row_stride, g.indices, g.out, g.count, table.columns);
       });
 }
 

@@ -244,9 +244,9 @@ void with_builds(bool doubles, bool packed, int64_t count, const Visit& visit) {
 }
 
 /// For a kernel with no shared memory, in which thread_number() picks one of `threads` jobs.
-template <class Kernel, class... Arguments>
-void launch_threads(Stream& stream, Kernel kernel, int64_t threads, const Arguments&... arguments) {
-  launch(stream, kernel, divide_up(threads, block_size), block_size, 0, arguments...);
+template <auto Kernel, class... Arguments>
+void launch_threads(Stream& stream, int64_t threads, const Arguments&... arguments) {
+  launch<Kernel>(stream, divide_up(threads, block_size), block_size, 0, arguments...);
 }
 
 }  // namespace guardbit::detail::cuda

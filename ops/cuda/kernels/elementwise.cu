@@ -137,7 +137,7 @@ void add(Stream& stream, std::span<const Array> terms, Array out, int64_t count)
   }
   with_builds(
       doubles, packed, count, [&]<class T, int N>(Build<T, N>, int64_t first, int64_t last) {
-        launch_threads(stream, add_terms<T, N>, (last - first) / N, slots, out, first, last);
+        launch_threads<add_terms<T, N>>(stream, (last - first) / N, slots, out, first, last);
       });
 }
 
@@ -146,27 +146,27 @@ void map(Stream& stream, const Map& m) {
               packs({m.a, m.b_is_scalar ? Array{} : m.b, m.dy, m.out, m.out_b}), m.count,
               [&]<class T, int N>(Build<T, N>, int64_t first, int64_t last) {
                 if (m.dy) {
-                  launch_threads(stream, map_gradients<T, N>, (last - first) / N, m.function, m.a,
-                                 m.b, m.dy, m.out, m.out_b, first, last);
+                  launch_threads<map_gradients<T, N>>(stream, (last - first) / N, m.function, m.a,
+                                                      m.b, m.dy, m.out, m.out_b, first, last);
                 } else {
-                  launch_threads(stream, map_values<T, N>, (last - first) / N, m.function, m.a, m.b,
-                                 m.b_is_scalar, m.out, first, last);
+                  launch_threads<map_values<T, N>>(stream, (last - first) / N, m.function, m.a, m.b,
+                                                   m.b_is_scalar, m.out, first, last);
                 }
               });
 }
 
 void dropout(Stream& stream, const Dropout& d) {
   with_build({d.in, d.out}, {d.columns}, [&]<class T, int N>(Build<T, N>) {
-    launch_threads(stream, drop<T, N>, d.rows * d.columns / N, d.in, d.out, d.rows, d.columns,
-                   d.width, d.first, d.probability, d.seed);
+    launch_threads<drop<T, N>>(stream, d.rows * d.columns / N, d.in, d.out, d.rows, d.columns,
+                               d.width, d.first, d.probability, d.seed);
   });
 }
 
 void rope(Stream& stream, const Rope& r) {
   const int64_t half = r.head_size / 2;
   with_build({r.in, r.out, r.table}, {half}, [&]<class T, int N>(Build<T, N>) {
-    launch_threads(stream, turn_pairs<T, N>, r.tokens * r.heads * half / N, r.in, r.out, r.table,
-                   r.positions, r.tokens, r.heads, half, r.inverse);
+    launch_threads<turn_pairs<T, N>>(stream, r.tokens * r.heads * half / N, r.in, r.out, r.table,
+                                     r.positions, r.tokens, r.heads, half, r.inverse);
   });
 }
 

@@ -55,14 +55,13 @@ __device__ __forceinline__ T column_sum(int64_t count, const Term& term) {
 /// leaves, whose sums then meet in shared memory.
 inline constexpr int64_t most_leaves = 2048;
 
-template <class T, class Kernel, class... Arguments>
-void launch_rows(Stream& stream, Kernel kernel, int64_t rows, int64_t width,
-                 const Arguments&... arguments) {
+template <class T, auto Kernel, class... Arguments>
+void launch_rows(Stream& stream, int64_t rows, int64_t width, const Arguments&... arguments) {
   // No leaf but the last is shorter than half of a run's longest.
   const bool shares =
       width > 2 * row_halving.longest && width < most_leaves * run_halving.longest / 2;
-  launch(stream, kernel, rows, shares ? block_size : warp_size, shares ? sizeof(T[most_leaves]) : 0,
-         arguments...);
+  launch<Kernel>(stream, rows, shares ? block_size : warp_size, shares ? sizeof(T[most_leaves]) : 0,
+                 arguments...);
 }
 
 /// The block's sum of term(0), term(1), ..., as the CPU adds along a row. Every thread gets it.

@@ -111,8 +111,8 @@ class ExactAttention {
     for (const Stretch& s : stretches_) {
       find_probabilities(s, p, {});
       multiply({of_queries(dout, s), transposed(of_keys(v_, s)), of_scores(ds, s)});
-      launch_rows<T>(stream_, to_score_gradients<T>, a_.heads * s.count, s.keys, rows(s, p),
-                     static_cast<T*>(ds.array.data));
+      launch_rows<T, to_score_gradients<T>>(stream_, a_.heads * s.count, s.keys, rows(s, p),
+                                            static_cast<T*>(ds.array.data));
       multiply({of_scores(ds, s), of_keys(k_, s), of_queries(dq, s)});
       const auto add_terms = [&](const Matrix& weights, const Matrix& x, const Matrix& sums) {
         multiply({.a = transposed(of_scores(weights, s)),
@@ -188,8 +188,8 @@ class ExactAttention {
 
   void find_probabilities(const Stretch& s, const Matrix& scores, Array log_sums) {
     multiply({of_queries(q_, s), transposed(of_keys(k_, s)), of_scores(scores, s)});
-    launch_rows<T>(stream_, to_probabilities<T>, a_.heads * s.count, s.keys, rows(s, scores),
-                   log_sums);
+    launch_rows<T, to_probabilities<T>>(stream_, a_.heads * s.count, s.keys, rows(s, scores),
+                                        log_sums);
   }
 
   Stream& stream_;

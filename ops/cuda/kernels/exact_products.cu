@@ -156,8 +156,8 @@ void launch_products(Stream& stream, ChunkedProducts p) {
   const int64_t tiles = divide_up(m, Operand::side) * divide_up(n, Operand::side);
   p.b.first = p.b.first.transposed();
   const auto run = [&](const Matrices& out, int64_t count, const SumPlan& plan) {
-    launch(stream, chunked_product<T, Each>, count * tiles, block_size,
-           sizeof(typename Operand::Staged[2]), p.a, p.b, out, plan);
+    launch<chunked_product<T, Each>>(stream, count * tiles, block_size,
+                                     sizeof(typename Operand::Staged[2]), p.a, p.b, out, plan);
   };
   // A long sum with too few tiles to fill a large GPU gets a block for each chunk of each tile.
   const int64_t chunks = divide_up(k, p.chunk);
@@ -184,8 +184,8 @@ void add_in_order(Stream& stream, const Matrices& terms, int64_t each, const Mat
                   int64_t count, double scale, bool adds) {
   const Matrix& first = out.first;
   with_wide({first.array}, [&]<class T>(T) {
-    launch_threads(stream, add_matrices<T>, count * first.rows * first.columns, terms, each, out,
-                   first.columns, count, scale, adds);
+    launch_threads<add_matrices<T>>(stream, count * first.rows * first.columns, terms, each, out,
+                                    first.columns, count, scale, adds);
   });
 }
 

@@ -164,38 +164,38 @@ void exact_reduce(Stream& stream, const Reduce& r) {
   if (r.maximum) return reduce(stream, r);
   with_wide({r.in, r.out}, [&]<class T>(T) {
     if (r.inner == 1) {
-      return launch_rows<T>(stream, sum_runs<T>, r.outer, r.length, r.in, r.out, r.length,
-                            r.divisor);
+      return launch_rows<T, sum_runs<T>>(stream, r.outer, r.length, r.in, r.out, r.length,
+                                         r.divisor);
     }
-    launch_threads(stream, sum_columns<T>, r.outer * r.inner, r.in, r.out, r.outer, r.length,
-                   r.inner, r.divisor);
+    launch_threads<sum_columns<T>>(stream, r.outer * r.inner, r.in, r.out, r.outer, r.length,
+                                   r.inner, r.divisor);
   });
 }
 
 void scatter_rows(Stream& stream, const ScatterRows& s) {
   with_wide({s.in, s.out}, [&]<class T>(T) {
-    launch_threads(stream, scatter<T>, s.groups * s.width, s.in, s.out, s.targets, s.starts,
-                   s.order, s.groups, s.width);
+    launch_threads<scatter<T>>(stream, s.groups * s.width, s.in, s.out, s.targets, s.starts,
+                               s.order, s.groups, s.width);
   });
 }
 
 void exact_norm(Stream& stream, const Norm& n, Array y) {
   with_wide({n.x, n.gain, n.bias, y},
-            [&]<class T>(T) { launch_rows<T>(stream, norm_rows<T>, n.rows, n.width, n, y); });
+            [&]<class T>(T) { launch_rows<T, norm_rows<T>>(stream, n.rows, n.width, n, y); });
 }
 
 void exact_norm_gradient(Stream& stream, const Norm& n, const NormGradient& g) {
   with_wide({n.x, n.gain, g.dy, g.dx, g.dgain, g.dbias}, [&]<class T>(T) {
     const Scratch statistics(stream, n.rows * sizeof(Normalising<T>));
     auto* const of_rows = statistics.data<Normalising<T>>();
-    launch_rows<T>(stream, norm_row_gradients<T>, n.rows, n.width, n, g.dy, g.dx, of_rows);
+    launch_rows<T, norm_row_gradients<T>>(stream, n.rows, n.width, n, g.dy, g.dx, of_rows);
     if (!g.dgain && !g.dbias) return;
 
     const int64_t tokens = n.rows / g.heads, features = g.heads * n.width;
     const int64_t groups = divide_up(tokens, norm_group(n.width)), count = groups * features;
     const Scratch sums(stream, 2 * count * sizeof(T));
-    launch_threads(stream, norm_group_sums<T>, count, n, g.dy, of_rows, tokens, features,
-                   sums.data<T>(), sums.data<T>() + count);
+    launch_threads<norm_group_sums<T>>(stream, count, n, g.dy, of_rows, tokens, features,
+                                       sums.data<T>(), sums.data<T>() + count);
     const Array gains{sums.data(), sizeof(T) == 8 ? fp64 : fp32};
     if (g.dgain) exact_reduce(stream, {gains, g.dgain, 1, groups, features});
     if (g.dbias) exact_reduce(stream, {gains + count, g.dbias, 1, groups, features});
@@ -204,16 +204,16 @@ void exact_norm_gradient(Stream& stream, const Norm& n, const NormGradient& g) {
 
 void exact_softmax(Stream& stream, const Softmax& s) {
   with_wide({s.in, s.out}, [&]<class T>(T) {
-    launch_rows<T>(stream, exact_softmax_rows<T>, s.rows, s.width, s.in, s.out, s.width, s.log);
+    launch_rows<T, exact_softmax_rows<T>>(stream, s.rows, s.width, s.in, s.out, s.width, s.log);
   });
 }
 
 void exact_cross_entropy(Stream& stream, const CrossEntropy& c) {
   const Matrix &logits = c.logits, &gradient = c.gradient;
   with_wide({logits.array, gradient.array, c.losses}, [&]<class T>(T) {
-    launch_rows<T>(stream, exact_row_losses<T>, logits.rows, logits.columns, logits.array,
-                   logits.row_stride, logits.columns, c.targets, c.losses, gradient.array,
-                   gradient.row_stride, c.weight);
+    launch_rows<T, exact_row_losses<T>>(stream, logits.rows, logits.columns, logits.array,
+                                        logits.row_stride, logits.columns, c.targets, c.losses,
+                                        gradient.array, gradient.row_stride, c.weight);
   });
 }
 

@@ -8,15 +8,16 @@
 
 namespace guardbit::detail::cuda {
 
-template <class... Parameters, class... Arguments>
-void launch(Stream& stream, void (*kernel)(Parameters...), int64_t blocks, int threads,
-            size_t shared_bytes, const Arguments&... arguments) {
+/// The kernel is a template argument so that the tests can list every one that is compiled.
+template <auto Kernel, class... Arguments>
+void launch(Stream& stream, int64_t blocks, int threads, size_t shared_bytes,
+            const Arguments&... arguments) {
   if (blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, "launch so large a kernel");
   if (shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+    check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserve shared memory");
   }
-  kernel<<<unsigned(blocks), threads, shared_bytes, stream.handle()>>>(Parameters(arguments)...);
+  Kernel<<<unsigned(blocks), threads, shared_bytes, stream.handle()>>>(arguments...);
   check(cudaGetLastError(), "launch a kernel");
 }
 

@@ -7,6 +7,7 @@
 #include "ops/cuda/kernels/exact_attention.cu"
 #include "ops/cuda/kernels/exact_products.cu"
 #include "ops/cuda/kernels/exact_rows.cu"
+#include "ops/cuda/kernels/fp8.cu"
 #include "ops/cuda/kernels/optimizer.cu"
 #include "ops/cuda/kernels/rows.cu"
 #include "ops/cuda/kernels/scaling.cu"

@@ -57,13 +57,14 @@ struct DigestEntry {
   Split split;
   double *squares, *hash;
   uint32_t times;
+  bool packs;
   int64_t first_job;
 };
 
 // A block's share, long enough for the blocks not to queue for the sums that they all add to.
 constexpr int64_t digest_stretch = 1 << 16;
 // A lane's terms of one extraction, which it holds in registers.
-constexpr int lane_terms = 16;
+constexpr int lane_terms = 2 * pack_size;
 static_assert(lane_terms * warp_size <= ExactSum::longest);
 
 struct BlockDigest {
@@ -106,18 +107,31 @@ __global__ void digest_elements(Table<DigestEntry> table) {
   uint32_t hash = 0;
   for (int64_t at = begin + (threadIdx.x - lane) * lane_terms; at < end;
        at += block_size * lane_terms) {
+    // A lane's terms are whole packs. Where they lie so in memory, it reads them so.
+    const auto place = [&](int i) {
+      return at + (i / pack_size * warp_size + lane) * pack_size + i % pack_size;
+    };
     double terms[lane_terms];
+    if (run.packs && at + warp_size * lane_terms <= end) {
+      const Fetched<pack_size> raw[] = {fetch<pack_size>(run.slot, place(0)),
+                                        fetch<pack_size>(run.slot, place(pack_size))};
+      const Pack<float, pack_size> x[] = {decode<float>(run.slot, raw[0]),
+                                          decode<float>(run.slot, raw[1])};
 #pragma unroll
-    for (int i = 0; i < lane_terms; ++i) {
-      const int64_t j = at + i * warp_size + lane;
-      terms[i] = j < end ? load<double>(run.slot, j)[0] : 0;
-    }
+      for (int i = 0; i < lane_terms; ++i) {
+        const float term = x[i / pack_size][i % pack_size];
+        hash += element::hashed(term, uint32_t(run.first + place(i)));
+        if (run.squares != nullptr) terms[i] = double{term} * term;
+      }
+    } else {
 #pragma unroll
-    for (int i = 0; i < lane_terms; ++i) {
-      const auto index = uint32_t(run.split.whole(run.first + at + i * warp_size + lane));
-      hash += run.slot.storage == Storage::f64 ? element::hashed(terms[i], index)
-                                               : element::hashed(float(terms[i]), index);
-      terms[i] *= terms[i];
+      for (int i = 0; i < lane_terms; ++i) {
+        const double term = place(i) < end ? load<double>(run.slot, place(i))[0] : 0;
+        const auto index = uint32_t(run.split.whole(run.first + place(i)));
+        hash += run.slot.storage == Storage::f64 ? element::hashed(term, index)
+                                                 : element::hashed(float(term), index);
+        terms[i] = term * term;
+      }
     }
     if (run.squares != nullptr) add_squares(terms, sums);
   }
@@ -179,16 +193,17 @@ __global__ void update_weights(Table<AdamEntry> table, element::AdamSettings set
 void digest(Stream& stream, std::span<const Run> runs) {
   JobList<DigestEntry> list;
   for (const Run& run : runs) {
-    list.add({run.array, run.count, run.first, run.split, run.squares, run.hash, run.times},
+    list.add({run.array, run.count, run.first, run.split, run.squares, run.hash, run.times,
+              packs({run.array}) && !any_fp64({run.array}) && run.split.parts == 1},
              divide_up(run.count, digest_stretch));
   }
   list.run(stream, [&](Table<DigestEntry> table) {
-    launch(stream, digest_elements, list.jobs, block_size, sizeof(BlockDigest), table);
+    launch<digest_elements>(stream, list.jobs, block_size, sizeof(BlockDigest), table);
   });
 }
 
 void round_sum(Stream& stream, const double* digits, double* value) {
-  launch(stream, round_digits, 1, warp_size, 0, digits, value);
+  launch<round_digits>(stream, 1, warp_size, 0, digits, value);
 }
 
 void adamw(Stream& stream, std::span<const AdamTensor> tensors,
@@ -206,7 +221,7 @@ void adamw(Stream& stream, std::span<const AdamTensor> tensors,
           });
     }
     list.run(stream, [&](Table<AdamEntry> table) {
-      launch(stream, update_weights<T, N>, list.jobs, block_size, 0, table, settings, totals);
+      launch<update_weights<T, N>>(stream, list.jobs, block_size, 0, table, settings, totals);
     });
   };
   run(Build<float, pack_size>{});

@@ -16,19 +16,9 @@ struct Reduction {
   int across = 1;
 };
 
-/// The terms of a plain reduction. Another kind may compute its own from row and index.
-struct StoredTerms {
-  Slot in;
-
-  template <class T, int N>
-  __device__ __forceinline__ Pack<T, N> at(int64_t /*row*/, int64_t index) const {
-    return load<T, N>(in, index);
-  }
-};
-
 /// out: [outer, parts, inner].
-template <class T, int N, class Terms>
-__global__ void reduce_parts(Terms terms, Slot out, Reduction r) {
+template <class T, int N>
+__global__ void reduce_parts(Slot in, Slot out, Reduction r) {
   const int64_t strips = divide_up(r.inner, r.across * N), stretch = divide_up(r.length, r.parts);
   const int64_t result = blockIdx.x / strips, start = result % r.parts * stretch;
   const int64_t column = (blockIdx.x % strips * r.across + threadIdx.x % r.across) * N;
@@ -45,7 +35,7 @@ __global__ void reduce_parts(Terms terms, Slot out, Reduction r) {
   };
   const int64_t first_row = result / r.parts * r.length;
   for (int64_t j = start + threadIdx.x / r.across; j < end; j += block_size / r.across) {
-    take(terms.template at<T, N>(first_row + j, (first_row + j) * r.inner + column));
+    take(load<T, N>(in, (first_row + j) * r.inner + column));
   }
 
   auto& totals = shared_memory<Pack<T, N>[block_size]>();
@@ -60,13 +50,13 @@ __global__ void reduce_parts(Terms terms, Slot out, Reduction r) {
   store(out, result * r.inner + column, total);
 }
 
-template <class T, int N, class Terms>
-void reduce_terms(Stream& stream, const Terms& terms, Array out, Reduction r) {
+template <class T, int N>
+void reduce_terms(Stream& stream, Array terms, Array out, Reduction r) {
   while (r.across < (N == 1 ? warp_size : 8) && r.across * N < r.inner) r.across *= 2;
   const int64_t blocks = r.outer * divide_up(r.inner, r.across * N);
-  const auto run = [&](const auto& from, Array to, const Reduction& pass) {
-    launch(stream, reduce_parts<T, N, std::decay_t<decltype(from)>>, blocks * pass.parts,
-           block_size, block_size * sizeof(Pack<T, N>), from, to, pass);
+  const auto run = [&](Array from, Array to, const Reduction& pass) {
+    launch<reduce_parts<T, N>>(stream, blocks * pass.parts, block_size,
+                               block_size * sizeof(Pack<T, N>), from, to, pass);
   };
 
   // Split the length until there are blocks to fill a large GPU, or a thread has few terms left.
@@ -78,7 +68,7 @@ void reduce_terms(Stream& stream, const Terms& terms, Array out, Reduction r) {
   split.divisor = 1;
   run(terms, parts, split);
   r.length = split.parts;
-  run(StoredTerms{parts}, out, r);
+  run(parts, out, r);
 }
 
 }  // namespace guardbit::detail::cuda

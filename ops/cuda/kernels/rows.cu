@@ -77,11 +77,15 @@ struct RowStatistics {
   T mean, inverse;
 };
 
+constexpr int block_rows = block_size / warp_size;
+
+template <class T>
+using BlockStatistics = RowStatistics<T>[block_rows];
+
 // With g = dy gain and z the normalised x: dx = (g - mean(g) - z mean(g z)) / deviation.
 template <class T, int N>
-__global__ void normalise_gradient(NormRows n, Slot dy, Slot dx, RowStatistics<T>* statistics) {
-  const int64_t row = thread_number() / warp_size, start = row * n.width;
-  if (row >= n.rows) return;
+__device__ __forceinline__ RowStatistics<T> write_row_gradient(const NormRows& n, int64_t start,
+                                                               const Slot& dy, const Slot& dx) {
   const T mean = n.mean<T, N>(start);
   const auto each_pair = [&](const auto& visit) {
     n.each_pack<N>([&](int64_t j) {
@@ -109,33 +113,44 @@ __global__ void normalise_gradient(NormRows n, Slot dy, Slot dx, RowStatistics<T
   const T inverse = n.inverse_deviation(squares);
   const T shift = n.centred ? lane_sum(sum) / T(n.width) : T(0);
   const T slope = lane_sum(dot) * inverse / T(n.width);
-  if (threadIdx.x % warp_size == 0) statistics[row] = {mean, inverse};
-  if (!dx) return;
-  each_pair([&](int64_t j, const Pack<T, N>& x, Pack<T, N> g) {
+  if (dx) {
+    each_pair([&](int64_t j, const Pack<T, N>& x, Pack<T, N> g) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) g[i] = (g[i] - shift - x[i] * inverse * slope) * inverse;
-    store(dx, start + j, g);
-  });
+      for (int i = 0; i < N; ++i) g[i] = (g[i] - shift - x[i] * inverse * slope) * inverse;
+      store(dx, start + j, g);
+    });
+  }
+  return {mean, inverse};
 }
 
-// dy z, whose sum over the rows is the gain's gradient.
-struct GainTerms {
-  Slot x, dy;
-  const void* statistics;
-  int64_t width, heads;
-
-  template <class T, int N>
-  __device__ __forceinline__ Pack<T, N> at(int64_t token, int64_t index) const {
-    const int64_t row = heads == 1 ? token : index / width;
-    const Fetched<N> raw = fetch<N>(x, index);
-    const RowStatistics<T> s = static_cast<const RowStatistics<T>*>(statistics)[row];
-    Pack<T, N> g = load<T, N>(dy, index);
-    const Pack<T, N> v = decode<T>(x, raw);
-#pragma unroll
-    for (int i = 0; i < N; ++i) g[i] *= (v[i] - s.mean) * s.inverse;
-    return g;
+// A block takes one head of several tokens. While their rows are still in the cache it also adds up
+// their dy z, of which the gain's gradient is the sum. gain_sums: [groups of tokens, heads, width].
+template <class T, int N>
+__global__ void normalise_gradient(NormRows n, int64_t heads, Slot dy, Slot dx, Slot gain_sums) {
+  const int64_t first = blockIdx.x / heads * block_rows, head = blockIdx.x % heads;
+  const int tokens = int(std::min(n.rows / heads - first, int64_t{block_rows}));
+  const auto start = [&](int token) { return ((first + token) * heads + head) * n.width; };
+  auto& statistics = shared_memory<BlockStatistics<T>>();
+  if (const int warp = threadIdx.x / warp_size; warp < tokens) {
+    const RowStatistics<T> own = write_row_gradient<T, N>(n, start(warp), dy, dx);
+    if (threadIdx.x % warp_size == 0) statistics[warp] = own;
   }
-};
+  if (!gain_sums) return;
+  __syncthreads();
+#pragma unroll 1
+  for (int64_t j = threadIdx.x * N; j < n.width; j += block_size * N) {
+    Pack<T, N> sum{};
+#pragma unroll 2
+    for (int token = 0; token < tokens; ++token) {
+      const Fetched<N> raw = fetch<N>(n.x, start(token) + j);
+      const Pack<T, N> g = load<T, N>(dy, start(token) + j), x = decode<T>(n.x, raw);
+      const RowStatistics<T> s = statistics[token];
+#pragma unroll
+      for (int i = 0; i < N; ++i) sum[i] += g[i] * ((x[i] - s.mean) * s.inverse);
+    }
+    store(gain_sums, blockIdx.x * n.width + j, sum);
+  }
+}
 
 // A block takes a row of a softmax. The row's last few elements go one at a time, so that a
 // vocabulary of any size is read in packs.
@@ -245,36 +260,36 @@ __global__ void __launch_bounds__(widest_block, 1)
 
 void reduce(Stream& stream, const Reduce& r) {
   with_build({r.in, r.out}, {r.inner}, [&]<class T, int N>(Build<T, N>) {
-    reduce_terms<T, N>(stream, StoredTerms{r.in}, r.out,
+    reduce_terms<T, N>(stream, r.in, r.out,
                        {r.outer, r.length, r.inner, r.maximum, r.maximum ? 1 : r.divisor});
   });
 }
 
 void norm(Stream& stream, const Norm& n, Array y) {
   with_build({n.x, n.gain, n.bias, y}, {n.width}, [&]<class T, int N>(Build<T, N>) {
-    launch_threads(stream, normalise<T, N>, n.rows * warp_size, n, y);
+    launch_threads<normalise<T, N>>(stream, n.rows * warp_size, n, y);
   });
 }
 
 void norm_gradient(Stream& stream, const Norm& n, const NormGradient& g) {
-  with_build(
-      {n.x, n.gain, g.dy, g.dx, g.dgain, g.dbias}, {n.width}, [&]<class T, int N>(Build<T, N>) {
-        const Scratch statistics(stream, n.rows * sizeof(RowStatistics<T>));
-        launch_threads(stream, normalise_gradient<T, N>, n.rows * warp_size, n, g.dy, g.dx,
-                       statistics.data<RowStatistics<T>>());
-        const Reduction over_rows{.length = n.rows / g.heads, .inner = g.heads * n.width};
-        if (g.dgain) {
-          reduce_terms<T, N>(stream, GainTerms{n.x, g.dy, statistics.data(), n.width, g.heads},
-                             g.dgain, over_rows);
-        }
-        if (g.dbias) reduce_terms<T, N>(stream, StoredTerms{g.dy}, g.dbias, over_rows);
-      });
+  with_build({n.x, n.gain, g.dy, g.dx, g.dgain, g.dbias}, {n.width},
+             [&]<class T, int N>(Build<T, N>) {
+               const int64_t tokens = n.rows / g.heads, groups = divide_up(tokens, block_rows);
+               const int64_t features = g.heads * n.width;
+               const Scratch room(stream, g.dgain ? groups * features * sizeof(T) : 0);
+               const Array gain_sums{g.dgain ? room.data() : nullptr, sizeof(T) == 8 ? fp64 : fp32};
+               launch<normalise_gradient<T, N>>(stream, groups * g.heads, block_size,
+                                                sizeof(BlockStatistics<T>), n, g.heads, g.dy, g.dx,
+                                                gain_sums);
+               if (g.dgain) reduce_terms<T, N>(stream, gain_sums, g.dgain, {1, groups, features});
+               if (g.dbias) reduce_terms<T, N>(stream, g.dy, g.dbias, {1, tokens, features});
+             });
 }
 
 void softmax(Stream& stream, const Softmax& s) {
   with_build({s.in, s.out}, {s.width}, [&]<class T, int N>(Build<T, N>) {
-    launch(stream, softmax_rows<T, N>, s.rows, threads_for_row(divide_up(s.width, N)),
-           sizeof(WarpExponentials<T>), s.in, s.out, s.width, s.log);
+    launch<softmax_rows<T, N>>(stream, s.rows, threads_for_row(divide_up(s.width, N)),
+                               sizeof(WarpExponentials<T>), s.in, s.out, s.width, s.log);
   });
 }
 
@@ -283,10 +298,10 @@ void cross_entropy(Stream& stream, const CrossEntropy& c) {
   with_build(any_fp64({logits.array, gradient.array, c.losses}),
              packs({logits.array, gradient.array}, {logits.row_stride, gradient.row_stride}),
              [&]<class T, int N>(Build<T, N>) {
-               launch(stream, row_losses<T, N>, logits.rows,
-                      threads_for_row(divide_up(logits.columns, N)), sizeof(WarpExponentials<T>),
-                      logits.array, logits.row_stride, logits.columns, c.targets, c.losses,
-                      gradient.array, gradient.row_stride, c.weight);
+               launch<row_losses<T, N>>(
+                   stream, logits.rows, threads_for_row(divide_up(logits.columns, N)),
+                   sizeof(WarpExponentials<T>), logits.array, logits.row_stride, logits.columns,
+                   c.targets, c.losses, gradient.array, gradient.row_stride, c.weight);
              });
 }
 

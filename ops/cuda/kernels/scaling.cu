@@ -28,22 +28,27 @@ struct BlockGrid {
   }
 };
 
-// A warp takes a block, or with one lane, a thread: either way, neighbours read neighbours.
-template <class T>
+// A block has as many lanes as can read side by side, so that neighbours read neighbours.
+template <class T, int N>
 __global__ void find_maxima(BlockGrid in, int lanes, T limit, T sign, T* maxima) {
   const int64_t block = thread_number() / lanes;
-  if (block >= in.count) return;
   const int64_t row = block / in.across * in.height, column = block % in.across * in.width;
   const int lane = threadIdx.x % lanes;
+  const int64_t bottom = std::min(row + in.height, in.rows);
+  const int64_t end = std::min(column + in.width, in.columns);
   T top = 0;
-  for (int64_t i = row; i < row + in.height; ++i) {
-    for (int64_t j = column + lane; j < column + in.width; j += lanes) {
-      const T x = in.at<T>(i, j), size = std::fabs(x);
-      top = math::maximum(top, size >= limit || x * sign < 0 ? T(0) : size);
+  for (int64_t i = row; i < bottom; ++i) {
+    for (int64_t j = column + lane * N; j < end; j += lanes * N) {
+      const Pack<T, N> x = load<T, N>(in.slot, i * in.row_stride + j);
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        const T size = std::fabs(x[e]);
+        top = math::maximum(top, size >= limit || x[e] * sign < 0 ? T(0) : size);
+      }
     }
   }
   for (int mask = lanes / 2; mask > 0; mask /= 2) top = math::maximum(top, exchange(top, mask));
-  if (lane == 0) maxima[block] = top;
+  if (lane == 0 && block < in.count) maxima[block] = top;
 }
 
 // What a kernel needs of `ScaleBlocks`.
@@ -107,26 +112,34 @@ struct Quantisation {
   int64_t first;
   bool stochastic, codes;
   Split split;
+  const float* outer;
 };
 
-template <class T, class Round>
+// A pack lies in one block, or has a block for each element.
+template <class T, int N, class Round>
 __global__ void quantise_elements(BlockGrid in, Round round, Quantisation q, Slot out) {
-  const int64_t index = thread_number(), i = index / in.columns, j = index % in.columns;
+  const int64_t index = thread_number() * N, i = index / in.columns, j = index % in.columns;
   if (i >= in.rows) return;
-  const T x = in.at<T>(i, j);
-  const int64_t block = i / in.height * in.across + j / in.width;
-  const T scale = q.scales != nullptr ? q.scales[block] : 1;
-  const T zero = q.zero_points != nullptr ? q.zero_points[block] : 0;
-  T y = q.stochastic
-            ? element::quantise(round, x, scale, zero, q.seed.noise(q.split.whole(q.first + index)))
-            : element::quantise(round, x, scale, zero);
-  if (!q.codes) y *= scale;
-  if (q.dropped_columns != nullptr && q.dropped_columns[j] != 0) y = 0;
-  if (out.storage == Storage::i8) {
-    *out.at<int8_t>(index) = int8_t(int32_t(y));
-  } else {
-    store(out, index, Pack<T, 1>{y});
+  Pack<T, N> x = load<T, N>(in.slot, i * in.row_stride + j);
+  const int64_t first_block = i / in.height * in.across + j / in.width;
+  const T outer = q.outer != nullptr && *q.outer > 0 ? *q.outer : 1;
+  uint64_t bytes = 0;
+#pragma unroll
+  for (int e = 0; e < N; ++e) {
+    const int64_t block = first_block + (in.width == 1 ? e : 0);
+    const T scale = q.scales != nullptr ? q.scales[block] : 1;
+    const T zero = q.zero_points != nullptr ? q.zero_points[block] : 0;
+    x[e] = q.stochastic ? element::quantise(round, x[e], scale, zero,
+                                            q.seed.noise(q.split.whole(q.first + index + e)))
+                        : element::quantise(round, x[e], scale, zero);
+    // The quotient may be off in its last place, which the narrow result rounds away.
+    if (!q.codes) x[e] *= outer == 1 ? scale : scale / outer;
+    if (q.dropped_columns != nullptr && q.dropped_columns[j + e] != 0) x[e] = 0;
+    if (out.storage == Storage::i8) bytes |= uint64_t{uint8_t(int32_t(x[e]))} << 8 * e;
   }
+  using Bytes = std::conditional_t<N == 1, uint8_t, uint64_t>;
+  if (out.storage != Storage::i8) return store(out, index, x);
+  *out.at<Bytes, uint8_t>(index) = Bytes(bytes);
 }
 
 // A thread holds one element, and a block of threads some whole rotations. Down the columns they
@@ -199,11 +212,14 @@ __global__ void unpack_elements(const uint8_t* packed, element::PackedRow layout
 
 void block_maxima(Stream& stream, const Blocks& in, Counted counted, Array maxima) {
   const BlockGrid grid(in);
-  const int lanes = in.width == 1 ? 1 : warp_size;
-  with_wide({maxima}, [&]<class T>(T) {
-    launch_threads(stream, find_maxima<T>, grid.count * lanes, grid, lanes, counted.below,
-                   counted.sign, static_cast<T*>(maxima.data));
-  });
+  with_build(any_fp64({maxima}), packs({in.array}, {in.columns, in.row_stride, in.width}),
+             [&]<class T, int N>(Build<T, N>) {
+               int lanes = 1;
+               while (lanes < warp_size && lanes * N < in.width) lanes *= 2;
+               launch_threads<find_maxima<T, N>>(stream, grid.count * lanes, grid, lanes,
+                                                 counted.below, counted.sign,
+                                                 static_cast<T*>(maxima.data));
+             });
 }
 
 void block_scales(Stream& stream, const ScaleBlocks& s) {
@@ -220,19 +236,27 @@ void block_scales(Stream& stream, const ScaleBlocks& s) {
                                 element::BlockScale<T>(s.format),
                                 element::Trials::of(s.format.scaling.search)};
     element::with_rounder<T>(s.format, [&]<class Round>(const Round& round) {
-      launch_threads(stream, find_scales<T, Round>, s.in.down() * s.in.across(), s.in, round,
-                     search);
+      launch_threads<find_scales<T, Round>>(stream, s.in.down() * s.in.across(), s.in, round,
+                                            search);
     });
   });
 }
 
 void round_blocks(Stream& stream, const RoundBlocks& r) {
-  const Quantisation q{r.scales, r.zero_points,           r.dropped_columns, r.seed,
-                       r.first,  is_stochastic(r.format), r.codes,           r.split};
-  with_wide({r.in.array, r.out}, [&]<class T>(T) {
+  const Quantisation q{r.scales, r.zero_points, r.dropped_columns,
+                       r.seed,   r.first,       is_stochastic(r.format),
+                       r.codes,  r.split,       r.outer};
+  const Blocks& in = r.in;
+  const bool packed =
+      packs({in.array, r.out}, {in.columns, in.row_stride, in.width == 1 ? 0 : in.width});
+  with_wide({in.array, r.out}, [&]<class T>(T) {
     element::with_rounder<T>(r.format, [&]<class Round>(const Round& round) {
-      launch_threads(stream, quantise_elements<T, Round>, r.in.rows * r.in.columns, r.in, round, q,
-                     r.out);
+      // Only the usual rounder is built for packs, since each build adds seconds of compiling.
+      constexpr int most = std::is_same_v<Round, Rounder<float>> ? pack_size : 1;
+      const int64_t count = in.rows * in.columns;
+      packed ? launch_threads<quantise_elements<T, most, Round>>(stream, count / most, in, round, q,
+                                                                 r.out)
+             : launch_threads<quantise_elements<T, 1, Round>>(stream, count, in, round, q, r.out);
     });
   });
 }
@@ -240,8 +264,8 @@ void round_blocks(Stream& stream, const RoundBlocks& r) {
 void hadamard(Stream& stream, const Blocks& in, Array out) {
   const BlockGrid grid(in);
   with_wide({out}, [&]<class T>(T) {
-    launch(stream, rotate<T>, divide_up(grid.count * in.height * in.width, block_size), block_size,
-           sizeof(T[block_size]), grid, static_cast<T*>(out.data));
+    launch<rotate<T>>(stream, divide_up(grid.count * in.height * in.width, block_size), block_size,
+                      sizeof(T[block_size]), grid, static_cast<T*>(out.data));
   });
 }
 
@@ -250,16 +274,16 @@ void pack_rows(Stream& stream, const PackRows& p) {
   const Packing packing{p.scales, p.zero_points, p.outers, p.by_rows,
                         static_cast<uint8_t*>(p.out.data)};
   element::with_encoder(p.out.format, layout, [&]<class Encoder>(const Encoder& encoder) {
-    launch_threads(stream, pack_each_row<Encoder>, p.codes.rows, p.codes, layout, encoder, packing);
+    launch_threads<pack_each_row<Encoder>>(stream, p.codes.rows, p.codes, layout, encoder, packing);
   });
 }
 
 void unpack(Stream& stream, const Unpack& u) {
   const element::PackedRow layout(u.packed.format, u.columns);
   with_wide({u.out}, [&]<class T>(T) {
-    launch_threads(
-        stream, unpack_elements<T>, u.rows * u.columns, static_cast<const uint8_t*>(u.packed.data),
-        layout, element::PackedLevels(u.packed.format, layout), u.rows, u.out, u.indices, u.scales);
+    launch_threads<unpack_elements<T>>(
+        stream, u.rows * u.columns, static_cast<const uint8_t*>(u.packed.data), layout,
+        element::PackedLevels(u.packed.format, layout), u.rows, u.out, u.indices, u.scales);
   });
 }
 

@@ -185,8 +185,8 @@ __global__ void finish_sums(Cells main, Cells before, Cells extra, Cells addend,
 void chain_sums(Stream& stream, const Product& p, const Format& accumulate, const Draws& draws,
                 const Matrix& start, const Matrix& out) {
   const auto run = [&]<class Links>(const Links& links) {
-    launch_threads(stream, run_chains<Links>, out.rows * out.columns, links,
-                   accumulate.accumulator.promote, p.a, p.b, start, out);
+    launch_threads<run_chains<Links>>(stream, out.rows * out.columns, links,
+                                      accumulate.accumulator.promote, p.a, p.b, start, out);
   };
   if (accumulate.accumulator.core == Core::none) {
     return run(NarrowLinks{Rounder<double>(accumulate), draws, is_stochastic(accumulate)});
@@ -197,26 +197,29 @@ void chain_sums(Stream& stream, const Product& p, const Format& accumulate, cons
 }
 
 void block_sums(Stream& stream, const Product& p, const Matrix& start, const Matrix& out) {
-  launch_threads(stream, run_blocks, out.rows * out.columns, p.a, p.b, p.a_scales, p.b_scales,
-                 start, out);
+  launch_threads<run_blocks>(stream, out.rows * out.columns, p.a, p.b, p.a_scales, p.b_scales,
+                             start, out);
 }
 
 void instruction_sums(Stream& stream, const Product& p, const Matrix& start, const Matrix& out) {
   const int64_t warps = divide_up(out.rows, 16) * divide_up(out.columns, 8);
-  launch_threads(stream, run_instructions, warps * warp_size, p.a, p.b, start, out);
+  launch_threads<run_instructions>(stream, warps * warp_size, p.a, p.b, start, out);
 }
 
 void encode_codes(Stream& stream, const Matrix& from, const Format& format, const Matrix& to) {
-  launch_threads(stream, encode_bytes, to.rows * to.columns, from, format.grid.exponent_bits, to);
+  launch_threads<encode_bytes>(stream, to.rows * to.columns, from, format.grid.exponent_bits, to);
 }
 
 void finish_gemm(Stream& stream, const Gemm& g, const Matrix& main, const Matrix& extra) {
   const Product last = with_last_scales(g.main);
   const Factors by{last.a_scales, last.b_scales, g.main.scale, g.extra.scale};
   const Matrix addend = starts_from_addend(g) ? Matrix{} : g.addend;
-  launch_threads(stream, wide_format(g) == fp64 ? finish_sums<double> : finish_sums<float>,
-                 g.out.rows * g.out.columns, main, has_integer_sums(g.main) ? g.start : Matrix{},
-                 extra, addend, by, g.out);
+  const Matrix before = has_integer_sums(g.main) ? g.start : Matrix{};
+  const auto run = [&]<class T>(T) {
+    launch_threads<finish_sums<T>>(stream, g.out.rows * g.out.columns, main, before, extra, addend,
+                                   by, g.out);
+  };
+  wide_format(g) == fp64 ? run(0.0) : run(0.0F);
 }
 
 }  // namespace guardbit::detail::cuda

@@ -166,6 +166,9 @@ def run(words: list[str], flags: dict[str, Any]) -> tuple[Any, Path | None]:
     model = flags.pop("model")
     call = _Model(model, flags.pop("loss", None))
     data, held_out = checked(flags.pop("data", None), "data"), flags.pop("eval_data", None)
+    # A module that was moved to a GPU is meant to run there.
+    if gpus := [p.device for p in call.parameters if p.device != "cpu"]:
+        flags["device"] = flags.get("device") or gpus[0]
     stages, count = flags.pop("stages", None), len(data)
     restore = (lambda: None) if words[0] == "train" else remembered(model)
 

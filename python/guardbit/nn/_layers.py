@@ -26,6 +26,11 @@ def _drawn(shape: list[int], deviation: float = 0, bound: float = 0) -> Paramete
     return Parameter(Tensor._of(_engine.draw(shape, deviation, bound, next_seed())))
 
 
+def _place(layer: Module, device: str) -> None:
+    for p in layer.parameters():
+        p._values = p._values.on(str(device))
+
+
 def _loaded(weight: Tensor, reach: Reach = Reach.NONE) -> Tensor:
     """In the format that a run would hold it in."""
     if weight._values.is_parameter or not current.get().has_recipe:
@@ -43,7 +48,13 @@ class Linear(Module):
     _weight_reach = Reach.ALWAYS
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, *, logits: bool = False
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        logits: bool = False,
+        device: str = "cpu",
     ) -> None:
         self.in_features, self.out_features = _sizes(in_features, out_features)
         bound = 1 / math.sqrt(in_features)
@@ -51,6 +62,7 @@ class Linear(Module):
         self.bias = _drawn([out_features], bound=bound) if bias else None
         if logits:
             self._reach = self._weight_reach = Reach.NAMED
+        _place(self, device)
 
     def forward(self, input: Any) -> Tensor:
         inputs = operands(input, self.weight, *([] if self.bias is None else [_loaded(self.bias)]))
@@ -63,9 +75,10 @@ class Embedding(Module):
 
     _weight_reach = Reach.NAMED
 
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+    def __init__(self, num_embeddings: int, embedding_dim: int, *, device: str = "cpu") -> None:
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.weight = _drawn(_sizes(num_embeddings, embedding_dim), deviation=1)
+        _place(self, device)
 
     def forward(self, input: Any) -> Tensor:
         ids = classes(input)
@@ -109,10 +122,13 @@ class LayerNorm(_Norm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
+        *,
+        device: str = "cpu",
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine)
         zeros = np.zeros(self.normalized_shape, np.float32)
         self.bias = Parameter(zeros) if elementwise_affine and bias else None
+        _place(self, device)
 
     def forward(self, input: Any) -> Tensor:
         return self._normalise("layer_norm", input, *([] if self.bias is None else [self.bias]))
@@ -126,8 +142,11 @@ class RMSNorm(_Norm):
         normalized_shape: int | Sequence[int],
         eps: float | None = None,
         elementwise_affine: bool = True,
+        *,
+        device: str = "cpu",
     ) -> None:
         super().__init__(normalized_shape, 2.0**-23 if eps is None else eps, elementwise_affine)
+        _place(self, device)
 
     def forward(self, input: Any) -> Tensor:
         return self._normalise("rms_norm", input)

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from .. import _arrays, _engine
 from .._ambient import Reach, current, refuse_in_job, using
 from .._engine import InputError, Values
-from .._tensor import Tensor, tensor
+from .._tensor import Tensor, is_device, tensor
 
 Kind = TypeVar("Kind")
 
@@ -34,7 +34,7 @@ def joined(path: str, name: str) -> str:
 def set_trained(parameter: Tensor, values: Values) -> None:
     """It keeps its format if that loses nothing."""
     keeps = _engine.holds(parameter.dtype, values.format)
-    parameter._values = values.to(parameter.dtype) if keeps else values
+    parameter._values = (values.to(parameter.dtype) if keeps else values).on(parameter.device)
 
 
 class Module:
@@ -117,11 +117,18 @@ class Module:
                 (p, values.copy(p.dtype) if isinstance(data, Tensor) else values.to(p.dtype))
             )
         for p, values in loaded:
-            p._values = values
+            p._values = values.on(p.device)
 
     def to(self, dtype: str) -> Self:
-        """Stores the parameters in a format with no scale. A run takes its own from the recipe."""
-        refuse_in_job("Module.to", "The recipe chooses the formats.")
+        """Stores the parameters in a format with no scale, or on "cpu", "cuda" or "cuda:N".
+
+        A run takes its formats from the recipe. Its `device` is by default the module's.
+        """
+        refuse_in_job("Module.to", "The run chooses the formats and the device.")
+        if is_device(dtype):
+            for p in self.parameters():
+                p._values, p.grad = p._values.on(dtype), None
+            return self
         if tensor([[0]], dtype)._values.has_codes:
             raise InputError(
                 f"{dtype} cannot hold every parameter. Freeze the layers, and use frozen={dtype}."

@@ -12,7 +12,7 @@ from .._arrays import text_of
 from .._engine import InputError
 from ..nn._optimizer import check_settings
 from ._autocast.plan import refuse_roles
-from ._memory import DTYPES, FORMATS, borrow
+from ._memory import DTYPES, FORMATS, borrow_at_home, home_of
 
 
 class AdamW(torch.optim.Optimizer):
@@ -125,27 +125,28 @@ class AdamW(torch.optim.Optimizer):
         }
         if roles["update"][0] == ["kahan"]:
             dtypes["remainder"] = weights
-        on_cpu = {"device": "cpu", "memory_format": torch.contiguous_format}
+        at_home = {"device": home_of(p), "memory_format": torch.contiguous_format}
         for name, dtype in dtypes.items():
             state[name] = (
-                state[name].to(dtype=dtype, **on_cpu).contiguous()
+                state[name].to(dtype=dtype, **at_home).contiguous()
                 if name in state
-                else torch.zeros_like(p, dtype=dtype, **on_cpu)
+                else torch.zeros_like(p, dtype=dtype, **at_home)
             )
         values = p
         if torch.promote_types(weights, p.dtype) != p.dtype:
             # The parameter is a working copy. Where the user has written into it, that holds.
             master = state.get("master", p).to(p.device, weights)
             values = torch.where(master.to(p.dtype) == p, master, p)
-        updated = values.to(dtype=weights, copy=True, **on_cpu)
+        updated = values.to(dtype=weights, copy=True, **at_home)
         state["step"] = torch.tensor(float(state.get("step", 0)) + 1, dtype=torch.float64)
         if p.numel() > 0:
-            flat = [borrow(x.flatten()) for x in (updated, p.grad, *map(state.get, dtypes))]
+            flat = [borrow_at_home(x.flatten()) for x in (updated, p.grad, *map(state.get, dtypes))]
             numbers = map(
                 float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
             )
             arguments: Any = (*where, *flat[:2], flat[2:], int(state["step"]), *numbers, seed)
             _engine.adamw_step(*arguments)
+            del flat, arguments  # This gives the memory back to PyTorch's stream.
         if values is not p:
             state["master"] = updated
         p.copy_(updated)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from .. import _engine
+from .. import _arrays, _engine
 
 FORMATS = {
     torch.float64: "fp64",
@@ -23,6 +23,16 @@ def borrow(x: torch.Tensor) -> _engine.Values:
     x = x.cpu().resolve_neg()
     # Weights that are mapped from a file can start at any byte.
     return _engine.borrow(to_dlpack(x.clone() if x.data_ptr() % x.element_size() else x))
+
+
+def home_of(x: torch.Tensor) -> torch.device:
+    """Where the engine can work on x: on its GPU, or else on the CPU."""
+    return x.device if _arrays.gpu_of(x) is not None else torch.device("cpu")
+
+
+def borrow_at_home(x: torch.Tensor) -> _engine.Values:
+    """Drop the result before PyTorch reads what the engine has written."""
+    return _arrays.borrow_on_gpu(x) or borrow(x)
 
 
 def floats_in(values: Iterable[Any]) -> list[torch.Tensor]:

@@ -142,7 +142,7 @@ class Peer:
         is_frozen = not training or any(".lora_" in name for name in self.values)
         model.requires_grad_(not is_frozen)
         blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
-        trained = {}
+        trained: Tensors = {}
         for path, layer in list(model.named_modules()):
             is_layer = type(layer).__name__ in ("Linear", "Conv1D")
             if is_frozen and is_layer and layer is not model.get_output_embeddings():

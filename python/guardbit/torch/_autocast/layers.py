@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ... import _engine
 from ..._engine import InputError
-from .._memory import HALVES, borrow, floats_in, parameter_behind
+from .._memory import HALVES, borrow_at_home, floats_in, home_of, parameter_behind
 from .casts import autocast_dtype
 from .halves import library
 
@@ -35,9 +35,12 @@ def _layer_product(
     rows, columns = left.shape[phase == "wgrad"], right.shape[phase != "forward"]
     if left.numel() == 0 or right.numel() == 0:
         return left.new_zeros(rows, columns, dtype=dtype) + (0 if bias is None else bias.to(dtype))
-    out = torch.empty(rows, columns, dtype=dtype, device="cpu")
-    operands = (borrow(left), borrow(right), None if bias is None else borrow(bias))
-    _engine.layer_product(_parsed(recipe), path, phase, *operands, is_frozen, seed, borrow(out))
+    out = torch.empty(rows, columns, dtype=dtype, device=home_of(left))
+    addend = None if bias is None else borrow_at_home(bias)
+    operands = borrow_at_home(left), borrow_at_home(right), addend
+    _engine.layer_product(
+        _parsed(recipe), path, phase, *operands, is_frozen, seed, borrow_at_home(out)
+    )
     return out.to(left.device)
 
 

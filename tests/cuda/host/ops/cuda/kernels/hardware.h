@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstring>
+#include <tuple>
 
 #include "engine/formats/rounding.h"
 #include "ops/cuda/stream.h"
@@ -12,8 +13,10 @@
 #include "tests/cuda/simulator.h"
 
 #undef __forceinline__
+#undef __grid_constant__
 #undef __launch_bounds__
 #define __forceinline__ inline
+#define __grid_constant__
 #define __launch_bounds__(...)
 
 namespace guardbit::detail::cuda {
@@ -24,18 +27,43 @@ inline constexpr const simulator::Index& blockDim = simulator::block_extent;
 
 inline void __syncthreads() { simulator::block_barrier(); }
 
+template <auto Kernel>
+const char* name_of_kernel() {
+  return __PRETTY_FUNCTION__;
+}
+
+// This is made before main, for each kernel that any line could launch.
+template <auto Kernel>
+inline simulator::Tally& tally_of_kernel = simulator::tally_for(name_of_kernel<Kernel>());
+
 template <class... Parameters, class... Arguments>
-void launch(Stream&, void (*kernel)(Parameters...), int64_t blocks, int threads,
-            size_t shared_bytes, const Arguments&... arguments) {
+auto as_parameters(void (*)(Parameters...), const Arguments&... arguments) {
+  return std::tuple<Parameters...>(Parameters(arguments)...);
+}
+
+template <class Parameter>
+void count_bytes(simulator::Tally& tally, Parameter parameter) {
+#if __has_builtin(__builtin_clear_padding)
+  // What the stack left between the fields could pass for a pointer.
+  __builtin_clear_padding(&parameter);
+#endif
+  simulator::count_arrays(tally, &parameter, sizeof parameter);
+}
+
+template <auto Kernel, class... Arguments>
+void launch(Stream&, int64_t blocks, int threads, size_t shared_bytes,
+            const Arguments&... arguments) {
   // 99 KiB is the least that any GPU from compute capability 8.0 on gives a block.
   const size_t most_shared = (simulator::capability() < 80 ? 64 : 99) << 10;
   if (blocks < 1 || blocks > INT32_MAX || threads < 1 || threads > 1024 || threads % 32 != 0 ||
       shared_bytes > most_shared) {
     simulator::violation("a launch is outside the GPU's limits");
   }
-  const std::function<void()> thread = [kernel, ... values = Parameters(arguments)] {
-    kernel(values...);
-  };
+  const auto values = as_parameters(Kernel, arguments...);
+  ++tally_of_kernel<Kernel>.launches;
+  std::apply([](const auto&... each) { (count_bytes(tally_of_kernel<Kernel>, each), ...); },
+             values);
+  const std::function<void()> thread = [values] { std::apply(Kernel, values); };
   simulator::enqueue([=] { simulator::run_grid(blocks, threads, shared_bytes, thread); });
 }
 
