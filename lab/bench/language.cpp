@@ -78,7 +78,7 @@ class ModelWork {
     std::vector<TensorEntry> entries;
     for (const auto& [name, ids] : {std::pair{"inputs", rows.inputs}, {"targets", rows.targets}}) {
       const Tensor x = Tensor::from({ids.begin(), ids.end()}, {s.batch, *s.seq_len}, fp32);
-      entries.push_back({name, x.shape(), {}, [x] { return x; }});
+      entries.push_back({name, x.shape(), {}, [x] { return Tensor(x); }});
     }
     for (const Linear* layer : linear_layers(*a.model)) {
       for (const Parameter* p : {layer->lora_a, layer->lora_b}) {
@@ -121,7 +121,7 @@ class ModelWork {
     // Weights are drawn in fp64. A peer gets them in fp32, and so the reference must too.
     for (Parameter* p : a.model->parameters()) {
       p->source = [read = p->source](int64_t begin, int64_t end) {
-        const Tensor x = read(begin, end);
+        Tensor x = read(begin, end);
         return x.format() == fp64 ? x.to(fp32) : x;
       };
     }
@@ -208,7 +208,7 @@ class ModelWork {
       const Tensor all =
           Tensor::empty({end - past, model.config().vocabulary}, x->recipe.at("").wide());
       decode(all);
-      return std::vector<TensorEntry>{{"logits", all.shape(), {}, [all] { return all; }}};
+      return std::vector<TensorEntry>{{"logits", all.shape(), {}, [all] { return Tensor(all); }}};
     };
     return {[=] { decode({}); }, logits, tokens() * flops_of_token(*x->model, keys, false),
             tokens() * bytes};

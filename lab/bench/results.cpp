@@ -54,7 +54,7 @@ std::string Benchmark::csv() const {
   Json all = Json::parse(json());
   std::string peers;
   for (const auto& [name, version] : versions)
-    peers += (peers.empty() ? "" : ", ") + name + " " + version;
+    peers += fmt::format("{}{} {}", peers.empty() ? "" : ", ", name, version);
   // A row that is pasted elsewhere still says where it was measured.
   for (Json& row : all["rows"]) {
     row.update({{"model", all["model"]},

@@ -11,8 +11,8 @@ constexpr int64_t least_turns = 3;
 
 class Entry {
  public:
-  Entry(const Runner& runner, double turn_length, double seconds)
-      : runner_(runner), turn_length_(turn_length), wanted_(seconds) {}
+  Entry(const Runner& runner, double turn_length, double seconds, double spread)
+      : runner_(runner), turn_length_(turn_length), wanted_(seconds), most_spread_(spread) {}
 
   void take_turn() {
     const std::optional<TimedTurn> turn = has_failed_ ? std::nullopt : runner_(steps_);
@@ -31,7 +31,7 @@ class Entry {
   std::optional<Timing> timing() const {
     if (has_failed_ || std::ssize(times_) < least_turns) return {};
     const double median = quantile(0.5), spread = (quantile(0.75) - quantile(0.25)) / median;
-    if (spread > most_spread) return {};
+    if (spread > most_spread_) return {};
     return Timing{median, spread, std::ssize(times_)};
   }
 
@@ -49,7 +49,7 @@ class Entry {
   }
 
   const Runner& runner_;
-  double turn_length_, wanted_, timed_ = 0, spent_ = 0;
+  double turn_length_, wanted_, most_spread_, timed_ = 0, spent_ = 0;
   int64_t steps_ = 1, tries_ = 0, short_turns_ = 0;
   bool has_failed_ = false;
   std::vector<double> times_;  // Of a step in each turn that counts, in rising order.
@@ -62,8 +62,12 @@ std::vector<std::optional<Timing>> take_turns(std::span<const Runner> runners, d
   const double turn = std::min(longest_turn, seconds / least_turns);
   const size_t others = runners.size() - yardsticks;
   std::vector<Entry> entries;
-  for (size_t i = 0; i < runners.size(); ++i)
-    entries.emplace_back(runners[i], i < others ? turn : turn / 4, i < others ? seconds : 0);
+  entries.reserve(runners.size());
+  for (const Runner& runner : runners.first(others))
+    entries.emplace_back(runner, turn, seconds, most_spread);
+  // Shorter turns scatter more, but there is one in every round, so their median still holds.
+  for (const Runner& runner : runners.last(yardsticks))
+    entries.emplace_back(runner, turn / 4, 0, INFINITY);
   while (!std::ranges::all_of(entries, &Entry::is_done)) {
     for (size_t i = 0; i < entries.size(); ++i) {
       if (i >= others || !entries[i].is_done()) entries[i].take_turn();

@@ -108,7 +108,7 @@ class Diagnoser {
         settings_(settings),
         trace_(trace),
         history_(history) {
-    const auto with_sums = [&model = subject.model](auto call) {
+    const auto with_sums = [&model = subject.model](const auto& call) {
       return [&model, call](const std::string& recipe, auto... more) {
         return call(with_possible_sums(model, recipe), more...);
       };

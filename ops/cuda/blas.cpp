@@ -42,7 +42,8 @@ const Matrix& c_matrix(const Multiplication& m) { return m.addend ? m.addend : m
 
 template <class T>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, T value) {
-  check(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof(T)),
+  const auto* const bytes = static_cast<const void*>(&value);
+  check(cublasLtMatmulDescSetAttribute(operation, attribute, bytes, sizeof(T)),
         "describe a product");
 }
 

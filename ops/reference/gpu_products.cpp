@@ -61,7 +61,7 @@ Bounded expected_of(Sum sum, Device& device) {
     return is_transposed ? transposed(stored(x, format)) : stored(x, format);
   };
   for (Factor* f : {&sum.main.a, &sum.main.b}) f->x = f->x.to(cpu());
-  const Bounded main = with_late_scales(
+  Bounded main = with_late_scales(
       product(values(detail::rounded_factor(sum, &Term::a), sum.main.a.transposed, wide),
               values(detail::rounded_factor(sum, &Term::b), sum.main.b.transposed, wide)));
   if (!sum.extra.a.x) return main;
@@ -150,6 +150,7 @@ std::vector<Check> gpu_product_checks() {
       layers.push_back({is_fp8 ? "e4m3/tensor" : format, format, 41, 48, 48, stored, true});
   }
   std::vector<Check> all;
+  all.reserve(layers.size());
   for (const Layer& l : layers) {
     all.push_back({fmt::format("layer of {} and {} from {}, {}x{}x{}{}{}", l.activations,
                                l.gradients, l.stored.name, l.tokens, l.in, l.out,

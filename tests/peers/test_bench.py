@@ -69,12 +69,15 @@ def test_a_step_s_error_is_that_of_the_gradient_and_its_operations_are_counted(t
     peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
     logits = peer(torch.tensor(inputs)).logits.flatten(0, 1)
     torch.nn.functional.cross_entropy(logits, torch.tensor(targets).flatten()).backward()
-    ours = guardbit.load(folder)
-    with guardbit.autocast("bf16-mixed"):
-        guardbit.cross_entropy(ours(inputs).reshape(32, -1), targets.ravel()).backward()
-    gradients = dict(ours.named_parameters())
+    # One step of plain SGD at a rate of 1 subtracts the gradient.
+    data = [{"input_ids": [*a.tolist(), int(b[-1])]} for a, b in zip(inputs, targets, strict=True)]
+    sgd = {"optimizer": "sgd", "momentum": 0, "weight_decay": 0, "clip": 0, "schedule": "constant"}
+    guardbit.train(
+        model=folder, data=data, batch=2, steps=1, warmup=0, lr=1, out=tmp_path / "run", **sgd
+    )
+    before, after = (load_file(f / "model.safetensors") for f in (folder, tmp_path / "run/model"))
     exact = np.concatenate([p.grad.flatten() for p in peer.parameters()])
-    found = np.concatenate([np.ravel(gradients[n].grad) for n, _ in peer.named_parameters()])
+    found = np.concatenate([np.ravel(before[n] - after[n]) for n, _ in peer.named_parameters()])
     # transformers has its norms and RoPE in fp32 even so.
     assert row["error"] == pytest.approx(relative(found, exact), rel=1e-3)
 

@@ -115,7 +115,7 @@ def test_both_train_under_every_preset_that_needs_no_frozen_weight(guardbit, exa
         # With Adam's moments in fp16, that one is there to fail.
         recipe = preset + ",moments=fp32" * (preset == "fp16-true")
         done = subprocess.run([example, recipe, f"cpp-{preset}"], capture_output=True, text=True)
-        if preset in ("int8", "llm-int8", "nf4"):
+        if preset in ("int8", "llm-int8", "nf4", "w4a8"):
             assert "cannot be trained" in done.stderr
             with pytest.raises(gb.InputError, match="freeze it"):
                 gb.train(model=moe.Net(), **RUN, precision=recipe)

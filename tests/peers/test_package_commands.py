@@ -38,6 +38,7 @@ Tensor.argmax(self, dim=None, keepdim=False)
 Tensor.backward(self, gradient=None)
 Tensor.clamp(self, min=None, max=None)
 Tensor.detach(self)
+Tensor.device
 Tensor.dtype
 Tensor.exp(self)
 Tensor.gather(self, dim, index)
@@ -97,7 +98,7 @@ scope(name)
 selftest(**flags)
 silu(input)
 swiglu(gate, up)
-tensor(data, dtype=None, requires_grad=False, *, copy=True)
+tensor(data, dtype=None, requires_grad=False, *, copy=True, device=None)
 tokenize(**flags)
 train(**flags)
 where(condition, input, other)
@@ -146,9 +147,9 @@ def test_every_other_command_is_a_function_too(guardbit):
     assert gb.merge(adapter=run.out, out="merged").out == Path("merged").resolve()
     text = {"model": "merged", "data": "text.txt"}
     for name in ("eval", "plan", "tokenize"):
-        assert getattr(gb, name)(**text) == guardbit(
-            name, "--model", "merged", "--data", "text.txt"
-        )
+        printed = guardbit(name, "--model", "merged", "--data", "text.txt")
+        measured = dict.fromkeys(["seconds", "tokens_per_second", "peak_memory_bytes"])
+        assert getattr(gb, name)(**text) | measured == printed | measured
     assert gb.generate(model="merged", data=rows, max_tokens=2)["rows"] == 1
     assert gb.rows(model="merged", data=rows, out="rows.jsonl")["rows"] == 1
     assert gb.formats("e4m3", round=[0.3, -0.3]) == guardbit(

@@ -237,7 +237,7 @@ def test_so_does_that_of_a_pytorch_model_with_no_folder_named(browser, tmp_path,
     flags = {"loss": torch_nets.loss, "precision": "fp16-mixed", "out": tmp_path / "out"}
     gb.diagnose(model=net, data=data, **flags)
     page = (tmp_path / "out" / "report.html").read_text()
-    assert "torch_nets.py:" in page and "peers" not in page and "def cure(model)" in page
+    assert "torch_nets.py:" in page and "peers/" not in page and "def cure(model)" in page
     check_report(browser, tmp_path, f"pytorch-{fault}", headline, [])
 
 

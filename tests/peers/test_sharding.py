@@ -36,7 +36,8 @@ CONFIGS = {
     },
 }
 PRESETS = ["fp64", "fp32", "tf32", "bf16-mixed", "bf16-true", "fp16-mixed", "fp16-true", "int8"]
-SCALED_PRESETS = ["nf4", "llm-int8", "fp8", "mxfp8", "mxfp4", "nvfp4"]
+SCALED_PRESETS = ["nf4", "llm-int8", "fp8", "mxfp8", "mxfp4", "nvfp4", "w8a8", "w4a8"]
+FROZEN_PRESETS = ["int8", "nf4", "llm-int8", "w4a8"]
 # These add one option to one of those, and are tested with the options.
 OTHER_PRESETS = ["fp8-delayed", "deepseek-v3", "mxfp8-ceil"]
 # Between them, every role with scales or random numbers.
@@ -105,7 +106,7 @@ def in_whole_blocks(folder, family):
 @pytest.mark.parametrize(
     ("preset", "mode"),
     [(preset, "lora") for preset in PRESETS + SCALED_PRESETS]
-    + [(p, "full") for p in PRESETS + SCALED_PRESETS if p not in ("int8", "nf4", "llm-int8")]
+    + [(p, "full") for p in PRESETS + SCALED_PRESETS if p not in FROZEN_PRESETS]
     + [("fp16-mixed", "saved"), ("int8", "saved")],
 )
 def test_every_preset_has_the_same_bits_on_every_mesh(guardbit, tmp_path, family, preset, mode):
