@@ -4,7 +4,15 @@ project(
   version: '0.1.0',
   license: 'MIT',
   meson_version: '>=1.0.0',
-  default_options: ['cpp_std=c++20', 'optimization=2', 'debug=false', 'warning_level=2'],
+  default_options: [
+    'cpp_std=c++20',
+    'optimization=2',
+    'debug=false',
+    'warning_level=2',
+    # Ten files are compiled as one, since most of a file's time goes to the library headers.
+    'unity=on',
+    'unity_size=10',
+  ],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -44,16 +52,27 @@ if not get_option('engine_only')
     dependency('iconv'),
     dependency('libarchive'),
     dependency('zlib'),
-    dependency('boost', include_type: 'system'),
+    dependency('boost', include_type: 'system', required: false),
   ]
+  # Newer Meson does not find a Boost that is headers alone, as conda-forge's is.
+  cpp.has_header('boost/version.hpp', dependencies: deps[-1], required: true)
 endif
 
+# `apart` are the files that cannot be compiled as one with others.
 sources = []
+apart = []
 subdir('engine')
 subdir('ops')
 core = static_library(
   'guardbit-core',
   sources,
+  link_whole: static_library(
+    'core-apart',
+    apart,
+    include_directories: root,
+    dependencies: deps,
+    override_options: ['unity=off'],
+  ),
   include_directories: root,
   dependencies: deps,
   install: true,
@@ -66,6 +85,7 @@ subdir('ops/cuda')
 
 version_define = '-DGUARDBIT_VERSION="@0@"'.format(meson.project_version())
 sources = []
+apart = []
 subdir('io')
 subdir('dist')
 subdir('models')
@@ -74,6 +94,13 @@ subdir('lab')
 library = static_library(
   'guardbit',
   sources,
+  link_whole: static_library(
+    'library-apart',
+    apart,
+    include_directories: root,
+    dependencies: deps,
+    override_options: ['unity=off'],
+  ),
   cpp_args: version_define,
   include_directories: root,
   dependencies: deps,

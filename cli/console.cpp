@@ -12,7 +12,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-bool quiet = false, status_is_showing = false;
+thread_local bool quiet = false;
+bool status_is_showing = false;
 Clock::time_point last_status;
 
 // Unlike fmt::print, this does not throw: a log that cannot be written must not end the work.
@@ -36,6 +37,7 @@ std::optional<std::string>& held() {
 void keep_quiet() { quiet = true; }
 
 void clear_status() {
+  if (quiet) return;
   if (status_is_showing) log("\r\033[K");
   status_is_showing = false;
 }

@@ -28,7 +28,7 @@ struct Host {
 /// This thread's, or null.
 Host*& host();
 
-/// For every rank but the first: nothing is shown from now on.
+/// For every rank but the first: this thread shows nothing from now on.
 void keep_quiet();
 
 /// A line that stays.

@@ -7,6 +7,7 @@
 #include "cli/options.h"
 #include "engine/error.h"
 #include "engine/text.h"
+#include "lab/lessons/lesson.h"
 
 namespace guardbit::cli {
 namespace {
@@ -37,8 +38,8 @@ const std::vector<Field<Options>> own_fields{
   {"step", &Options::step, "replay", "Machine", "N", "Replay up to step N, from the latest checkpoint before it [the last]", never, Limits{1}},
   {"seeds", &Options::seeds, "compare", "Machine", "N", "Runs of each recipe, with seeds from --seed up [3]"},
   {"card-memory", &Options::card_memory, "plan", "Machine", "GB", "Also find the smallest mesh that fits GPUs of this size", never, Limits{0, INFINITY, Limits::at_low}},
-  {"out", &Options::out, "train generate merge rows bench", "Output", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},
-  {"overwrite", &Options::overwrite, "train eval generate merge rows bench", "Output", "", "Replace what this command wrote there before, and nothing else"},
+  {"out", &Options::out, "train generate merge rows bench lesson samples", "Output", "PATH", "The folder to write, or for generate and rows the file [for train, runs/1, runs/2, ...]"},
+  {"overwrite", &Options::overwrite, "train eval generate merge rows bench lesson", "Output", "", "Replace what this command wrote there before, and nothing else"},
   {"resume", &Options::resume, "train", "Output", "", "Carry on in --out with its stored settings"},
   {"from", &Options::from, "train", "Output", "DIR", "Branch from a checkpoint into a new run; the recipe may change"},
   {"reference", &Options::reference, "eval diagnose", "Output", "RECIPE", "The recipe to measure against; eval adds the KL divergence [for diagnose, fp64]"},
@@ -50,7 +51,7 @@ const std::vector<Field<Options>> own_fields{
   {"logprobs", &Options::logprobs, "eval", "Output", "FILE", "Save each counted token's log-probability, one a line"},
   {"filter", &Options::filter, "selftest", "Output", "TEXT", "Run only the checks with this in their name"},
   {"profile", &Options::profile, "train eval generate", "Output", "", "End with each op's time and share of the CPU's peak"},
-  {"json", &Options::json, "train eval generate merge tokenize rows formats lesson selftest replay bench", "Output", "", "Print the result as JSON"},
+  {"json", &Options::json, "train eval generate merge tokenize rows formats lesson samples selftest replay bench", "Output", "", "Print the result as JSON"},
 };
 // clang-format on
 
@@ -201,6 +202,22 @@ std::vector<std::string> words_for_parser(const std::vector<std::string>& argume
   return {words.rbegin(), words.rend()};
 }
 
+// Each lesson has flags of its own, so its name is looked for before the flags are parsed.
+void add_lesson_flags(CLI::App& app, Options& o, std::vector<std::string>& own) {
+  for (size_t i = 1; i < o.arguments.size(); ++i) {
+    const Lesson* const lesson = find_lesson(o.arguments[i]);
+    if (lesson == nullptr || o.arguments[i - 1] == "--out") continue;
+    for (const Lesson::Flag& flag : lesson->flags) {
+      cli::bind(app, "--" + own.emplace_back(flag.name),
+                o.lesson_flags[std::string(flag.name)] = flag.value)
+          ->description(with_default(flag.help, flag.value))
+          ->group("This lesson")
+          ->option_text("X");
+    }
+    return;
+  }
+}
+
 // `tiny` and `bytes` must not stand in for a model or tokenizer of that name in this folder.
 void require_unambiguous(const Options& o, std::string_view flag, const std::string& name,
                          std::string_view built_in) {
@@ -265,6 +282,7 @@ std::optional<Options> parse_flags(const Command& command, int argc, const char*
     option->group(std::string(field.group));
     if (!field.value.empty()) option->option_text(std::string(field.value));
   });
+  if (name == "lesson") add_lesson_flags(app, options, own);
   if (name == "formats")
     app.add_option("FORMAT", options.formats, "Such as bf16, e5m4 or int4/block32");
   app.config_formatter(std::make_shared<ConfigFile>(name, own, all));

@@ -4,17 +4,45 @@
 
 #include "cli/console.h"
 #include "cli/options.h"
+#include "dist/threads.h"
 #include "engine/text.h"
 
 namespace guardbit::cli {
+namespace {
+
+// Where the ranks are threads, this one's mesh.
+thread_local const Mesh* own_mesh = nullptr;
+
+// Each thread starts from the command line, as a process would.
+void run_on_threads(const std::vector<std::string>& arguments, MeshShape shape) {
+  const Command& command = find_command(arguments[0]);
+  std::vector<const char*> words(arguments.size());
+  std::ranges::transform(arguments, words.begin(), &std::string::c_str);
+  const std::optional<Options> options = parse_flags(command, int(words.size()), words.data());
+  say("The ranks are threads of one process, since MPI is not installed.");
+  on_ranks(shape, [&](const Mesh& mesh) {
+    own_mesh = &mesh;
+    if (!mesh.leads()) keep_quiet();
+    Options own = *options;
+    run(command, own);
+  });
+}
+
+}  // namespace
 
 std::optional<Worker> join_or_launch(const Options& options, const Settings& s) {
+  if (own_mesh != nullptr) return Worker{*own_mesh, &cpu(), s.mesh().ranks()};
   if (s.mesh().ranks() > 1 && !is_rank() && host() == nullptr) {
     // So that a download happens once, and keeps no rank waiting.
     if (is_hub_id(s.model) && !fs::exists(s.model) && s.model_commit.empty() && s.adapter.empty()) {
       find_model(s.model);
     }
-    launch(options.arguments, s.mesh().ranks(), s.device);
+    require_room_for_ranks(s.mesh().ranks());
+    if (s.device == "cpu" && !has_mpi()) {
+      run_on_threads(options.arguments, s.mesh());
+    } else {
+      launch(options.arguments, s.mesh().ranks(), s.device);
+    }
     return {};
   }
   Worker worker = join(s.mesh(), s.device, s.timeout, s.exact);
@@ -45,6 +73,8 @@ DefaultFolder::~DefaultFolder() { rmdir(made_.c_str()); }
 // a second one.
 void Stopping::listen() {
   using enum StopRequests::Repeat;
+  // A process has one handler for each signal. The ranks agree after each step on whether to stop.
+  if (own_mesh != nullptr && !own_mesh->leads()) return;
   if (!requests_ && host() == nullptr) requests_.emplace(is_rank() ? is_counted : ends_the_process);
 }
 

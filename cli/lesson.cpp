@@ -4,10 +4,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "cli/console.h"
 #include "cli/options.h"
 #include "engine/error.h"
 #include "engine/parallel.h"
 #include "engine/text.h"
+#include "lab/report/report.h"
 
 namespace guardbit::cli {
 namespace {
@@ -18,45 +20,49 @@ void list_lessons(bool as_json) {
     json["lessons"].push_back({{"name", lesson.name}, {"summary", lesson.summary}});
     if (!as_json) fmt::print("  {:21}{}\n", lesson.name, lesson.summary);
   }
-  fmt::print("{}\n", as_json ? json.dump(2)
-                             : "\n`guardbit lesson NAME` runs one, in a few seconds and offline.");
+  fmt::print("{}\n",
+             as_json
+                 ? json.dump(2)
+                 : "\n`guardbit lesson NAME` runs one, in a few seconds and offline.\n`guardbit "
+                   "lesson NAME --help` lists the numbers that you can change.");
 }
 
-const Lesson& find_lesson(const std::string& typed) {
-  std::string name = lower_case(typed);
-  std::replace(name.begin(), name.end(), '_', '-');
+[[noreturn]] void refuse_unknown(const std::string& typed) {
   std::vector<std::string> names;
-  for (const Lesson& lesson : lessons()) {
-    if (lesson.name == name) return lesson;
-    names.emplace_back(lesson.name);
-  }
-  refuse("there is no lesson \"{}\". {}", typed, choices(name, names));
+  for (const Lesson& lesson : lessons()) names.emplace_back(lesson.name);
+  refuse("there is no lesson \"{}\". {}", typed, choices(lower_case(typed), names));
 }
 
 }  // namespace
 
 int lesson_command(Options& o) {
   if (o.lesson.empty()) {
+    if (o.has("out")) refuse("--out is for one lesson's page. Name the lesson.");
     list_lessons(o.json);
     return 0;
   }
-  const Lesson& lesson = find_lesson(o.lesson);
+  const Lesson* const lesson = find_lesson(o.lesson);
+  if (lesson == nullptr) refuse_unknown(o.lesson);
   check(o.settings);
   // The models are too small for a second thread to pay.
   set_thread_count(int(o.settings.threads.value_or(1)));
+  std::optional<LockedFolder> folder;
+  if (!o.out.empty()) {
+    folder.emplace(o.out, lesson_folder);
+    check_output(o.out, lesson_folder, {{}, o.overwrite});
+  }
 
-  std::string text;
-  const auto show = [&](std::string_view more) {
-    text += more;
-    if (!o.json) fmt::print("{}", more);
-  };
-  show(fmt::format("{}: {}\n", lesson.name, lesson.summary));
-  Board board(show);
-  lesson.run(board);
-  if (!o.json) return 0;
-  Json json{{"name", lesson.name}, {"text", text}};
-  for (const auto& [row, column, value] : board.figures()) json["figures"][row][column] = value;
-  fmt::print("{}\n", json.dump(2));
+  const Board board = teach(*lesson, o.lesson_flags, [&](std::string_view text) {
+    if (!o.json) fmt::print("{}", text);
+  });
+  const std::string json = board.json(lesson->name, lesson->summary);
+  if (o.json) fmt::print("{}", json);
+  if (!folder) return 0;
+  folder->clear();
+  write_file(o.out / "lesson.json", json);
+  write_lesson_report(o.out / "report.html", json);
+  folder->restore_permissions();
+  say(fmt::format("The page is {}", (o.out / "report.html").string()));
   return 0;
 }
 

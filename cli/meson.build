@@ -3,6 +3,14 @@ configure_file(
   output: 'torch_peer.h',
   configuration: {'SCRIPT': import('fs').read('../python/guardbit/torch/_peer.py')},
 )
+configure_file(
+  input: 'samples.h.in',
+  output: 'samples.h',
+  configuration: {
+    'TEXT': import('fs').read('../samples/text.txt'),
+    'OPPOSITES': import('fs').read('../samples/opposites.jsonl'),
+  },
+)
 cli_sources = files(
   'bench.cpp',
   'commands.cpp',
@@ -20,5 +28,6 @@ cli_sources = files(
   'models.cpp',
   'profile.cpp',
   'replay.cpp',
+  'samples.cpp',
   'train.cpp',
 )

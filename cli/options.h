@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -36,6 +37,7 @@ struct Options : TrainRequest {
   double seconds = 1, patience = 20;
   bool keep_values = false, serve = false;
   std::string lesson;
+  std::map<std::string, double, std::less<>> lesson_flags;
   std::optional<int64_t> step;
   /// In GB.
   std::optional<double> card_memory;
@@ -138,6 +140,7 @@ int compare_command(Options& options);
 int bench_command(Options& options);
 int replay_command(Options& options);
 int lesson_command(Options& options);
+int samples_command(Options& options);
 int eval_command(Options& options);
 int generate_command(Options& options);
 int merge_command(Options& options);

@@ -183,8 +183,10 @@ Worker join(MeshShape shape, std::string_view device, double timeout, bool exact
     std::ofstream(*folder / fmt::format("pid-{}", place.rank)) << getpid() << '\n';
   }
   if (place.size == 1 && shape.ranks() > 1) {
-    refuse("--fsdp {} --tp {} takes {} ranks, and this is one process. Start it with mpirun -n {}.",
-           shape.fsdp, shape.tp, shape.ranks(), shape.ranks());
+    refuse(
+        "--fsdp {} --tp {} takes {} ranks, and this is one process. Start it with mpirun -n {}.{}",
+        shape.fsdp, shape.tp, shape.ranks(), shape.ranks(),
+        has_mpi() ? "" : " `sudo apt install openmpi-bin` adds that.");
   }
   if (place.size != shape.ranks()) {
     refuse("{} ranks were started, but --fsdp {} --tp {} makes {}. Make the two agree.", place.size,

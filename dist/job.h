@@ -18,6 +18,11 @@ bool is_rank();
 /// Which of them it is, or 0.
 int rank_in_job();
 
+/// Refuses more ranks than are started on one host.
+void require_room_for_ranks(int ranks);
+/// Whether `launch` can start ranks on the CPU.
+bool has_mpi();
+
 /// Runs this program with `arguments` as `ranks` processes on this host, and waits until all are
 /// gone. CPU ranks are started by mpirun, and CUDA ranks directly. The first failure of any rank is
 /// thrown here, as the kind of exception that it was there. The first request to stop is passed on

@@ -18,6 +18,7 @@
 #include "dist/signals.h"
 #include "engine/error.h"
 #include "engine/system.h"
+#include "engine/text.h"
 #include "io/files.h"
 #include "ops/kernels/plugins.h"
 
@@ -184,9 +185,7 @@ class Processes {
       throw std::runtime_error(message);
     }
     const int code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-    if (code == not_found) {
-      refuse("cannot start {}. CPU ranks need Open MPI's mpirun on PATH (openmpi-bin).", name);
-    }
+    if (code == not_found) fail("cannot start {}.", name);
     if (code < 128) fail("{} ended with status {}, so the job was ended.", name, code);
     fail("{} died of signal {} ({}), so the job was ended.{} Carry on with --resume.", name,
          code - 128, strsignal(code - 128),
@@ -202,7 +201,7 @@ class Processes {
 
 }  // namespace
 
-void launch(const std::vector<std::string>& arguments, int ranks, std::string_view device) {
+void require_room_for_ranks(int ranks) {
   const int most = std::max(64, int(std::thread::hardware_concurrency()));
   if (ranks > most) {
     refuse(
@@ -210,6 +209,18 @@ void launch(const std::vector<std::string>& arguments, int ranks, std::string_vi
         "smaller --fsdp, which gives the same bits.",
         ranks, most);
   }
+}
+
+bool has_mpi() {
+  const char* const path = std::getenv("PATH");
+  const auto has_launcher = [](std::string_view folder) {
+    return access((fs::path(folder) / "mpirun").c_str(), X_OK) == 0;
+  };
+  return std::ranges::any_of(split(path != nullptr ? path : "", ':'), has_launcher) &&
+         detail::can_load_plugin("mpi");
+}
+
+void launch(const std::vector<std::string>& arguments, int ranks, std::string_view device) {
   const bool on_cpu = device == "cpu";
   detail::find_plugin(on_cpu ? "mpi" : "nccl");
   std::vector<std::string> command{detail::program_path()};

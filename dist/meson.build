@@ -7,6 +7,7 @@ sources += files(
   'shards.cpp',
   'signals.cpp',
   'split.cpp',
+  'threads.cpp',
 )
 
 # Each transport is a plugin beside the program, so that a run on one rank loads neither library.

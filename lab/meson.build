@@ -28,8 +28,8 @@ sources += files(
   'diagnose/update_check.cpp',
   'diagnose/workload_subject.cpp',
   'formats.cpp',
+  'lessons/board.cpp',
   'lessons/classroom.cpp',
-  'lessons/lesson.cpp',
   'report/report.cpp',
   'telemetry/first_bad.cpp',
   'telemetry/measure.cpp',
@@ -38,3 +38,5 @@ sources += files(
   'telemetry/telemetry.cpp',
   'wording.cpp',
 )
+# So that a change to a lesson is quick to build.
+apart += files('lessons/lesson.cpp')

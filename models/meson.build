@@ -4,9 +4,6 @@ sources += files(
   'compressed/matrices.cpp',
   'compressed/schemes.cpp',
   'config.cpp',
-  'families/gpt2.cpp',
-  'families/gpt_neox.cpp',
-  'families/llama.cpp',
   'generate.cpp',
   'generation_config.cpp',
   'hub/download.cpp',
@@ -22,3 +19,5 @@ sources += files(
   'tokenizer/tokenizer.cpp',
   'transformer.cpp',
 )
+# Each family has an Attention and an Mlp of its own.
+apart += files('families/gpt2.cpp', 'families/gpt_neox.cpp', 'families/llama.cpp')

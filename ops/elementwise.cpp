@@ -74,7 +74,7 @@ Op elementwise(const Tensor& a, const Tensor& b) {
 }
 
 template <class F>
-Tensor apply(const Tensor& a, const Tensor& b = {}) {
+Tensor apply_formula(const Tensor& a, const Tensor& b = {}) {
   return apply(elementwise<F>(a, b), {{a}, {b}})[0];
 }
 
@@ -86,7 +86,7 @@ Input number_beside(const Tensor& a, double number) {
 }
 
 template <class F>
-Tensor apply(const Tensor& a, double number) {
+Tensor apply_formula(const Tensor& a, double number) {
   const Input b = number_beside(a, number);
   return apply(elementwise<F>(a, b.tensor), {{a}, b})[0];
 }
@@ -127,26 +127,30 @@ Tensor activation(const Tensor& a, const Tensor& b = {}) {
 Tensor operator+(const Tensor& a, const Tensor& b) {
   return apply(sum_of(a, b), {{a, Role::compute, false}, {b, Role::compute, false}})[0];
 }
-Tensor operator-(const Tensor& a, const Tensor& b) { return apply<element::Subtract>(a, b); }
-Tensor operator*(const Tensor& a, const Tensor& b) { return apply<element::Multiply>(a, b); }
-Tensor operator/(const Tensor& a, const Tensor& b) { return apply<element::Divide>(a, b); }
-Tensor operator+(const Tensor& a, double b) { return apply<element::Add>(a, b); }
-Tensor operator-(const Tensor& a, double b) { return apply<element::Subtract>(a, b); }
-Tensor operator*(const Tensor& a, double b) { return apply<element::Multiply>(a, b); }
-Tensor operator/(const Tensor& a, double b) { return apply<element::Divide>(a, b); }
-Tensor pow(const Tensor& a, const Tensor& b) { return apply<element::Power>(a, b); }
+Tensor operator-(const Tensor& a, const Tensor& b) {
+  return apply_formula<element::Subtract>(a, b);
+}
+Tensor operator*(const Tensor& a, const Tensor& b) {
+  return apply_formula<element::Multiply>(a, b);
+}
+Tensor operator/(const Tensor& a, const Tensor& b) { return apply_formula<element::Divide>(a, b); }
+Tensor operator+(const Tensor& a, double b) { return apply_formula<element::Add>(a, b); }
+Tensor operator-(const Tensor& a, double b) { return apply_formula<element::Subtract>(a, b); }
+Tensor operator*(const Tensor& a, double b) { return apply_formula<element::Multiply>(a, b); }
+Tensor operator/(const Tensor& a, double b) { return apply_formula<element::Divide>(a, b); }
+Tensor pow(const Tensor& a, const Tensor& b) { return apply_formula<element::Power>(a, b); }
 Tensor pow(const Tensor& a, double b) {
-  return b == 2 ? apply<element::Square>(a) : apply<element::Power>(a, b);
+  return b == 2 ? apply_formula<element::Square>(a) : apply_formula<element::Power>(a, b);
 }
 Tensor equal(const Tensor& a, const Tensor& b) { return compared<element::Equal>(a, b); }
 Tensor less(const Tensor& a, const Tensor& b) { return compared<element::Less>(a, b); }
 Tensor less_equal(const Tensor& a, const Tensor& b) { return compared<element::LessEqual>(a, b); }
-Tensor abs(const Tensor& x) { return apply<element::Abs>(x); }
-Tensor sign(const Tensor& x) { return apply<element::Sign>(x); }
-Tensor operator-(const Tensor& x) { return apply<element::Negate>(x); }
-Tensor exp(const Tensor& x) { return apply<element::Exp>(x); }
-Tensor log(const Tensor& x) { return apply<element::Log>(x); }
-Tensor sqrt(const Tensor& x) { return apply<element::Sqrt>(x); }
+Tensor abs(const Tensor& x) { return apply_formula<element::Abs>(x); }
+Tensor sign(const Tensor& x) { return apply_formula<element::Sign>(x); }
+Tensor operator-(const Tensor& x) { return apply_formula<element::Negate>(x); }
+Tensor exp(const Tensor& x) { return apply_formula<element::Exp>(x); }
+Tensor log(const Tensor& x) { return apply_formula<element::Log>(x); }
+Tensor sqrt(const Tensor& x) { return apply_formula<element::Sqrt>(x); }
 Tensor relu(const Tensor& x) { return activation<element::Relu>(x); }
 Tensor sigmoid(const Tensor& x) { return activation<element::Sigmoid>(x); }
 Tensor tanh(const Tensor& x) { return activation<element::Tanh>(x); }
@@ -159,7 +163,7 @@ Tensor swiglu(const Tensor& gate, const Tensor& up) {
 
 Tensor clamp(const Tensor& x, double low, double high) {
   if (std::isnan(low) || std::isnan(high)) refuse("clamp: a limit is NaN.");
-  return apply<element::ClampMax>(apply<element::ClampMin>(x, low), high);
+  return apply_formula<element::ClampMax>(apply_formula<element::ClampMin>(x, low), high);
 }
 
 Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
@@ -169,7 +173,7 @@ Tensor where(const Tensor& condition, const Tensor& a, const Tensor& b) {
   const auto part = [](const Call& c, int side, const Tensor& x) {
     const Tensor& chosen = c.inputs[2];
     const Tensor mask = side == 0 ? chosen : equal(chosen, Tensor::scalar(0, fp32, x.device()));
-    return apply<element::Keep>(x, mask);
+    return apply_formula<element::Keep>(x, mask);
   };
   const auto forward = [=](const Call& c) {
     return Tensors{(part(c, 0, c.inputs[0]) + part(c, 1, c.inputs[1])).to(c.output)};

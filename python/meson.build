@@ -24,7 +24,7 @@ nanobind = declare_dependency(
     cpp_args: [nanobind_args, '-DNDEBUG', '-DNB_COMPACT_ASSERTIONS'],
     dependencies: python.dependency(include_type: 'system'),
     gnu_symbol_visibility: 'hidden',
-    override_options: ['optimization=1', 'warning_level=0'],
+    override_options: ['optimization=1', 'warning_level=0', 'unity=off'],
   ),
   dependencies: python.dependency(include_type: 'system'),
 )

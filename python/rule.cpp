@@ -10,12 +10,13 @@ using Covers = std::function<bool(std::string name, Shape shape)>;
 /// lr, t, beta1, beta2, eps and the parameter's own weight decay.
 using Numbers = std::tuple<double, int64_t, double, double, double, double>;
 /// From the weights, the gradient and the state, to the new weights and state in the same shape.
-using Step = std::function<Tensors(std::string name, Tensors tensors, Numbers, uint64_t seed)>;
+using PythonStep =
+    std::function<Tensors(std::string name, Tensors tensors, Numbers, uint64_t seed)>;
 
 OptimizerRule rule_of(const std::string& title, const std::string& name,
                       const std::vector<std::tuple<std::string, bool>>& state,
                       const std::vector<std::string>& flags, bool takes_whole, const Covers& covers,
-                      const Step& step) {
+                      const PythonStep& step) {
   OptimizerRule rule{.name = name, .title = title, .flags = flags, .takes_whole = takes_whole};
   for (const auto& [kept, is_divisor] : state) {
     rule.state.push_back(

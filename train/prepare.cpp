@@ -16,7 +16,7 @@ namespace guardbit {
 namespace detail {
 namespace {
 
-struct Origin {
+struct RunOrigin {
   // The run whose settings this one starts from: itself if it is resumed, or the one it branches
   // from.
   std::optional<RunInfo> info;
@@ -50,7 +50,7 @@ void require_restartable(const fs::path& run, const RunInfo& info) {
   }
 }
 
-Origin find_origin(const TrainRequest& r, std::optional<int64_t> before_step = {}) {
+RunOrigin find_origin(const TrainRequest& r, std::optional<int64_t> before_step = {}) {
   check_resume_flags(r);
   if (r.resume) {
     if (checkpoint_folder.describes(r.out) || !fs::exists(r.out / "run.json")) {
@@ -186,7 +186,7 @@ void check_resume_flags(const TrainRequest& r) {
 
 Prepared prepare(const TrainRequest& request, const Worker& worker,
                  std::optional<int64_t> before_step) {
-  const Origin origin = find_origin(request, before_step);
+  const RunOrigin origin = find_origin(request, before_step);
   const RunInfo* before = origin.info ? &*origin.info : nullptr;
   Prepared run{.info = {.settings = settings_after(origin.info, request),
                         .device = worker.device->description()}};

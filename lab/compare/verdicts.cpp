@@ -76,11 +76,11 @@ void judge(std::vector<Test> tests, std::optional<double> of_no_interest) {
   }
 }
 
-using Rows = std::vector<ComparedRecipe>;
+using Recipes = std::vector<ComparedRecipe>;
 using Sentences = std::vector<std::string>;
 
 // Marks each recipe's lowest loss. Of equal ones, it takes that at the lowest rate.
-void mark_best_rates(Rows& rows, size_t recipes) {
+void mark_best_rates(Recipes& rows, size_t recipes) {
   for (size_t r = 0; r < recipes; ++r) {
     ComparedRecipe* best = nullptr;
     for (size_t i = r; i < rows.size(); i += recipes) {
@@ -91,17 +91,17 @@ void mark_best_rates(Rows& rows, size_t recipes) {
 }
 
 // For each recipe that has rows which pass the test: those rows.
-std::vector<Rows> rows_where(const Comparison& c, size_t recipes, const auto& passes) {
-  std::vector<Rows> found(recipes);
+std::vector<Recipes> rows_where(const Comparison& c, size_t recipes, const auto& passes) {
+  std::vector<Recipes> found(recipes);
   for (size_t i = 0; i < c.recipes.size(); ++i) {
     if (passes(c.recipes[i])) found[i % recipes].push_back(c.recipes[i]);
   }
-  std::erase_if(found, [](const Rows& rows) { return rows.empty(); });
+  std::erase_if(found, [](const Recipes& rows) { return rows.empty(); });
   return found;
 }
 
 // " at rate 0.01" for these rows of one recipe, or nothing if there is no sweep.
-std::string at_rates(const Comparison& c, size_t recipes, const Rows& rows) {
+std::string at_rates(const Comparison& c, size_t recipes, const Recipes& rows) {
   if (!c.is_sweep()) return "";
   if (rows.size() * recipes == c.recipes.size()) return " at every rate";
   std::vector<double> rates;
@@ -120,9 +120,9 @@ struct Alike {
   std::string names() const { return fmt::to_string(fmt::join(recipes, " and ")); }
 };
 
-std::vector<Alike> alike(const std::vector<Rows>& by_recipe, const auto& say) {
+std::vector<Alike> alike(const std::vector<Recipes>& by_recipe, const auto& say) {
   std::vector<Alike> groups;
-  for (const Rows& rows : by_recipe) {
+  for (const Recipes& rows : by_recipe) {
     const std::string said = say(rows);
     auto group = std::ranges::find(groups, said, &Alike::said);
     if (group == groups.end()) group = groups.insert(group, {said});
@@ -133,17 +133,18 @@ std::vector<Alike> alike(const std::vector<Rows>& by_recipe, const auto& say) {
 
 // A best rate is picked by the very losses that a test would use, so it gets no verdict.
 Sentences best_rates(const Comparison& c, size_t recipes, std::string_view loss) {
-  const std::vector<Rows> best = rows_where(c, recipes, std::mem_fn(&ComparedRecipe::is_best_lr));
+  const std::vector<Recipes> best =
+      rows_where(c, recipes, std::mem_fn(&ComparedRecipe::is_best_lr));
   if (!c.is_sweep() || best.empty()) return {};
   const auto names = [&](const Alike& group) {
     return recipes > 2 && group.recipes.size() == recipes ? "every recipe" : group.names();
   };
   Sentences parts;
-  for (const Alike& group : alike(best, [](const Rows& r) { return fmt::to_string(r[0].lr); })) {
+  for (const Alike& group : alike(best, [](const Recipes& r) { return fmt::to_string(r[0].lr); })) {
     parts.push_back(fmt::format("{} for {}", group.said, names(group)));
   }
   Sentences lines{fmt::format("The rate with the lowest {} is {}.", loss, fmt::join(parts, "; "))};
-  const auto end_of = [&](const Rows& r) {
+  const auto end_of = [&](const Recipes& r) {
     return r[0].lr == c.recipes.front().lr  ? "lower"
            : r[0].lr == c.recipes.back().lr ? "higher"
                                             : "";
@@ -165,7 +166,7 @@ Sentences gaps(const Comparison& c, size_t recipes, int64_t seeds, std::string_v
     return row.difference > 0 ? "trails" : "leads";
   };
   std::multimap<double, std::string, std::greater<>> ranked;
-  const auto add = [&](const Rows& rows) {
+  const auto add = [&](const Recipes& rows) {
     const ComparedRecipe& row = *std::ranges::max_element(rows, {}, gap);
     const std::string at = at_rates(c, recipes, rows);
     if (row.diverged_runs > 0) {

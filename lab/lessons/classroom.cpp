@@ -1,16 +1,7 @@
 #include "lab/lessons/classroom.h"
 
 #include <cmath>
-#include <condition_variable>
-#include <cstring>
-#include <deque>
-#include <map>
-#include <mutex>
-#include <numeric>
-#include <thread>
-#include <utility>
 
-#include "engine/error.h"
 #include "engine/parallel.h"
 #include "engine/text.h"
 
@@ -60,51 +51,6 @@ Transformer& prepare(Transformer& model, const Setup& setup) {
   return model;
 }
 
-// What the threads of one job share.
-struct Job {
-  std::mutex mutex;
-  std::condition_variable changed;
-  // Copies of what has been sent and not yet received, by group, sender and receiver.
-  std::map<std::tuple<std::vector<int>, int, int>, std::deque<std::string>> mail;
-  std::exception_ptr failure;
-};
-
-class Threads : public detail::Transport {
- public:
-  Threads(Job& job, std::vector<int> members, int rank)
-      : job_(job), members_(std::move(members)), rank_(rank) {}
-
-  int rank() const override { return rank_; }
-  int size() const override { return int(members_.size()); }
-  Wait exchange(std::span<const Piece> sends, std::span<const Piece> receives) override {
-    std::unique_lock lock(job_.mutex);
-    for (const auto& [peer, data, bytes] : sends) {
-      job_.mail[{members_, rank_, peer}].emplace_back(static_cast<const char*>(data), bytes);
-    }
-    job_.changed.notify_all();
-    for (const auto& [peer, data, bytes] : receives) {
-      std::deque<std::string>& waiting = job_.mail[{members_, peer, rank_}];
-      job_.changed.wait(lock, [&] { return !waiting.empty() || job_.failure; });
-      if (job_.failure) fail("another rank has failed.");
-      std::memcpy(data, waiting.front().data(), bytes);
-      waiting.pop_front();
-    }
-    return [] {};
-  }
-  std::unique_ptr<Transport> subgroup(int first, int stride, int count) override {
-    std::vector<int> members(count);
-    for (int i = 0; i < count; ++i) members[i] = members_[first + i * stride];
-    return std::make_unique<Threads>(job_, members, (rank_ - first) / stride);
-  }
-  void finish() override {}
-  void abort(int /*status*/) noexcept override {}
-
- private:
-  Job& job_;
-  std::vector<int> members_;
-  int rank_;
-};
-
 }  // namespace
 
 double relative_error(const Numbers& x, const Numbers& exact) {
@@ -135,7 +81,8 @@ Student::Student(const Setup& setup)
     : recipe(setup.recipe),
       model(parse_config(config, "the lessons' model"), Seed{1}),
       shards(prepare(model, setup), sharding_plan(model), recipe, cpu(), setup.mesh),
-      optimizer(model, {.schedule = {.peak = setup.lr}}, LossScaler(recipe.loss_scaling())),
+      optimizer(model, {.schedule = {.peak = setup.lr}, .eps = setup.eps, .rule = setup.rule},
+                LossScaler(recipe.loss_scaling())),
       topic_(setup.topic) {}
 
 std::vector<TokenBatch> Student::next_batches() {
@@ -159,6 +106,16 @@ StepRecord Student::step() {
 
 Student& Student::train(int steps) {
   for (int i = 0; i < steps; ++i) step();
+  return *this;
+}
+
+Student& Student::train(int steps, Picture& picture, std::string_view curve) {
+  for (int done = 0; done <= steps; ++done) {
+    if (done > 0) step();
+    if (done % ceil_div(steps, 10) != 0 && done != steps) continue;
+    const double loss = held_out_loss();
+    if (shards.mesh().leads()) picture.add(curve, done, loss);
+  }
   return *this;
 }
 
@@ -206,25 +163,8 @@ Numbers pretrained(const Format& format) {
   return Tensor::from(weights, {std::ssize(weights)}, format).to_vector<double>();
 }
 
-void on_ranks(MeshShape shape, const std::function<void(const Mesh&)>& work) {
-  Job job;
-  std::vector<int> everyone(shape.ranks());
-  std::iota(everyone.begin(), everyone.end(), 0);
-  const auto be = [&](int rank) {
-    try {
-      set_thread_count(1);
-      work(Mesh({std::make_shared<Threads>(job, everyone, rank), cpu()}, shape.tp));
-    } catch (...) {
-      const std::lock_guard lock(job.mutex);
-      if (!job.failure) job.failure = std::current_exception();
-      job.changed.notify_all();
-    }
-  };
-  std::vector<std::jthread> threads;
-  threads.reserve(everyone.size());
-  for (const int rank : everyone) threads.emplace_back(be, rank);
-  threads.clear();
-  if (job.failure) std::rethrow_exception(job.failure);
+Format with_fraction_bits(int bits) {
+  return bits == bf16.grid.fraction_bits ? bf16 : parse_format(fmt::format("e8m{}", bits));
 }
 
 }  // namespace guardbit::lesson

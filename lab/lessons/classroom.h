@@ -1,10 +1,11 @@
 #pragma once
 
-// What the lessons share: a model small enough to train in a second, its text, and ranks.
+// What the lessons share: a model small enough to train in a second, and its text.
 
 #include <functional>
 #include <optional>
 
+#include "dist/threads.h"
 #include "engine/context.h"
 #include "lab/lessons/lesson.h"
 #include "models/lora.h"
@@ -35,6 +36,8 @@ struct Setup {
   Numbers start;
   std::optional<LoraOptions> lora;
   Mesh mesh;
+  double eps = 1e-8;
+  OptimizerRule rule = adamw();
 };
 
 /// A Llama of two blocks with its optimizer. Any two students have the same fresh weights and
@@ -50,6 +53,8 @@ class Student {
   /// One step as `guardbit train` takes it.
   StepRecord step();
   Student& train(int steps);
+  /// The same, with a curve of the held-out loss on the way.
+  Student& train(int steps, Picture& picture, std::string_view curve);
 
   double held_out_loss();
   /// The last hidden states on some held-out text.
@@ -74,8 +79,11 @@ class Student {
 /// The weights of a student that has learned the first topic in fp32, rounded to `format`.
 Numbers pretrained(const Format& format);
 
-/// Runs `work` once for each rank of a mesh, at the same time. The ranks are threads here, where
-/// `guardbit train` has processes. The collectives above them are the same.
-void on_ranks(MeshShape shape, const std::function<void(const Mesh&)>& work);
+/// With bf16's range.
+Format with_fraction_bits(int bits);
+
+inline Picture losses_by_step(std::string title) {
+  return {std::move(title), {"step"}, {"held-out loss"}};
+}
 
 }  // namespace guardbit::lesson

@@ -13,6 +13,26 @@ struct Halves : Group {
   }
 };
 
+// Makes each MLP's last unit a copy of its first, and has the two add and subtract `size` times
+// their value. Under --tp 2 they lie on different ranks.
+inline Numbers with_opposite_units(Numbers weights, double size) {
+  Student layout({});
+  double* w = weights.data();
+  for (const Parameter* p : layout.model.parameters()) {
+    const int64_t width = p->shape.back();
+    if (p->name.ends_with("gate_proj.weight") || p->name.ends_with("up_proj.weight"))
+      std::copy_n(w, width, w + p->count() - width);
+    for (int64_t at = 0; p->name.ends_with("down_proj.weight") && at < p->count(); at += width)
+      w[at] = size, w[at + width - 1] = -size;
+    w += p->count();
+  }
+  return weights;
+}
+
+inline constexpr Lesson::Flag fsdp_tp_flags[] = {
+    {"size", 8192, {32, 65504}, "The largest weights to give the pair"},
+};
+
 inline void fsdp_tp(Board& board) {
   board.paragraph(
       "Tensor parallelism cuts a dot product in two. Each rank adds up its half, and the halves "
@@ -31,19 +51,16 @@ inline void fsdp_tp(Board& board) {
   board.table("", {{"one rank", "{:g}"}, {"fp16 halves", "{:g}"}, {"fp32 halves", "{:g}"}});
   board.row("dot product", results);
 
-  constexpr int steps = 20;
-  board.paragraph(fmt::format(
-      "Short of overflow, it is still a rounding that one rank never makes. Here is a small model "
-      "under fp16-mixed on each mesh, --fsdp by --tp. The table has the share of its last hidden "
-      "states that differ from one rank's before training, and its loss after {} steps.",
-      steps));
-  const Numbers one_rank = Student({.recipe = "fp16-mixed"}).features();
-  board.table("mesh", {{"states that differ", "{:.1f}%"}, {"held-out loss", "{:.7f}"}});
+  board.paragraph(
+      "Short of overflow, large halves that cancel still lose the small sum between them. To see "
+      "that, take a small trained model, and give each MLP two equal units that push with opposite "
+      "signs, one on each rank. In exact arithmetic they change nothing. Here is its held-out loss "
+      "under fp16-mixed, with --fsdp 2 --tp 2, as the pair grows.");
   enum class Way { fp16_halves, fp32_halves, relay };
-  const auto run = [&](std::string_view name, MeshShape shape, Way way) {
-    Numbers row;
+  const auto loss_on = [](MeshShape shape, Way way, const Numbers& start) {
+    double result = 0;
     on_ranks(shape, [&](const Mesh& mesh) {
-      Student student({.recipe = "fp16-mixed", .mesh = mesh});
+      Student student({.recipe = "fp16-mixed", .start = start, .mesh = mesh});
       const Halves narrow(mesh.tensor);
       for (Module* module : student.model.modules()) {
         auto* layer = dynamic_cast<Linear*>(module);
@@ -51,28 +68,42 @@ inline void fsdp_tp(Board& board) {
         layer->split.keeps_order = way == Way::relay;
         if (way == Way::fp16_halves) layer->split.features.peers = &narrow;
       }
-      const double differ = 1 - share_equal(student.features(), one_rank);
-      const double loss = student.train(steps).held_out_loss();
-      if (mesh.leads()) row = {differ, loss};
+      const double loss = student.held_out_loss();
+      if (mesh.leads()) result = loss;
     });
-    board.row(name, row);
+    return result;
   };
-  run("1x1", {1, 1}, Way::relay);
-  run("2x1", {2, 1}, Way::relay);
-  run("2x2, fp16 halves", {2, 2}, Way::fp16_halves);
-  run("2x2, fp32 halves", {2, 2}, Way::fp32_halves);
-  run("2x2, relayed", {2, 2}, Way::relay);
+  const std::vector<Board::Column> columns{{"one rank", "{:.6f}"},
+                                           {"fp16 halves", "{:.6f}"},
+                                           {"fp32 halves", "{:.6f}"},
+                                           {"relayed", "{:.6f}"}};
+  board.table("the pair's weights", columns);
+  Picture losses{"Halves that cancel", {"size of the pair's weights", 2}, {"held-out loss"}};
+  const Numbers trained = pretrained(fp16);
+  const double most = board.number("size");
+  for (const double size : {1.0, most / 16, most / 4, most}) {
+    const Numbers start = with_opposite_units(trained, size);
+    const Numbers found{
+        loss_on({1, 1}, Way::relay, start), loss_on({2, 2}, Way::fp16_halves, start),
+        loss_on({2, 2}, Way::fp32_halves, start), loss_on({2, 2}, Way::relay, start)};
+    board.row(fmt::format("+-{}", size), found);
+    for (size_t i = 0; i < found.size(); ++i) losses.add(columns[i].name, size, found[i]);
+  }
+  board.draw(losses);
 
   board.paragraph(
-      "FSDP only moves tensors about, so it need change no bit. Adding up halves changes the order "
-      "of a sum. With fp32 halves, that shows only where a sum lies very near a tie between two "
-      "fp16 numbers, and in what is computed from those. Training then makes the difference grow.");
+      "Each fp16 half keeps 11 bits of a large number, and what the other units add lies below "
+      "them. One rank never makes that rounding, so the same weights give a worse model on a mesh. "
+      "Sending the halves in fp32 cures it. That still changes the order of a sum, and so the "
+      "loss's last digits. FSDP only moves tensors about, and changes no bit.");
   board.paragraph(
       "Guardbit relays the sum instead: the second rank goes on from the first one's running "
       "total, in fp32. The terms are added in one rank's order, so every mesh has the same bits.");
-  board.try_next("train on four real processes. Any text file will do as --data.",
-                 "train --model tiny --data README.md --steps 10 --micro-batch 4 "
+  board.try_next("train on four ranks.",
+                 "train --model tiny --data samples/text.txt --steps 10 --micro-batch 4 "
                  "--precision fp16-mixed --fsdp 2 --tp 2");
+  board.ask("From which --size on do fp16 halves cost more than 0.01 of loss?",
+            "At which --size do they overflow, while one rank is still fine?");
 }
 
 }  // namespace guardbit::lesson

@@ -4,8 +4,13 @@
 
 namespace guardbit::lesson {
 
+inline constexpr Lesson::Flag harmonic_flags[] = {
+    {"terms", 10000, {2, 1e6}, "How many terms to add"},
+    {"fraction-bits", 12, {1, 23}, "Of a third format to try"},
+};
+
 inline void harmonic(Board& board) {
-  constexpr int count = 10000;
+  const int count = board.count("terms");
   Numbers terms;
   for (int n = 1; n <= count; ++n) terms.push_back(1.0 / n);
 
@@ -14,16 +19,20 @@ inline void harmonic(Board& board) {
       "at a time, with the total rounded to a format after each.",
       count));
   board.table("running total", {{"sum"}, {"stalls at term", "{:.0f}"}});
-  for (const Format& format : {fp16, bf16}) {
+  Picture totals{"The running total", {"terms added", 10}, {"sum"}};
+  for (const Format& format :
+       {fp64, with_fraction_bits(board.count("fraction-bits")), fp16, bf16}) {
     Tensor total = Tensor::scalar(0, format);
     int stall = 0;
-    for (int n = 1; n <= count; ++n) {
+    for (int n = 1, drawn = 0; n <= count; ++n) {
       const Tensor next = total + Tensor::scalar(1.0 / n, format);
       if (stall == 0 && next.item<double>() == total.item<double>()) stall = n;
       total = next;
+      if (n > 1.2 * drawn || n == count) totals.add(format.name, drawn = n, total.item<double>());
     }
-    board.row(format.name, {total.item<double>(), double(stall)});
+    board.row(format.name, {total.item<double>(), stall > 0 ? double(stall) : INFINITY});
   }
+  board.draw(totals);
   board.paragraph(
       "A format's numbers lie further apart as they grow. Once a term is no more than half the "
       "gap beside the total, adding it rounds back to the same total, and so does adding every "
@@ -55,6 +64,8 @@ inline void harmonic(Board& board) {
       "Training is full of long sums: a dot product, a gradient over micro-batches, a weight over "
       "its updates. Most of the other lessons are this one in disguise.");
   board.try_next("see it happen to a weight.", "lesson master-weights");
+  board.ask("Each time that --fraction-bits goes up by one, how much later does the sum stall?",
+            "With --terms 100000, which cure stays nearer to fp64?");
 }
 
 }  // namespace guardbit::lesson

@@ -21,6 +21,11 @@ inline Numbers with_outlier(Numbers weights, double size) {
   return weights;
 }
 
+inline constexpr Lesson::Flag outliers_flags[] = {
+    {"size", 256, {8, 1e6}, "The most that the feature is enlarged by"},
+    {"threshold", 6, {1, 30000}, "A column with a value this large is split off"},
+};
+
 inline void outliers(Board& board) {
   board.paragraph(
       "int8 has 255 levels, and a scale stretches them to reach the largest value of a tensor or "
@@ -29,16 +34,22 @@ inline void outliers(Board& board) {
       "that read it to match. The table has its held-out loss with int8 in the linear layers.");
   const Numbers trained = pretrained(fp32);
   board.table("the feature is enlarged by", {{"fp32"}, {"by tensor"}, {"by row"}, {"split off"}});
-  for (const double size : {1, 64, 128, 256}) {
+  const double most = board.number("size");
+  const std::string split_off = fmt::format(
+      "fp32,matmul.forward=int8,matmul.forward.input=int8/outliers{}", board.count("threshold"));
+  Picture losses{"int8 with one large feature", {"the feature is enlarged by"}, {"held-out loss"}};
+  for (const double size : {1.0, most / 4, most / 2, most}) {
     const Numbers start = with_outlier(trained, size);
-    const auto loss = [&](const char* recipe) {
-      return Student({.recipe = recipe, .start = start}).held_out_loss();
+    const auto loss = [&](const char* name, const std::string& recipe) {
+      const double found = Student({.recipe = recipe, .start = start}).held_out_loss();
+      losses.add(name, size, found);
+      return found;
     };
-    board.row(
-        fmt::format("{}x", size),
-        {loss("fp32"), loss("fp32,matmul.forward=int8/tensor"), loss("fp32,matmul.forward=int8"),
-         loss("fp32,matmul.forward=int8,matmul.forward.input=int8/outliers6")});
+    board.row(fmt::format("{}x", size),
+              {loss("fp32", "fp32"), loss("by tensor", "fp32,matmul.forward=int8/tensor"),
+               loss("by row", "fp32,matmul.forward=int8"), loss("split off", split_off)});
   }
+  board.draw(losses);
   board.paragraph(
       "In fp32 nothing changes. In int8 the one large feature sets the step for all the others, "
       "which are left with a few levels, or with zero alone. A scale for each token's row helps "
@@ -46,12 +57,17 @@ inline void outliers(Board& board) {
   board.paragraph(
       "That is also the cure. The outliers lie in a few columns, so those can be split off and "
       "multiplied in 16 bits, while the rest go through int8 with a scale that suits them. The "
-      "last run does so for any column that holds a value of 6 or more, and its small remaining "
+      "last run does so for any column that holds a value as large as a threshold, and its small "
+      "remaining "
       "error comes from the shrunken weights, which are still int8. It is the method of "
       "Dettmers et al., \"LLM.int8()\" (arXiv:2208.07339).");
-  board.try_next("see which ops of a real model they harm most. This downloads GPT-2.",
-                 "diagnose --model openai-community/gpt2 --data README.md --seq-len 64 --batch 1 "
-                 "--precision fp32,matmul.forward=int8/tensor");
+  board.try_next(
+      "see which ops of a real model they harm most. This downloads GPT-2.",
+      "diagnose --model openai-community/gpt2 --data samples/text.txt --seq-len 64 --batch 1 "
+      "--precision fp32,matmul.forward=int8/tensor");
+  board.ask(
+      "At which --size does a scale for each row begin to fail? Compare it with int8's 127 steps.",
+      "Raise --threshold. From where on does splitting no longer help?");
 }
 
 }  // namespace guardbit::lesson

@@ -5,11 +5,18 @@
 
 namespace guardbit::lesson {
 
+inline constexpr Lesson::Flag stochastic_rounding_flags[] = {
+    {"value", 1.001, {1, 1.0078}, "The number to round"},
+    {"lr", 1e-4, {1e-9, 0.1}, "The learning rate"},
+    {"steps", 50, {2, 2000}, "Training steps"},
+};
+
 inline void stochastic_rounding(Board& board) {
   constexpr int copies = 10000;
-  constexpr double x = 1.001;
+  const double x = board.number("value");
   board.paragraph(fmt::format(
-      "In bf16, the next number after 1 is {}. Rounding {} to nearest always gives 1. Stochastic "
+      "In bf16, the next number after 1 is {}. Rounding {} to nearest always gives the same one of "
+      "the two. Stochastic "
       "rounding sometimes goes up instead: the nearer it is to the upper neighbour, the more "
       "often. Here are {} tries of each.",
       1 + 2 * unit_roundoff(bf16), x, copies));
@@ -21,7 +28,7 @@ inline void stochastic_rounding(Board& board) {
                        mean(results).item<double>()});
   }
 
-  constexpr int steps = 50;
+  const int steps = board.count("steps");
   const Numbers start = pretrained(bf16);
   board.paragraph(fmt::format(
       "Each result is worse, but their mean is right. That is what a weight needs, since it is the "
@@ -34,11 +41,14 @@ inline void stochastic_rounding(Board& board) {
       {"bf16-true", "bf16-true"},
       {"bf16-true, stochastic", "bf16-true,update=stochastic,moments=bf16/stochastic"},
       {"bf16-true, Kahan", "bf16-true,update=kahan,moments=bf16/stochastic"}};
+  Picture losses = losses_by_step("Fine-tuning in bf16 alone");
   for (const auto& [name, recipe] : runs) {
-    Student student({.recipe = recipe, .lr = 1e-4, .topic = Topic::sailors, .start = start});
-    student.train(steps);
+    Student student(
+        {.recipe = recipe, .lr = board.number("lr"), .topic = Topic::sailors, .start = start});
+    student.train(steps, losses, name);
     board.row(name, {student.held_out_loss(), share_equal(student.weights(), start)});
   }
+  board.draw(losses);
   board.paragraph(
       "Rounding at random turns a bias, which grows with the number of steps, into noise, which "
       "grows with its square root. It needs no memory. Kahan's way has no noise: it keeps what "
@@ -47,9 +57,12 @@ inline void stochastic_rounding(Board& board) {
   board.paragraph(
       "Both cures are studied by Zamirai et al., \"Revisiting BFloat16 Training\" "
       "(arXiv:2010.06192).");
-  board.try_next("measure the gap over three seeds. Any text file will do as --data.",
-                 "compare --model tiny --data README.md --steps 30 --lr 3e-5 --precision fp32 "
-                 "--precision bf16-true --precision bf16-true,update=stochastic");
+  board.try_next(
+      "measure the gap over three seeds.",
+      "compare --model tiny --data samples/text.txt --steps 30 --lr 3e-5 --precision fp32 "
+      "--precision bf16-true --precision bf16-true,update=stochastic");
+  board.ask("Which --value goes up half of the time under stochastic rounding?",
+            "Lower --lr to 1e-5. Which of the three bf16 runs still follow fp32?");
 }
 
 }  // namespace guardbit::lesson

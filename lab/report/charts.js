@@ -11,7 +11,7 @@ const STEPS = { title: "step", scale: (values, width) => {
 // `missing` (each x at which it has no value for that reason) and `wild` (to leave it out of the y
 // range). Values above `ceiling` are left out of that range too.
 function curves(title, note, series,
-  { base, zero, format, ceiling = Infinity, across = STEPS, up = title.toLowerCase() } = {}) {
+  { base, zero, format, ceiling = Infinity, across = STEPS, up = title.toLowerCase(), height = 184 } = {}) {
   const usable = ([, y]) => Number.isFinite(y) && (!base || y > 0);
   series = series.map((s) => ({ missing: [], radius: 3, ...s, points: s.points.filter(usable) }));
   const tame = series.filter((s) => !s.wild && s.points.length > 0);
@@ -27,7 +27,7 @@ function curves(title, note, series,
   };
 
   return figure(title, note, (width) => {
-    const top = series.some((s) => s.missing.length > 0) ? 32 : 12, bottom = top + 184, right = width - 14;
+    const top = series.some((s) => s.missing.length > 0) ? 32 : 12, bottom = top + height, right = width - 14;
     const low = least(values), high = most(values), pad = (high - low) * 0.05;
     const ys = base ? logScale(base, low / 1.05, high * 1.05, 5)
       : linearScale(low >= 0 ? Math.max(0, low - pad) : low - pad, high + pad, 5);
@@ -37,7 +37,16 @@ function curves(title, note, series,
     const x = (at) => left + xs.at(at) * (right - left);
     const y = (value) => bottom - clamp(ys.at(value), -0.02, 1.03) * (bottom - top);
 
-    const shapes = series.map((s) => {
+    // A curve that a later one would cover is drawn wider, so that its edges still show.
+    const pixels = series.map((s) => new Map(s.points.map(([at, value]) => [at, y(value)])));
+    const covers = (upper, lower) => 2 * [...lower].filter(([at, py]) => Math.abs(upper.get(at) - py) < 2).length > lower.size;
+    const widths = [];
+    for (let i = series.length - 1; i >= 0; --i) {
+      const above = widths.filter((_, j) => !series[i].bar && covers(pixels[j], pixels[i]));
+      widths[i] = above.length > 0 ? most(above) + Math.min(3, 12 / series.length) : 1.6;
+    }
+
+    const shapes = series.map((s, place) => {
       const line = s.points.map(([at, value], i) => {
         const [px, py] = [x(at).toFixed(1), y(value).toFixed(1)];
         const outside = (v) => Math.abs(ys.at(v) - 0.5) > 0.52;
@@ -45,11 +54,11 @@ function curves(title, note, series,
         return s.stairs ? `H${px}V${py}` : `L${px},${py}`;
       });
       const dot = (more) => ([at, value]) => (value > ceiling ? arrow(x(at), y(value), s.paint, s.radius)
-        : svg("circle", { cx: x(at), cy: y(value), r: s.radius, ...more }));
+        : svg("circle", { cx: x(at), cy: y(value), r: Math.max(s.radius, s.bar ? 0 : 2.2 + widths[place] / 2), ...more }));
       const shift = s.bar ? aside(s, (other) => other.bar?.[0] === s.bar[0]) : 0;
       return svg("g", { transform: `translate(${shift})` },
         s.bar && rule(x(s.bar[0]), y(s.bar[1]), x(s.bar[0]), y(s.bar[2]), s.paint, { "stroke-width": 1.6 }),
-        svg("path", { d: line.join(""), fill: "none", stroke: s.paint, "stroke-width": 1.6,
+        svg("path", { d: line.join(""), fill: "none", stroke: s.paint, "stroke-width": widths[place],
           "stroke-linejoin": "round", "stroke-dasharray": s.dashed ? "5 3" : "none" }),
         (s.points.length === 1 || (s.dots && s.points.length < 40)) &&
           s.points.map(dot({ fill: s.paint })),
@@ -64,7 +73,7 @@ function curves(title, note, series,
       xs.ticks.map(([at, text]) => [rule(x(at), bottom, x(at), bottom + 4, AXIS),
         label(Math.min(x(at), width - 3.5 * text.length), bottom + 14, text)]),
       label((left + right) / 2, bottom + 30, across.title),
-      label(0, 0, up, "middle", { transform: `translate(8,${(top + bottom) / 2}) rotate(-90)` }),
+      label(0, 0, base ? `${up} (log scale)` : up, "middle", { transform: `translate(8,${(top + bottom) / 2}) rotate(-90)` }),
       shapes];
   });
 }
@@ -79,8 +88,8 @@ function strips(title, note, rows, scaleFor, across) {
     const x = (value) => left + clamp(scale.at(value), 0, 1) * (right - left);
     const letters = Math.floor((right - left) / 6.8);
     const fitted = (name) => (name.length > letters ? `${name.slice(0, letters - 1)}…` : name);
-    return [bottom + (across ? 40 : 26),
-      across && label((left + right) / 2, bottom + 30, across),
+    return [bottom + 40,
+      label((left + right) / 2, bottom + 30, across),
       scale.ticks.map(([value, text]) => [rule(x(value), 4, x(value), bottom, value === 0 ? AXIS : GRID),
         label(x(value), bottom + 14, text)]),
       rule(left, bottom, right, bottom, AXIS),

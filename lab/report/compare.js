@@ -71,7 +71,7 @@ function courses(rows, lossName) {
     section("The runs", ["Losses are means over the seeds, and the loss scale is one seed's. ",
       rows.some((row) => row.failed) && "A cross ends a run that diverged. ", meanNote(rows[0].runs[0].curves)],
     legend(rows.map((row) => [row.paint, row.recipe])),
-    panels(curves("Training loss", "Curves that agree hide each other.", training, axisFor(training)),
+    panels(curves("Training loss", "Where curves agree, the lower one is drawn wider.", training, axisFor(training)),
       curves("Gap in training loss", "Above zero is worse than the first recipe.", gaps, { zero: true }),
       held.some((s) => s.points.length > 2) && curves("Held-out loss", "At each evaluation.", held, axisFor(held)),
       scaleCurves(rows.map((row) => [(row.failed ?? row.runs[0]).curves, row.style])))),

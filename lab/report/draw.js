@@ -103,6 +103,7 @@ function logScaleAt(values, width) {
 // keeps its size on any screen.
 function figure(title, note, draw) {
   const node = html("figure", {}, html("h3", {}, flowing(title)), html("div", { class: "caption" }, note));
+  node.prepend(saveButton(node, title));
   let drawn = 0;
   node.redraw = () => {
     const width = node.clientWidth;

@@ -38,7 +38,7 @@ function trainPage({ settings, summary, run, failure, observed, trends }) {
       trends.step.length > 1 && curves("Lost to rounding",
         legend(shares.map(([, name], i) => [colour(3 + i), name])),
         shares.map(([key], i) => ({ paint: colour(3 + i), points: steps(trends, key), dots: true })),
-        { zero: true, format: percent }))),
+        { zero: true, format: percent, up: "share of the values" }))),
     observed ? [rangeSection(observed.tensors, `From step ${observed.step}.`, observed.loss_scale),
       lossMaps(observed.tensors)] : unobserved(settings),
     settingsTable(settings)];
@@ -69,11 +69,11 @@ function errorBudget(d) {
   (wanted) => {
     const scale = logScale(10, least(values) / 2, most([...values, errorOf(d) ?? 1]) * 2, wanted);
     return { ...scale, ticks: scale.ticks.map(([value]) => [value, percent(value)]) };
-  });
+  }, "relative error (log scale)");
 }
 
 // Rows of [name, share, limit] along one axis of percentages.
-function shareStrips(title, note, rows) {
+function shareStrips(title, note, rows, across) {
   const top = most(rows.flatMap(([, share, limit]) => [share ?? 0, limit ?? 0]));
   return top > 0 && strips(title, note, rows.map(([name, share, limit]) => ({ name, draw: (x, y) => [
     limit > 0 && box(x(0), y - 6, x(limit) - x(0), 12, HEALTHY, `up to ${percent(limit)}`),
@@ -82,7 +82,7 @@ function shareStrips(title, note, rows) {
   (wanted) => {
     const scale = linearScale(0, top * 1.1, wanted);
     return { ...scale, ticks: scale.ticks.map(([value]) => [value, percent(value)]) };
-  });
+  }, across);
 }
 
 function retrainingSection({ from_step: from, failing_step: failing, losses, fix_losses: fixed }) {
@@ -102,10 +102,10 @@ function diagnosePage({ diagnosis: d }) {
       "The optimizer took 32 steps under the recipe and in fp64, with the same gradients.",
       panels(shareStrips("Weight updates", "The band is the tolerance.", [["erased at first", d.update.erased],
         ["error of the movement", d.update.error, d.update.tolerance],
-        ["under the fix", cure.update_error, d.update.tolerance]]))),
+        ["under the fix", cure.update_error, d.update.tolerance]], "share of the updates"))),
     roles: d.roles.length > 0 && section("What each role costs", `The ${judged(d)}'s error with one role wider.`,
       panels(shareStrips("Error by role", "The band is the tolerance.", [["as it is", errorOf(d), d.tolerance],
-        ...d.roles.map((role) => [role.overrides, errorOf(role), d.tolerance])]))),
+        ...d.roles.map((role) => [role.overrides, errorOf(role), d.tolerance])], "relative error"))),
     errors: section(`Distance from ${d.reference}`,
       "An error is the norm of a difference over the norm of the reference.", panels(errorBudget(d))),
     map: errorMaps(d.map, d.tolerance),
@@ -139,7 +139,7 @@ function diagnosePage({ diagnosis: d }) {
 }
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const pages = { train: trainPage, compare: comparePage, diagnose: diagnosePage, bench: benchPage };
+const pages = { train: trainPage, compare: comparePage, diagnose: diagnosePage, bench: benchPage, lesson: lessonPage };
 for (const node of document.querySelectorAll("h1, .lead")) {
   node.replaceChildren(html("span", {}, flowing(node.textContent)));
 }

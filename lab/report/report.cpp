@@ -323,6 +323,11 @@ void write_diagnose_report(const fs::path& file, std::string_view diagnosis_json
              {{"kind", "diagnose"}, {"diagnosis", diagnosis}}, paths);
 }
 
+void write_lesson_report(const fs::path& file, std::string_view lesson_json) {
+  const Json lesson = parse_json(lesson_json, "the lesson");
+  write_page(file, {lesson.value("summary", "")}, {{"kind", "lesson"}, {"lesson", lesson}}, {});
+}
+
 void write_bench_report(const fs::path& file, std::string_view benchmark_json) {
   const Json benchmark = parse_json(benchmark_json, "the benchmark");
   std::vector<const Json*> fastest;

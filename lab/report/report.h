@@ -21,4 +21,7 @@ void write_diagnose_report(const fs::path& file, std::string_view diagnosis_json
 /// The same for `bench --json`.
 void write_bench_report(const fs::path& file, std::string_view benchmark_json);
 
+/// The same for `lesson --json`.
+void write_lesson_report(const fs::path& file, std::string_view lesson_json);
+
 }  // namespace guardbit

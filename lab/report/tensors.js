@@ -28,7 +28,7 @@ function histogram(title, pool, [first, last], decades) {
   const note = losses.map(([share, what]) => `${percent(share)} ${what}`).join(", ") ||
     (pool.largest_finite > 0 ? "All in the normal range" : "Scaled, so its range moves with the data");
   return figure(title, note, (width) => {
-    const left = 38, right = width - 6, top = 22, bottom = 126;
+    const left = 54, right = width - 6, top = 22, bottom = 126;
     const x = (e) => left + clamp((e - first) / (last - first), 0, 1) * (right - left);
     const y = (share) => Math.min(bottom - 1.5, top - Math.log10(share) / decades * (bottom - top));
     const band = (from, to, paint) => box(x(from), top, x(to) - x(from), bottom - top, paint);
@@ -49,7 +49,9 @@ function histogram(title, pool, [first, last], decades) {
         : [power(2, Math.round(huge)), svg("tspan", { dy: 5 }, " →")], inward ? "end" : "start")];
     const step = [2, 4, 8, 16, 32, 64, 128].find((s) => x(first + s) - left > 36) ?? 256;
     const lost = Math.max(2, (last - first) / 30);
-    return [bottom + 26, range,
+    return [bottom + 44, range,
+      label((left + right) / 2, bottom + 35, "magnitude"),
+      label(0, 0, "share of values", "middle", { transform: `translate(8,${(top + bottom) / 2}) rotate(-90)` }),
       sequence(0, decades, Math.ceil(decades / 4)).map((d) => [
         rule(left, y(10 ** -d), right, y(10 ** -d), INK, { opacity: 0.08 }),
         label(left - 6, y(10 ** -d), d === 0 ? "1" : power(10, -d), "end")]),
@@ -97,7 +99,7 @@ function shade(t) {
 
 // Cells have a `layer` (-1 outside the blocks), an `op` that names their row, a `value` (null if it
 // is not finite) and a `tip`. Of two cells in one place, the worse is shown.
-function layerMap(title, note, cells, { ops, layers, low, high, format }) {
+function layerMap(title, note, cells, { ops, layers, low, high, format, measure }) {
   if (cells.length === 0) return null;
   const worst = new Map(), size = (cell) => cell.value ?? Infinity;
   for (const cell of cells) {
@@ -124,6 +126,7 @@ function layerMap(title, note, cells, { ops, layers, low, high, format }) {
           { style: `fill:${t > 0.6 ? "#fff" : INK};font-size:11px;pointer-events:none` })];
       }),
       sequence(0, 39).map((i) => box(key(i / 40), bottom + 10, key(1 / 40) - key(0) + 0.5, 8, shade(i / 39))),
+      label(left - 8, bottom + 14, measure, "end"),
       scale.ticks.map(([value]) => label(key(scale.at(value)), bottom + 30, format(value)))];
   });
 }
@@ -145,7 +148,7 @@ function lossMaps(tensors) {
     const order = unique(cellsOf(["activation", ...kinds], "count").map((cell) => cell.op));
     return layerMap(title, key === "erased" ? "The median over the observed steps." : "At the last observed step.",
       cells, { ops: order.filter((op) => cells.some((cell) => cell.op === op)), low: key === "erased" ? 1e-2 : 1e-4, high: 1,
-        layers: most([0, ...cells.map((cell) => cell.layer)]) + 1, format: percent });
+        layers: most([0, ...cells.map((cell) => cell.layer)]) + 1, format: percent, measure: "share" });
   });
   return section("What rounding lost, by layer and op", maps.some(Boolean)
     ? "A cell is the share of the worst tensor there."
@@ -156,7 +159,7 @@ function lossMaps(tensors) {
 // `map` is that of `diagnose --json`.
 function errorMaps(map, tolerance) {
   if (map.length === 0) return null;
-  const layout = { ops: unique(map.map((cell) => cell.column)), format: percent,
+  const layout = { ops: unique(map.map((cell) => cell.column)), format: percent, measure: "error",
     layers: most([0, ...map.map((cell) => cell.layer)]) + 1 };
   const show = (key) => {
     // Tied to the tolerance, so that a healthy run looks pale.

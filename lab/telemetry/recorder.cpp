@@ -11,7 +11,7 @@ namespace guardbit::detail {
 namespace {
 
 // Erased updates are counted on this many units of each tensor, so that no weight is held twice.
-constexpr int64_t sampled_units = 16;
+constexpr int64_t recorded_units = 16;
 
 // With more zeros than this share, the op is run again wide to count how many were flushed.
 constexpr double few_zeros = 1.0 / 64;
@@ -143,7 +143,7 @@ void Recorder::see_contributions(const Event& event) {
 }
 
 std::vector<double> Recorder::sample_of(const Parameter& p, const Source& shard) const {
-  return sample(shard, shards_.range(p), shards_.placement(p).cut.count(), sampled_units);
+  return sample(shard, shards_.range(p), shards_.placement(p).cut.count(), recorded_units);
 }
 
 void Recorder::see_parameters() {

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 #include <strings.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -60,13 +61,23 @@ std::string read_token() {
   return token;
 }
 
+// The libcurl in a wheel was built elsewhere, and does not know where this system keeps them.
+std::string system_certificates() {
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem"}) {
+    if (is_there(file)) return file;
+  }
+  return {};
+}
+
 detail::HttpClient make_client() {
   std::string site = variable({"HF_ENDPOINT"}, "https://huggingface.co");
   while (site.ends_with('/')) site.pop_back();
   const uint64_t timeout = to_number(variable({"HF_HUB_DOWNLOAD_TIMEOUT"})).value_or(30);
   return {.site = site,
           .token = read_token(),
-          .certificate_file = variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),
+          .certificate_file = variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"},
+                                       system_certificates()),
           .timeout_seconds = static_cast<long>(std::clamp<uint64_t>(timeout, 1, 3600))};
 }
 
@@ -242,7 +253,7 @@ class Repository {
                               .show_progress = !is_on({"HF_HUB_DISABLE_PROGRESS_BARS"})});
     const fs::path link = with_folder(snapshot() / file);
     // Other processes may be reading the link or making it, so it is never absent once made.
-    const fs::path draft = fmt::format("{}.{}.partial", link.string(), gettid());
+    const fs::path draft = fmt::format("{}.{}.partial", link.string(), syscall(SYS_gettid));
     std::error_code error;
     fs::create_symlink(fs::path("../../blobs") / checksum, draft, error);
     if (!error) fs::rename(draft, link, error);

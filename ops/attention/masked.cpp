@@ -71,7 +71,7 @@ Tensors attention_gradient(const Call& c) {
   return {dq, dk, dv, dmask ? detail::sum_to(dmask, c.inputs[3].shape(), *c.wanted[3]) : dmask};
 }
 
-double largest_score(const Call& c) {
+double largest_masked_score(const Call& c) {
   const detail::Bare bare;
   const Tensor q = c.inputs[0].to(c.formats.wide()), k = c.inputs[1].to(q.format());
   return q.count() > 0 ? max(abs(matmul(q, k.transposed()))).item<double>() : 0;
@@ -95,13 +95,14 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
   const Shape of_scores = with_last(q.shape(), k.size(-2));
   if (mask) mask.broadcast(of_scores);  // It refuses a mask that does not fit.
 
-  const Tensors out = apply({.name = "attention",
-                             .forward = attention_forward,
-                             .gradient = attention_gradient,
-                             .keeps_result = true,
-                             .kind = OpKind::attention,
-                             .inner = InnerValues{"scores", &Formats::scores, largest_score}},
-                            {{q}, {k}, {v}, {mask, Role::stored}});
+  const Tensors out =
+      apply({.name = "attention",
+             .forward = attention_forward,
+             .gradient = attention_gradient,
+             .keeps_result = true,
+             .kind = OpKind::attention,
+             .inner = InnerValues{"scores", &Formats::scores, largest_masked_score}},
+            {{q}, {k}, {v}, {mask, Role::stored}});
   return out[0];
 }
 

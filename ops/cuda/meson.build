@@ -61,6 +61,7 @@ cuda_module = shared_module(
   implicit_include_directories: false,
   dependencies: [cuda, fmt],
   gnu_symbol_visibility: 'hidden',
+  override_options: ['unity=off'],
   install: true,
   install_dir: get_option('prefix') / 'lib' / 'guardbit',
 )

@@ -31,20 +31,30 @@ std::string find_plugin(std::string_view name) {
     const auto plugin = program / folder / file;
     if (std::filesystem::exists(plugin)) return plugin;
   }
+  const char* const again =
+      "`./run build` or `pip install --force-reinstall .` in Guardbit's source folder";
   if (name == "cuda") {
     refuse(
-        "this build has no CUDA back end: there is no {} for {}. Install the CUDA Toolkit and "
-        "build again, or use --device cpu.",
-        file, program.string());
+        "this build has no CUDA back end: there is no {} for {}. With the CUDA Toolkit "
+        "installed, {} adds it. Or use --device cpu.",
+        file, program.string(), again);
   }
-  refuse("this build cannot run several ranks on this device. Install {} and build again.",
-         name == "mpi" ? "Open MPI (libopenmpi-dev, openmpi-bin)" : "the CUDA Toolkit and NCCL");
+  refuse("this build cannot run several ranks on this device. With {} installed, {} adds that.",
+         name == "mpi" ? "Open MPI (libopenmpi-dev, openmpi-bin)" : "the CUDA Toolkit and NCCL",
+         again);
 }
 
 void* load_plugin(std::string_view name) {
   const std::string path = find_plugin(name);
   // Open MPI's own plug-ins look for its symbols among the global ones.
   void* plugin = dlopen(path.c_str(), RTLD_NOW | (name == "mpi" ? RTLD_GLOBAL : RTLD_LOCAL));
+  // A wheel may name no library that it does not hold, so its plugin leaves Open MPI's to this.
+  if (plugin == nullptr && name == "mpi") {
+    if (dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL) == nullptr)
+      refuse(
+          "this needs Open MPI, which is not installed. `sudo apt install openmpi-bin` adds it.");
+    plugin = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  }
   if (plugin != nullptr && name == "cuda") refuse_stale(plugin, path);
   const std::string symbol = fmt::format("guardbit_open_{}", name);
   void* open = plugin != nullptr ? dlsym(plugin, symbol.c_str()) : nullptr;
@@ -53,6 +63,14 @@ void* load_plugin(std::string_view name) {
            name == "cuda" ? "the CUDA Toolkit's libraries" : "its library");
   }
   return open;
+}
+
+bool can_load_plugin(std::string_view name) {
+  try {
+    return load_plugin(name) != nullptr;
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 }  // namespace guardbit::detail

@@ -17,5 +17,6 @@ std::string find_plugin(std::string_view name);
 
 /// Loads the plugin for good, and returns its function `guardbit_open_NAME`.
 void* load_plugin(std::string_view name);
+bool can_load_plugin(std::string_view name);
 
 }  // namespace guardbit::detail

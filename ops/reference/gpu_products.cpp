@@ -16,7 +16,7 @@ using detail::Factor;
 using detail::Sum;
 using detail::Term;
 
-struct Layer {
+struct ScaledLayer {
   std::string activations, gradients = activations;
   int64_t tokens = 37, in = 48, out = 32;
   Format stored = bf16;
@@ -68,7 +68,7 @@ Bounded expected_of(Sum sum, Device& device) {
   return main + product(stored(sum.extra.a.x, fp32), stored(sum.extra.b.x, fp32));
 }
 
-std::vector<Comparison> layer_products(const Layer& l, Device& device) {
+std::vector<Comparison> layer_products(const ScaledLayer& l, Device& device) {
   const auto make = [&](const Shape& shape, bool is_diagonal, std::string_view name) {
     return (is_diagonal ? diagonal(shape) : spread_values(shape, Seed{}.with(name)))
         .to(l.stored)
@@ -136,7 +136,7 @@ std::vector<Comparison> large_product(const Large& p, const Format& format, Devi
 }  // namespace
 
 std::vector<Check> gpu_product_checks() {
-  std::vector<Layer> layers{
+  std::vector<ScaledLayer> layers{
       {.activations = "e4m3/tensor", .gradients = "e5m2/tensor"},
       {.activations = "e4m3/tensor", .gradients = "e5m2/tensor", .lora = true},
       {.activations = "e4m3/tensor", .tokens = 150, .in = 272, .out = 144, .stored = fp16},
@@ -151,7 +151,7 @@ std::vector<Check> gpu_product_checks() {
   }
   std::vector<Check> all;
   all.reserve(layers.size());
-  for (const Layer& l : layers) {
+  for (const ScaledLayer& l : layers) {
     all.push_back({fmt::format("layer of {} and {} from {}, {}x{}x{}{}{}", l.activations,
                                l.gradients, l.stored.name, l.tokens, l.in, l.out,
                                l.diagonal ? ", diagonal" : "", l.lora ? ", with LoRA" : ""),

@@ -31,14 +31,21 @@ class Result(dict[str, Any]):
     out: Path | None = None
     """The folder or file that the command wrote, if any."""
 
-    def _repr_html_(self) -> str | None:
+    _page: str | None = None
+
+    def _report(self) -> str | None:
         if self.out is None or not (report := self.out / "report.html").is_file():
+            return self._page
+        return report.read_text(encoding="utf-8")
+
+    def _repr_html_(self) -> str | None:
+        if (report := self._report()) is None:
             return None
         # In a frame, the page and the notebook cannot restyle each other. The page draws its
         # figures by script, and with no origin that script cannot reach the notebook.
-        page = html.escape(report.read_text(encoding="utf-8"))
+        page = html.escape(report)
         style = "width: 100%; height: 50em; border: 0"
-        frame = f'title="Report" sandbox="allow-scripts" style="{style}"'
+        frame = f'title="Report" sandbox="allow-scripts allow-downloads" style="{style}"'
         return f'<iframe {frame} srcdoc="{page}"></iframe>'
 
 
@@ -252,5 +259,18 @@ def formats(*names: str, **flags: object) -> Result:
 
 
 def lesson(name: str | None = None, **flags: object) -> Result:
-    """Runs `guardbit lesson`, whose text is in the result. With no name it lists the lessons."""
-    return _query(["lesson", *([name] if name else [])], flags)
+    """Runs `guardbit lesson`, with keywords for its flags. With no name it lists the lessons.
+
+    A notebook shows the result as a page with its pictures. Elsewhere, print `result["text"]`.
+    """
+    if not name or flags.get("out"):
+        return _query(["lesson", *([name] if name else [])], flags)
+    with tempfile.TemporaryDirectory() as scratch:
+        result = _query(["lesson", name], {**flags, "out": scratch})
+        result.out, result._page = None, result._report()
+    return result
+
+
+def samples(**flags: object) -> Result:
+    """Runs `guardbit samples`, which writes the examples' data into the folder `samples`."""
+    return _query(["samples"], flags)

@@ -1,6 +1,6 @@
 names = ['commands', 'compare', 'formats', 'inputs', 'microscope', 'mishaps', 'outputs', 'profile']
 names += ['layers', 'optimizers', 'quantised', 'releases', 'replay', 'rows', 'saved_models']
-names += ['bench', 'stopping', 'training']
+names += ['bench', 'stopping', 'threads', 'training']
 # Under a sanitizer a lesson trains for too long, and memory is not what the plan expects.
 names += get_option('b_sanitize') == 'none' ? ['lessons', 'plan'] : []
 foreach name : names

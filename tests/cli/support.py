@@ -14,7 +14,7 @@ import unittest
 from pathlib import Path
 
 PROGRAM = Path(os.environ.get("GUARDBIT", "build/guardbit")).resolve()
-README = Path(__file__).resolve().parents[2] / "README.md"
+ROOT = Path(__file__).resolve().parents[2]
 
 # Under nohup, the program would inherit an ignored hang-up. It does not inherit a handler.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:

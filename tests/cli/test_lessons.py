@@ -2,10 +2,11 @@
 
 import math
 import re
-import shutil
 
-from support import README, ProgramTest
+from support import ROOT, ProgramTest
 
+QUICK = {"--steps": "3", "--length": "4096", "--terms": "99"}
+OTHER = {"--value": 1.005, "--base": 3, "--growth-interval": 1, "--threshold": 9999}
 FP16, BF16 = 2.0**-11, 2.0**-8  # Unit roundoffs.
 
 
@@ -14,9 +15,16 @@ class Lessons(ProgramTest):
         """Its tables, as row -> column -> number. One that is not finite is None."""
         result = self.result(f"lesson {name}")
         self.assertLessEqual(max(map(len, result["text"].splitlines())), 80)
-        command = re.search(r"Try next: .*\n  guardbit (.*)\n$", result["text"], re.DOTALL)[1]
+        command = re.search(
+            r"Try next: .*\n  guardbit (.*)\n\nTwo questions", result["text"], re.DOTALL
+        )[1]
         self.next = " ".join(command.replace("\\\n", "").split())
-        shutil.copy(README, self.folder)
+        self.call("samples")
+        kinds = [kind for part in result["parts"] for kind in part]
+        self.assertIn("picture", kinds)
+        self.assertEqual(kinds[-2:], ["question", "question"])
+        asked = re.findall(r"--([a-z-]+)", str(result["parts"][-2:]))
+        self.assertLessEqual(set(asked), set(result["flags"]))
         return result["figures"]
 
     def verdicts_of_next(self):
@@ -29,6 +37,40 @@ class Lessons(ProgramTest):
             self.assertTrue(any(t.startswith("test_" + name.replace("-", "_")) for t in dir(self)))
         self.refused("lesson harmnic", "harmnic", "harmonic")
         self.refused("lesson harmonic upcast", "upcast")
+
+    def test_every_flag_changes_a_figure(self):
+        for lesson in self.result("lesson")["lessons"]:
+            help = self.call(f"lesson {lesson['name']} --help")[0].partition("This lesson:")[2]
+            flags = dict(re.findall(r"(--[a-z-]+) X .*?\[(.*?)\]", help, re.DOTALL))
+            flags |= {flag: QUICK[flag] for flag in flags.keys() & QUICK.keys()}
+            self.assertTrue(flags, lesson)
+            command = f"lesson {lesson['name']} " + " ".join(map("=".join, flags.items()))
+            before = self.result(command)["figures"]
+            for flag, value in flags.items():
+                other = OTHER.get(flag, 2 * float(value))
+                self.assertNotEqual(self.result(f"{command} {flag} {other}")["figures"], before)
+
+    def test_a_flag_is_obeyed_or_refused_by_name(self):
+        found = self.result("lesson --fraction-bits 10 harmonic --terms 600 --out page")
+        # It has fp16's digits, and this sum needs none of its range.
+        self.assertEqual(found["figures"]["e8m10"], found["figures"]["fp16"])
+        self.assertIn("--terms 600", found["text"])
+        self.assertEqual(self.page("page")[1]["lesson"], found)
+        self.refused("lesson harmonic --out page", "--overwrite")
+        self.refused("lesson harmonic --terms 2.5", "--terms", "whole")
+        self.refused("lesson harmonic --terms 1e9", "--terms")
+        self.refused("lesson harmonic --terms nan", "--terms")
+        self.refused("lesson harmonic --term 5", "--terms")
+        self.refused("lesson harmonic --lr 1", "--lr")
+
+    def test_samples_replaces_no_file(self):
+        files = self.result("samples")["files"]
+        self.assertEqual(self.result("samples")["files"], files)
+        for name in files:
+            self.assertEqual((self.folder / name).read_bytes(), (ROOT / name).read_bytes())
+        self.write(files[0], "my own")
+        self.refused("samples", files[0])
+        self.assertEqual((self.folder / files[0]).read_text(), "my own")
 
     def test_harmonic_sums_stall_and_wide_or_compensated_ones_do_not(self):
         f = self.lesson("harmonic")
@@ -96,9 +138,10 @@ class Lessons(ProgramTest):
 
     def test_trainable_half_blows_up_until_its_state_is_wide(self):
         f = self.lesson("trainable-half")
-        broken = f["embedding left in fp16"]
+        self.assertIsNone(f["embedding left in fp16"]["loss after"])
+        broken = f["its divisor in fp32"]
         self.assertGreater(broken["v = 0"], 0.1)
-        for cured in (f["its moments in fp32"], f["all that is trained in fp32"]):
+        for cured in (f["its moments in fp32 too"], f["all that is trained in fp32"]):
             self.assertEqual(cured["v = 0"], 0)
             self.assertGreater(broken["max |w|"], 10 * cured["max |w|"])
             self.assertGreater(broken["loss after"], 1.5 * cured["loss after"])
@@ -140,8 +183,8 @@ class Lessons(ProgramTest):
     def test_sharded_scaler_ranks_drift_apart_unless_they_decide_together(self):
         f = self.lesson("sharded-scaler")
         alone = f["each alone, rank 0"], f["each alone, rank 1"]
-        self.assertGreater(alone[0]["scales differ"], 0)
-        self.assertEqual(f["together, rank 0"]["scales differ"], 0)
+        self.assertNotEqual(alone[0]["skipped"], alone[1]["skipped"])
+        self.assertGreater(alone[0]["loss"], 1.2 * f["together, rank 0"]["loss"])
         self.assertGreater(alone[0]["weights off by"], 0.01)
         self.assertEqual(f["together, rank 0"], f["together, rank 1"])
         self.assertGreater(f["together, rank 0"]["skipped"], 0)
@@ -154,11 +197,11 @@ class Lessons(ProgramTest):
         self.assertEqual(
             f["dot product"], {"one rank": 300, "fp16 halves": None, "fp32 halves": 300}
         )
-        self.assertEqual(f["2x1"], f["1x1"])
-        self.assertEqual(f["2x2, relayed"], f["1x1"])
-        narrow, wide = f["2x2, fp16 halves"], f["2x2, fp32 halves"]
-        self.assertNotEqual(wide, f["1x1"])
-        self.assertGreater(narrow["states that differ"], 4 * wide["states that differ"])
+        for size in (1, 512, 2048, 8192):
+            self.assertEqual(f[f"+-{size}"]["relayed"], f[f"+-{size}"]["one rank"])
+        large = f["+-8192"]
+        self.assertGreater(large["fp16 halves"], 1.2 * large["one rank"])
+        self.assertAlmostEqual(large["fp32 halves"], large["one rank"], delta=FP16)
         split, whole = self.result(self.next), self.result(self.next + " --fsdp 1 --tp 1")
         self.assertEqual(split["fingerprint"], whole["fingerprint"])
 

@@ -6,10 +6,9 @@ import pty
 import re
 import select
 import shlex
-import shutil
 import signal
 
-from support import README, TEXT, ProgramTest
+from support import TEXT, ProgramTest
 
 WILD = f"{TEXT} --model wild.json --precision fp16-mixed,scale=none"
 
@@ -79,8 +78,8 @@ class Diagnose(ProgramTest):
         self.assertIsNotNone(self.train(f"{WILD} --steps 1 {' '.join(shlex.split(fix))}")["loss"])
 
     def test_the_cause_of_a_wreck_is_named_and_its_fix_trains(self):
-        shutil.copy(README, self.folder)
-        flags = "--model tiny --data README.md --steps 20 --seq-len 32"
+        self.call("samples")
+        flags = "--model tiny --data samples/text.txt --steps 20 --seq-len 32"
         message = self.call(f"train {flags} --precision fp16-true --out bad", 3)[1]
         found = self.result(message.splitlines()[-1].strip().removeprefix("guardbit ") + " --out d")
         self.assertEqual(

@@ -17,7 +17,7 @@ simulated_gpu = static_library(
   implicit_include_directories: false,
   dependencies: [cuda_headers, eigen, fmt],
   cpp_args: ['-fno-strict-aliasing', '-Wno-unknown-pragmas'],
-  override_options: ['optimization=1'],
+  override_options: ['optimization=1', 'unity=off'],
 )
 test_cuda = executable(
   'test_cuda',

@@ -188,7 +188,8 @@ TEST_CASE("bad input and divergence give one message and their own status") {
       GENERATE(table<std::string, std::string, int, std::string>(
           {{"--tp 3", "", 2, "the sizes that work are 1, 2, 4"},
            {"--fsdp 60000", "", 2, "Use mpirun or srun"},
-           {"--fsdp 2", "env PATH=/nowhere", 2, "need Open MPI's mpirun"},
+           {"--fsdp 2 --data absent.txt", "env PATH=/nowhere", 2, "absent.txt"},
+           {"--fsdp 2 --precision fp16-mixed,scale=1e15", "env PATH=/nowhere", 3, "is not finite"},
            {"--fsdp 2 --data absent.txt", "", 2, "absent.txt"},
            {"--fsdp 3", "mpirun -n 2", 2, "2 ranks were started, but --fsdp 3 --tp 1 makes 3"},
            {"--fsdp 2 --precision fp16-mixed,scale=1e15", "", 3, "is not finite"}}));

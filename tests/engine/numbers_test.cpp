@@ -19,7 +19,7 @@ namespace {
 using Catch::WithinAbs;
 using testing::Values;
 
-constexpr double inf = std::numeric_limits<double>::infinity();
+constexpr double infinite = std::numeric_limits<double>::infinity();
 constexpr double nan = std::numeric_limits<double>::quiet_NaN();
 
 // NaNs are one class. 0 and -0 differ.
@@ -43,7 +43,7 @@ uint32_t infinity_code(const Format& f) {
 double meaning(uint32_t code, const Format& f) {
   const uint32_t sign = 1U << (f.grid.exponent_bits + f.grid.fraction_bits),
                  rest = code & (sign - 1);
-  const double special = rest == infinity_code(f) ? inf : nan;
+  const double special = rest == infinity_code(f) ? infinite : nan;
   return std::copysign(rest < infinity_code(f) ? magnitude(rest, f) : special,
                        code & sign ? -1 : 1);
 }
@@ -68,14 +68,14 @@ Roundings roundings(const Format& f) {
     add(T(below), below);
     add(std::nextafter(tie, T(0)), below);
     add(tie, code % 2 == 0 ? below : above);
-    add(std::nextafter(tie, T(inf)), above);
+    add(std::nextafter(tie, T(infinite)), above);
   }
   add(std::numeric_limits<T>::denorm_min(), 0);
-  add(std::numeric_limits<T>::max(), inf);
-  add(T(inf), inf);
+  add(std::numeric_limits<T>::max(), infinite);
+  add(T(infinite), infinite);
   // Adding half a step to these payloads would carry into the sign, or cutting them leave infinity.
   add(math::from_bits<T>(~math::Bits<T>{0}), nan);
-  add(math::from_bits<T>(math::to_bits(T(inf)) + 1), nan);
+  add(math::from_bits<T>(math::to_bits(T(infinite)) + 1), nan);
   return all;
 }
 
@@ -141,7 +141,7 @@ TEST_CASE("rounding a double to fp32 agrees with the processor") {
   for (uint64_t i = 0; i < 20000; ++i) {
     // Short significands, so that many are ties.
     all.inputs.push_back(std::ldexp(double(Seed{1}.bits(i) >> 38), int(i % 290) - 180));
-    all.expected.push_back(all.inputs[i] < 0x1.ffffffp127 ? float(all.inputs[i]) : inf);
+    all.expected.push_back(all.inputs[i] < 0x1.ffffffp127 ? float(all.inputs[i]) : infinite);
   }
   const Rounder<double> round(fp32);
   CHECK(first_wrong(all, [&](size_t i) { return round(all.inputs[i]); }) == "none");
@@ -211,13 +211,20 @@ TEMPLATE_TEST_CASE("the elementary functions give IEEE's special values", "", fl
       CHECK(identical(f(pair.first), pair.second));
     }
   };
-  check(math::exp<T>, {{0, 1}, {-inf, 0}, {-huge, 0}, {710, inf}, {inf, inf}, {nan, nan}});
-  check(math::exp_nonpositive<T>, {{0, 1}, {-inf, 0}, {-huge, 0}, {nan, nan}});
-  check(math::expm1<T>, {{0, 0}, {-huge, -1}, {-inf, -1}, {nan, nan}});
-  check(math::log<T>,
-        {{1, 0}, {0, -inf}, {-0.0, -inf}, {-1, nan}, {-inf, nan}, {inf, inf}, {nan, nan}});
-  check(math::tanh<T>, {{0, 0}, {-0.0, -0.0}, {huge, 1}, {inf, 1}, {-inf, -1}, {nan, nan}});
-  check(math::normal_cdf<T>, {{-huge, 0}, {-inf, 0}, {huge, 1}, {inf, 1}, {nan, nan}});
+  check(math::exp<T>,
+        {{0, 1}, {-infinite, 0}, {-huge, 0}, {710, infinite}, {infinite, infinite}, {nan, nan}});
+  check(math::exp_nonpositive<T>, {{0, 1}, {-infinite, 0}, {-huge, 0}, {nan, nan}});
+  check(math::expm1<T>, {{0, 0}, {-huge, -1}, {-infinite, -1}, {nan, nan}});
+  check(math::log<T>, {{1, 0},
+                       {0, -infinite},
+                       {-0.0, -infinite},
+                       {-1, nan},
+                       {-infinite, nan},
+                       {infinite, infinite},
+                       {nan, nan}});
+  check(math::tanh<T>,
+        {{0, 0}, {-0.0, -0.0}, {huge, 1}, {infinite, 1}, {-infinite, -1}, {nan, nan}});
+  check(math::normal_cdf<T>, {{-huge, 0}, {-infinite, 0}, {huge, 1}, {infinite, 1}, {nan, nan}});
   CHECK(std::isnan(math::maximum(T(nan), T(1))));
   CHECK(std::isnan(math::maximum(T(1), T(nan))));
 }

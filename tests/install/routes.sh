@@ -13,7 +13,7 @@ use_package() {
   python3 -m venv venv
   venv/bin/pip install -q "$1" nbclient ipykernel "${pip_arguments[@]}"
   for ranks in 1 2; do
-    venv/bin/guardbit train --model tiny --data "$checkout/README.md" --steps 2 --fsdp $ranks
+    venv/bin/guardbit train --model tiny --data "$checkout/samples/text.txt" --steps 2 --fsdp $ranks
   done
   cp "$checkout/examples/tour.ipynb" .
   PATH=$PWD/venv/bin:$PATH jupyter execute tour.ipynb
@@ -21,7 +21,7 @@ use_package() {
 
 wheel() {
   git clone -q "$checkout" source
-  source/run wheel -q "${pip_arguments[@]}"
+  source/run wheel
   mv source/build-wheel/*.whl . && rm -rf source
   use_package ./*.whl
 }

@@ -29,7 +29,7 @@ Passes run(std::string_view text, const Tensor& x, const Tensor& w, const Tensor
   return {y, tape.gradient(x), tape.gradient(w)};
 }
 
-Values forward(std::string_view text, const Tensor& x, const LinearWeights& weights) {
+Values scaled_forward(std::string_view text, const Tensor& x, const LinearWeights& weights) {
   const Recipe recipe(text);
   const Context context(recipe);
   return values(linear(x, weights));
@@ -116,26 +116,26 @@ TEST_CASE("stochastic operands and results give unbiased passes") {
 TEST_CASE("one large feature erases the others in int8, unless its column is kept apart") {
   const Tensor x = Tensor::from({127, 0.25, -0.25, 0.375}, {1, 4}, fp32);
   const Tensor w = Tensor::from({0, 1, 1, 1}, {1, 4}, fp32);
-  CHECK(forward("fp16-mixed,matmul=int8", x, {w}) == Values{0});
-  CHECK(forward("llm-int8", x, {w.to(int8)}) == Values{0.375});
-  CHECK(forward("llm-int8", x, {w}) == Values{0.375});
+  CHECK(scaled_forward("fp16-mixed,matmul=int8", x, {w}) == Values{0});
+  CHECK(scaled_forward("llm-int8", x, {w.to(int8)}) == Values{0.375});
+  CHECK(scaled_forward("llm-int8", x, {w}) == Values{0.375});
   const Tensor ones = Tensor::from({1, 1, 1, 1}, {1, 4}, int8),
                bias = Tensor::from({-100}, {1}, fp16);
-  CHECK(forward("llm-int8", x, {ones, bias}) == Values{27.375});
+  CHECK(scaled_forward("llm-int8", x, {ones, bias}) == Values{27.375});
 }
 
 TEST_CASE("a packed weight is its values, rounded to the operands' format") {
   for (const char* name : {"nf4", "mxfp4", "int4"}) {
     const Format format = parse_format(name);
-    CHECK(forward("bf16-mixed", sample(0), {sample(1).to(format)}) ==
-          forward("bf16-mixed", sample(0), {rounded(sample(1), format)}));
+    CHECK(scaled_forward("bf16-mixed", sample(0), {sample(1).to(format)}) ==
+          scaled_forward("bf16-mixed", sample(0), {rounded(sample(1), format)}));
   }
 }
 
 TEST_CASE("scaled formats leave LoRA's products alone") {
   const Tensor zero = Tensor::zeros({37, 70}, fp32);
   const LinearWeights layer{zero, {}, sample(1).sliced(0, 0, 4), sample(1).sliced(1, 0, 4)};
-  CHECK(forward("mxfp4", sample(0), layer) == forward("bf16-mixed", sample(0), layer));
+  CHECK(scaled_forward("mxfp4", sample(0), layer) == forward("bf16-mixed", sample(0), layer));
 }
 
 TEST_CASE("backward can start from the operands as forward rounded them") {
@@ -169,14 +169,16 @@ TEST_CASE("a tensor core scales each promoted sum by the two blocks that it came
     const auto part = [&](const Tensor& codes) {
       return codes.sliced(1, 32 * block, std::min<int64_t>(70, 32 * block + 32));
     };
-    const Values sums = forward("fp32,matmul=e4m3,accumulate=h100", part(x_codes), {part(w_codes)});
+    const Values sums =
+        scaled_forward("fp32,matmul=e4m3,accumulate=h100", part(x_codes), {part(w_codes)});
     for (size_t at = 0; at < expected.size(); ++at) {
       expected[at] += float(sums[at]) * float(x_scales[at / 37 * 3 + block]) *
                       float(w_scales[at % 37 / 32 * 3 + block]);
     }
   }
-  CHECK(forward("fp32,matmul=e4m3/block32,matmul.weight=e4m3/block32x32,accumulate=h100/promote32",
-                x, {w}) == Values(expected.begin(), expected.end()));
+  CHECK(scaled_forward(
+            "fp32,matmul=e4m3/block32,matmul.weight=e4m3/block32x32,accumulate=h100/promote32", x,
+            {w}) == Values(expected.begin(), expected.end()));
 }
 
 }  // namespace

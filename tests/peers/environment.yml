@@ -11,8 +11,14 @@ dependencies:
   - pandas
   - pyarrow
   - pytest
+  - pytest-xdist
   - ruff
   - mypy
+  # For the docs' site, and the course's pictures.
+  - sphinx
+  - myst-parser
+  - furo
+  - matplotlib-base
   - pip
   # The newest PyTorch needs Python 3.13, for which conda-forge has only an older transformers.
   # TRL is here for its copies of published chat templates, and for `datasets`.

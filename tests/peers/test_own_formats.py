@@ -10,7 +10,7 @@ import pytest
 import torch
 from conftest import ROOT
 
-TINY = {"model": "tiny", "data": ROOT / "README.md", "steps": 2, "seq_len": 16, "batch": 2}
+TINY = {"model": "tiny", "data": ROOT / "samples/text.txt", "steps": 2, "seq_len": 16, "batch": 2}
 
 
 @pytest.fixture(autouse=True)

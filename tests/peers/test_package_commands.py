@@ -94,6 +94,7 @@ replay(run, **flags)
 rope(input, base=10000.0)
 round(array, value, *, seed=None, differentiable=False)
 rows(**flags)
+samples(**flags)
 scope(name)
 selftest(**flags)
 silu(input)
@@ -215,7 +216,7 @@ def test_each_result_shows_its_report():
     assert len(compared["runs"]) == 2 and diagnosed["first_nonfinite"] is None
     for result in trained, compared, diagnosed:
         assert html.escape((result.out / "report.html").read_text()) in result._repr_html_()
-        assert ' sandbox="allow-scripts" ' in result._repr_html_()
+        assert ' sandbox="allow-scripts allow-downloads" ' in result._repr_html_()
 
 
 def test_the_notebook_runs(monkeypatch):

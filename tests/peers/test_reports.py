@@ -9,6 +9,7 @@ import os
 import random
 import shutil
 import subprocess
+from xml.etree import ElementTree
 
 import guardbit as gb
 import numpy as np
@@ -284,6 +285,26 @@ def test_a_diagnosis_leads_with_the_figure_that_shows_its_finding(
         browser.open(tmp_path / "d" / "report.html", 1200)
         assert browser.evaluate(SURVEY)["figures"][0] == figure
     assert browser.heard("Runtime.exceptionThrown") == []
+
+
+def test_a_lesson_s_picture_hides_no_curve_and_is_saved_whole(guardbit, browser, tmp_path):
+    guardbit("lesson", "master-weights", "--steps", 10, "--out", tmp_path / "out")
+    browser.open(tmp_path / "out/report.html", 1200)
+    page = browser.evaluate(SURVEY)
+    assert (page["undrawn"], page["overflow"], page["clipped"]) == (0, 0, [])
+    # fp16-mixed follows fp32, and is drawn over it.
+    fp32, _, mixed = browser.evaluate(
+        "[...document.querySelectorAll('g > path')].map((p) => +p.getAttribute('stroke-width'))"
+    )
+    assert fp32 >= mixed + 2
+
+    browser.call("Page.setDownloadBehavior", behavior="allow", downloadPath=str(tmp_path))
+    browser.evaluate("document.querySelector('figure button').click()")
+    while not any(p["state"] == "completed" for p in browser.heard("Page.downloadProgress")):
+        browser.receive()
+    [file] = tmp_path.glob("*.svg")
+    words = set(ElementTree.parse(file).getroot().itertext())
+    assert {"step", "held-out loss", "fp32", "fp16-mixed", page["figures"][0]} <= words
 
 
 def test_a_curve_and_a_table_show_the_run_s_own_numbers(guardbit, browser, flags, tmp_path):

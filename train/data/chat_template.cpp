@@ -11,9 +11,6 @@
 #include "io/unicode.h"
 
 namespace guardbit {
-namespace {
-
-using Role = Turn::Role;
 
 // The text around the turns, which several templates share.
 struct Markers {
@@ -25,6 +22,8 @@ struct Markers {
   std::string_view end_token;
   std::string_view after_end_token;
 };
+
+namespace {
 
 constexpr std::string_view alpaca_preamble =
     "Below is an instruction that describes a task. "
@@ -161,7 +160,7 @@ std::string_view after_last(std::string_view text, std::string_view mark) {
 // Qwen3 shows thinking only after the last question. The last answer always has a block for it.
 std::string with_thinking(const Conversation& turns, size_t at, size_t last_question) {
   std::string_view answer = turns[at].text, thinking;
-  if (at > 0 && turns[at - 1].role == Role::reasoning) {
+  if (at > 0 && turns[at - 1].role == Turn::Role::reasoning) {
     thinking = turns[at - 1].text;
   } else if (const size_t end = answer.find("</think>"); end != answer.npos) {
     thinking = without_leading_newlines(after_last(answer.substr(0, end), "<think>"));
@@ -179,7 +178,7 @@ size_t last_question_of(const Conversation& turns) {
     const std::string& text = turns[at].text;
     const bool is_response =
         text.starts_with("<tool_response>") && text.ends_with("</tool_response>");
-    if (turns[at].role == Role::user && !is_response) return at;
+    if (turns[at].role == Turn::Role::user && !is_response) return at;
   }
   return turns.size() - 1;
 }
@@ -249,9 +248,9 @@ std::optional<std::string> ChatTemplate::found_in(std::string_view text) const {
 
 // A prompt that already has its markers must not get them again.
 std::optional<ChatTemplate::Exchange> ChatTemplate::as_laid_out(const Conversation& turns) const {
-  const size_t first = turns.size() > 2 && turns[0].role == Role::system ? 1 : 0;
+  const size_t first = turns.size() > 2 && turns[0].role == Turn::Role::system ? 1 : 0;
   if (choice_.as_version_1 || style_->markers == &bare || turns.size() != first + 2 ||
-      turns[first].role != Role::user || !turns.back().is_answer()) {
+      turns[first].role != Turn::Role::user || !turns.back().is_answer()) {
     return {};
   }
   const std::string &prompt = turns[first].text, &answer = turns.back().text;
@@ -262,7 +261,7 @@ std::optional<ChatTemplate::Exchange> ChatTemplate::as_laid_out(const Conversati
     return text.ends_with(markers.before_answer);
   };
   if (first == 0 && ends_in_header(*style_->markers)) {
-    return Exchange{prompt, answer, turns.back().role == Role::answer};
+    return Exchange{prompt, answer, turns.back().role == Turn::Role::answer};
   }
   for (const Markers* markers : {style_->markers, &chatml, &llama3}) {
     const bool has_header = detail::trim_back(prompt).ends_with(trim(markers->before_answer));
@@ -286,10 +285,10 @@ std::string ChatTemplate::opening(const Conversation& turns) const {
     text = tokenizer_.decode(std::array{*tokenizer_.bos()});
   }
   std::optional<std::string_view> system = style_->default_system;
-  if (&markers == &alpaca && turns.size() > 1 && turns[1].role == Role::input) {
+  if (&markers == &alpaca && turns.size() > 1 && turns[1].role == Turn::Role::input) {
     system = alpaca_preamble_with_input;
   }
-  if (!turns.empty() && turns[0].role == Role::system) system = turns[0].text;
+  if (!turns.empty() && turns[0].role == Turn::Role::system) system = turns[0].text;
   if (!system) return text;
   text += markers.before_system;
   if (!style_->date.empty()) {
@@ -317,11 +316,11 @@ std::vector<ChatTemplate::Exchange> ChatTemplate::lay_out(const Conversation& tu
   std::string context = opening(turns);
   for (size_t i = 0; i < turns.size(); ++i) {
     const Turn& turn = turns[i];
-    if (turn.role == Role::system && i > 0) {
+    if (turn.role == Turn::Role::system && i > 0) {
       context.append(markers.before_system).append(shown(turn.text)).append(markers.after_system);
-    } else if (turn.role == Role::user) {
+    } else if (turn.role == Turn::Role::user) {
       std::string text = turn.text;
-      if (i + 1 < turns.size() && turns[i + 1].role == Role::input) {
+      if (i + 1 < turns.size() && turns[i + 1].role == Turn::Role::input) {
         text.append(markers.before_input).append(turns[i + 1].text);
       }
       context.append(markers.before_user).append(shown(text)).append(markers.after_user);
@@ -329,7 +328,7 @@ std::vector<ChatTemplate::Exchange> ChatTemplate::lay_out(const Conversation& tu
       exchanges.push_back(
           {std::move(context.append(markers.before_answer)),
            style_->thinks ? with_thinking(turns, i, last_question) : std::string(shown(turn.text)),
-           turn.role == Role::answer});
+           turn.role == Turn::Role::answer});
       context = markers.after_end_token;
     }
   }
@@ -382,10 +381,10 @@ std::vector<int32_t> ChatTemplate::prompt(Conversation turns) const {
   // training. A bare prompt is tokenized as typed.
   const bool is_bare = style_ != nullptr && style_->markers == &bare;
   if (turns.empty() || !turns.back().is_answer())
-    turns.push_back({Role::answer, is_bare ? "" : "A"});
+    turns.push_back({Turn::Role::answer, is_bare ? "" : "A"});
   for (Turn& turn : turns) {
     if (turn.is_answer())
-      turn.role = &turn == &turns.back() ? Role::answer : Role::uncounted_answer;
+      turn.role = &turn == &turns.back() ? Turn::Role::answer : Turn::Role::uncounted_answer;
   }
   RowTokens row = encode(turns);
   row.ids.resize(std::find(row.counts.begin(), row.counts.end(), true) - row.counts.begin());

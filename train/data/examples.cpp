@@ -31,6 +31,21 @@ FileExamples windows_of(Ids ids, const fs::path& path, int64_t seq_len, DataFact
   return {path, (inputs + seq_len - 1) / seq_len, example, length};
 }
 
+bool has_text(const Conversation& chat, Turn::Role role) {
+  return std::any_of(chat.begin(), chat.end(), [&](const Turn& turn) {
+    return turn.role == role && !trim_front(turn.text).empty();
+  });
+}
+
+// Of a row's first `most` tokens, those up to the last one that counts.
+int64_t counted_length(const RowTokens& row, int64_t most) {
+  int64_t length = std::min<int64_t>(std::ssize(row.ids), most);
+  while (length > 0 && !row.counts[length - 1]) --length;
+  return length;
+}
+
+}  // namespace
+
 // Chats are kept as text, and tokenized again when asked for. That takes microseconds, while their
 // ids, with a template around each row, can take several times the file's size.
 class ChatStore {
@@ -97,21 +112,8 @@ struct RowExamples {
   std::deque<uint32_t> rows;
 };
 
-bool has_text(const Conversation& chat, Turn::Role role) {
-  return std::any_of(chat.begin(), chat.end(), [&](const Turn& turn) {
-    return turn.role == role && !trim_front(turn.text).empty();
-  });
-}
-
-// Of a row's first `most` tokens, those up to the last one that counts.
-int64_t counted_length(const RowTokens& row, int64_t most) {
-  int64_t length = std::min<int64_t>(std::ssize(row.ids), most);
-  while (length > 0 && !row.counts[length - 1]) --length;
-  return length;
-}
-
 // The rows that met one fate.
-struct Tally {
+struct RowCount {
   int64_t count = 0;
   int64_t first_line = 0;
 
@@ -119,8 +121,6 @@ struct Tally {
     if (count++ == 0) first_line = line;
   }
 };
-
-}  // namespace
 
 class FileReader::Collector {
  public:
@@ -165,7 +165,7 @@ class FileReader::Collector {
       refuse("{} has {} to train on. Add rows that have an answer or a text.", where,
              rows_ == 0 ? "no rows" : "nothing in its rows");
     }
-    const auto report = [&](const Tally& tally, std::string_view verb, std::string_view why) {
+    const auto report = [&](const RowCount& tally, std::string_view verb, std::string_view why) {
       if (tally.count == 0) return;
       facts_.notes.push_back(fmt::format("{}: {} {} of {} rows (the first on line {}) {}.", where,
                                          verb, tally.count, rows_, tally.first_line, why));
@@ -287,7 +287,7 @@ class FileReader::Collector {
   const DataFile& file_;
   std::shared_ptr<RowExamples> kept_;
   int64_t rows_ = 0, line_ = 0, longest_row_ = 0;
-  Tally unanswered_, crowded_out_, cut_, unasked_, unshown_;
+  RowCount unanswered_, crowded_out_, cut_, unasked_, unshown_;
 };
 
 FileReader::FileReader(const Tokenizer& tokenizer, DataOptions options, bool answers_are_optional)

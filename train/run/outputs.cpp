@@ -44,6 +44,7 @@ const FolderKind benchmark_folder{
     {{"bench.json", "peers"}},
     {"report.html", "bench.csv", "values/+([0-9])/@(values|model).safetensors",
      "values/+([0-9])/@(config|generation_config|tokenizer|tokenizer_config).json"}};
+const FolderKind lesson_folder{"lesson", {{"lesson.json", "figures"}}, {"report.html"}};
 
 namespace {
 
@@ -178,8 +179,9 @@ double check_output(const fs::path& folder, const FolderKind& kind, const Output
   Identities inputs;
   for (const fs::path& input : rules.inputs) inputs.add(input);
   if (inputs.has(folder)) refuse_input(folder);
-  for (const FolderKind* other : {&checkpoint_folder, &run_folder, &export_folder,
-                                  &comparison_folder, &diagnosis_folder, &benchmark_folder}) {
+  for (const FolderKind* other :
+       {&checkpoint_folder, &run_folder, &export_folder, &comparison_folder, &diagnosis_folder,
+        &benchmark_folder, &lesson_folder}) {
     if (other == &kind || !other->describes(folder)) continue;
     refuse("{} holds a {}. Choose another --out.", folder.string(), other->noun);
   }

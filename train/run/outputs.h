@@ -30,7 +30,7 @@ struct FolderKind {
 };
 
 extern const FolderKind checkpoint_folder, export_folder, run_folder, comparison_folder,
-    diagnosis_folder, benchmark_folder;
+    diagnosis_folder, benchmark_folder, lesson_folder;
 
 struct OutputRules {
   /// The files and folders that the command reads.
