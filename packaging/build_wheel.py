@@ -11,9 +11,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lief
+
 PREFIX = Path(sys.prefix)
 # These are compiled in, so no library in the wheel stands for them.
 COMPILED_IN = {"cli11", "fmt", "libboost-headers", "nanobind", "nlohmann_json", "tomlplusplus"}
+COMPILED_IN |= {"eigen", "libstdcxx"}
 # An old system has an old libstdc++, and PyTorch may bring its own. So each binary hides a copy.
 FLAGS = {
     "CXXFLAGS": f"-DFMT_HEADER_ONLY -isystem {PREFIX}/include",
@@ -32,12 +35,26 @@ def unpacked(wheel: Path, folder: Path) -> Path:
     return next(folder.iterdir())
 
 
-def add_older_extension(package: Path, build: Path, python: str) -> None:
-    """nanobind's stable ABI starts at Python 3.12. Python 3.11 prefers a file named for itself."""
-    name = f"_engine.cpython-311-{platform.machine()}-linux-gnu.so"
-    run("meson", "configure", build, f"-Dpython={python}")
-    run("ninja", "-C", build, f"python/guardbit/{name}")
-    shutil.copy(build / "python/guardbit" / name, package)
+def built_for(python: str, build: Path, folder: Path) -> Path:
+    """The files of a wheel that needs this environment. Each Python builds its own module."""
+    options = [f"-Dpython={python}", "-Dcuda=disabled", "-Dmpi=enabled"]
+    settings = [f"-Cbuild-dir={build}", *(f"-Csetup-args={option}" for option in options)]
+    pip = [python, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
+    run(*pip, "--wheel-dir", folder, *settings, ".")
+    return unpacked(next(folder.glob("*.whl")), folder / "files")
+
+
+def use_older_libgcc(tree: Path, folder: Path) -> None:
+    """Highway asks for GCC 12's libgcc only to print an fp16 number, which Guardbit never does."""
+    highway = lief.ELF.parse(PREFIX / "lib/libhwy.so.1")
+    symbol = highway.get_dynamic_symbol("__extendhfdf2")
+    symbol.binding = lief.ELF.Symbol.BINDING.WEAK
+    symbol.symbol_version.as_global()
+    highway.find_version_requirement("libgcc_s.so.1").remove_aux_requirement("GCC_12.0.0")
+    folder.mkdir()
+    highway.write(folder / "libhwy.so.1")
+    for binary in [tree / "guardbit/bin/guardbit", *tree.glob("guardbit/*.so")]:
+        run("patchelf", "--set-rpath", f"{folder}:{PREFIX}/lib", "--force-rpath", binary)
 
 
 def add_licences(tree: Path) -> None:
@@ -55,16 +72,11 @@ def add_licences(tree: Path) -> None:
 def main(out: Path, older_python: str) -> None:
     build, work = out / "build", out / "work"
     shutil.rmtree(work, ignore_errors=True)
-    settings = [
-        f"-Cbuild-dir={build}",
-        "-Csetup-args=-Dcuda=disabled",
-        "-Csetup-args=-Dmpi=enabled",
-    ]
-    settings += [f"-Csetup-args=-Dpython={sys.executable}"]
-    run("pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", work, *settings, ".")
-
-    tree = unpacked(next(work.glob("*.whl")), work / "plain")
-    add_older_extension(tree / "guardbit", build, older_python)
+    tree = built_for(sys.executable, build, work / "newer")
+    # nanobind's stable ABI starts at Python 3.12. Python 3.11 prefers a module named for itself.
+    older = built_for(older_python, build, work / "older")
+    shutil.copy(next(older.glob("guardbit/_engine.*.so")), tree / "guardbit")
+    use_older_libgcc(tree, work / "patched")
     # The user's own Open MPI is loaded in its place: see ops/kernels/plugins.cpp.
     plugin = tree / "guardbit/lib/guardbit/libguardbit-mpi.so"
     run("patchelf", "--remove-needed", "libmpi.so.40", "--remove-rpath", plugin)
@@ -75,8 +87,8 @@ def main(out: Path, older_python: str) -> None:
     run("auditwheel", "repair", "--plat", tag, "--only-plat", "-w", work / "whole", plain)
     tree = unpacked(next(work.glob("whole/*.whl")), work / "licensed")
     add_licences(tree)
-    for older in out.glob("*.whl"):
-        older.unlink()
+    for earlier in out.glob("*.whl"):
+        earlier.unlink()
     run("wheel", "pack", "--dest-dir", out, tree)
     run("wheel", "tags", "--remove", "--python-tag=cp311", "--abi-tag=abi3", *out.glob("*.whl"))
     shutil.rmtree(work)

@@ -18,7 +18,9 @@ dependencies:
   - tomlplusplus
   - pcre2
   - libutf8proc
-  - libcurl
+  # These builds do without ICU, which is 35 MB and needs a new libstdc++.
+  - libcurl=8.21.0=hcf29cc6_1
+  - libxml2=2.15.4=ha7a5771_1
   - openssl
   - zlib
   - zstd
@@ -28,4 +30,4 @@ dependencies:
   - libarchive=*=lgpl*
   - libboost-headers
   - openmpi
-  - pip: [meson-python, auditwheel, wheel]
+  - pip: [meson-python, lief>=0.17, auditwheel, wheel]

@@ -1,3 +1,3 @@
-# The headers for the wheel's second extension module, which Python 3.11 loads.
+# What builds the wheel's second extension module, which Python 3.11 loads.
 channels: [conda-forge]
-dependencies: [python=3.11, nanobind=2]
+dependencies: [python=3.11, nanobind=2, pip, {pip: [meson-python]}]

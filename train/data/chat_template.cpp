@@ -227,7 +227,9 @@ ChatTemplate::ChatTemplate(Tokenizer tokenizer, TemplateChoice choice)
     refuse("--template-date is given, but the template {} tells no date. Drop it.", style_->name);
   }
   if (choice_.date.empty() && style_->date == today) {
-    choice_.date = fmt::format("{:%d %b %Y}", fmt::localtime(std::time(nullptr)));
+    const std::time_t now = std::time(nullptr);
+    std::tm local{};
+    choice_.date = fmt::format("{:%d %b %Y}", *localtime_r(&now, &local));
   }
   if (!style_->markers->end_token.empty())
     answer_end_ = tokenizer_.find(style_->markers->end_token);
