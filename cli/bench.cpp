@@ -21,7 +21,7 @@ Work product_for(const std::string& text, Seed seed) {
   for (const std::string lower = lower_case(text);
        const std::string_view part : split(lower, 'x')) {
     const bool is_number = part.size() <= 9 && part.find_first_not_of("0123456789") == part.npos;
-    sizes.push_back(is_number ? std::atol(std::string(part).c_str()) : 0);
+    sizes.push_back(is_number ? std::strtol(std::string(part).c_str(), nullptr, 10) : 0);
   }
   if (sizes.size() != 3 || std::ranges::count(sizes, 0) > 0) {
     refuse("--gemm \"{}\" is not MxNxK, three sizes from 1 to 999999999, such as 1024x1536x576.",

@@ -27,7 +27,7 @@ Format widest(const std::vector<Input>& inputs) {
 
 Format format_of(Role role, const Formats& formats, const Tensor& stored) {
   switch (role) {
-    case Role::compute: return formats.compute;
+    case Role::compute: return formats.compute;  // NOLINT(bugprone-branch-clone)
     case Role::residual: return formats.residual;
     case Role::logits: return formats.logits;
     case Role::wide: return formats.wide();

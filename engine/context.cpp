@@ -102,7 +102,7 @@ Scope::Scope(const Module& module)
   const uint64_t segment = module.recompute ? ++segments : (outer_ ? outer_->segment : 0);
   const Module* const stage = module.on_enter ? &module : (outer_ ? outer_->stage : nullptr);
   std::shared_ptr<Frame> none;
-  std::shared_ptr<Frame>& last = now.frames != nullptr ? (*now.frames)[&module] : none;
+  std::shared_ptr<Frame>& last = now.frames != nullptr ? (*now.frames)[&module] : none;  // NOLINT
   if (!last || last->segment != segment || last->stage != stage || last->ops != outer_->ops ||
       last->reach != module.reach || last->path != module.path()) {
     last = std::make_shared<Frame>(Frame{

@@ -190,7 +190,7 @@ void set_option(Format& f, std::string_view option, std::optional<int>& bias) {
   if (const auto steps = number_after("history", option)) {
     f.scaling.history = int16_t(within("a history's length", *steps, 1, 16384));
     f.scaling.extent = Scaling::tensor, f.scaling.length = 0;
-  } else if (const auto terms = number_after("promote", option)) {
+  } else if (const auto terms = number_after("promote", option)) {  // NOLINT(*-branch-clone)
     f.accumulator.promote = within("the promotion interval", *terms, 1, 1 << 20);
   } else if (const auto size = number_after("outliers", option)) {
     f.transform.outliers = int16_t(within("the outliers' threshold", *size, 1, 16384));

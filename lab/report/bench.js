@@ -21,7 +21,7 @@ function errorAgainstSpeed(rows, unit, recipes, engines) {
     const ys = logScale(10, least(errors) / 1.3, most(errors) * 1.3, 7);
     const xs = linearScale(0, most(shown.map((row) => speedOf(row) * (1 + row.spread / 2))) * 1.06, (right - left) / 90);
     const x = (speed) => left + xs.at(speed) * (right - left), y = (error) => bottom - ys.at(error) * (bottom - top);
-    return [bottom + 40,
+    return [bottom + 52,
       ys.ticks.map(([value, text]) => [rule(left, y(value), right, y(value), GRID), label(left - 8, y(value), text, "end")]),
       xs.ticks.map(([value, text]) => [rule(x(value), bottom, x(value), bottom + 4, AXIS), label(x(value), bottom + 14, text)]),
       rule(left, bottom, right, bottom, AXIS), label((left + right) / 2, bottom + 32, unit),
@@ -46,8 +46,8 @@ function benchPage({ benchmark: { model, machine, version, peers, rows } }) {
       const unit = own.some((row) => row.tokens_per_second) ? "tokens/s" : "GFLOP/s";
       const hasKl = own.some((row) => row.kl !== null), hasNotes = own.some((row) => row.note);
       const cells = (all, kl, note) => [...all, ...(hasKl ? [kl] : []), ...(hasNotes ? [note] : [])];
-      return section(work, engines.map((name, i) => `${SHAPES[i && 1 + (i - 1) % 3]} ${name}`).join(" "),
-        legend(recipes.map((recipe, i) => [colour(i), recipe])),
+      return section(work, "", legend([...recipes.map((recipe, i) => [colour(i), recipe]),
+        ...engines.map((name, i) => ["transparent", `${SHAPES[i && 1 + (i - 1) % 3]} ${name}`])]),
         panels(errorAgainstSpeed(own, unit, recipes, engines)),
         table(cells(["recipe", "engine", "#time", "#spread", `#${unit}`, "#of the limit", "#floor", "#growth", "#error"], "#KL", "note"),
           own.map((row) => cells([[swatch(colour(recipes.indexOf(row.recipe))), flowing(row.recipe)], row.engine,

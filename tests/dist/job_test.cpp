@@ -88,7 +88,7 @@ class Job {
     std::vector<pid_t> found;
     for (const fs::path& process : fs::directory_iterator("/proc")) {
       std::error_code gone;
-      const pid_t pid = std::atoi(process.filename().c_str());
+      const auto pid = pid_t(std::strtol(process.filename().c_str(), nullptr, 10));
       if (pid != pid_ && fs::equivalent(process / "cwd", scratch_.path(), gone) &&
           fs::read_symlink(process / "exe", gone).filename() == "guardbit") {
         found.push_back(pid);

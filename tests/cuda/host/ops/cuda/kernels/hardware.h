@@ -47,7 +47,7 @@ void count_bytes(simulator::Tally& tally, Parameter parameter) {
   // What the stack left between the fields could pass for a pointer.
   __builtin_clear_padding(&parameter);
 #endif
-  simulator::count_arrays(tally, &parameter, sizeof parameter);
+  simulator::count_arrays(tally, static_cast<const void*>(&parameter), sizeof(Parameter));
 }
 
 template <auto Kernel, class... Arguments>
