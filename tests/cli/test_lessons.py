@@ -5,8 +5,14 @@ import re
 
 from support import ROOT, ProgramTest
 
-QUICK = {"--steps": "3", "--length": "4096", "--terms": "99"}
-OTHER = {"--value": 1.005, "--base": 3, "--growth-interval": 1, "--threshold": 9999}
+QUICK = {"--steps": "8", "--length": "4096", "--terms": "99"}
+OTHER = {
+    "--fraction-bits": 5,
+    "--value": 1.005,
+    "--base": 3,
+    "--growth-interval": 1,
+    "--threshold": 9999,
+}
 FP16, BF16 = 2.0**-11, 2.0**-8  # Unit roundoffs.
 
 
@@ -52,8 +58,8 @@ class Lessons(ProgramTest):
 
     def test_a_flag_is_obeyed_or_refused_by_name(self):
         found = self.result("lesson --fraction-bits 10 harmonic --terms 600 --out page")
-        # It has fp16's digits, and this sum needs none of its range.
-        self.assertEqual(found["figures"]["e8m10"], found["figures"]["fp16"])
+        # That is tf32. It has fp16's digits, and this sum needs none of its range.
+        self.assertEqual(found["figures"]["tf32"], found["figures"]["fp16"])
         self.assertIn("--terms 600", found["text"])
         self.assertEqual(self.page("page")[1]["lesson"], found)
         self.refused("lesson harmonic --out page", "--overwrite")
