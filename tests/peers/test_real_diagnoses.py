@@ -63,7 +63,7 @@ def test_the_lesson_on_outliers_leads_to_the_layers_that_have_them(guardbit, mon
     download("openai-community/gpt2")
     text = guardbit("lesson", "outliers")["text"].replace("\\\n", "")
     monkeypatch.chdir(Path(__file__).parents[2])
-    found = guardbit(*re.search(r"\n  guardbit (.*)\n$", text)[1].split())
+    found = guardbit(*re.search(r"\n  guardbit (.*)\n", text)[1].split())
     worst = max(found["map"], key=lambda op: op["added"])
     inputs = next(
         t for t in found["tensors"] if t["module"] == worst["module"] and t["kind"] == "operand"

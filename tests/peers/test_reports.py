@@ -288,15 +288,15 @@ def test_a_diagnosis_leads_with_the_figure_that_shows_its_finding(
 
 
 def test_a_lesson_s_picture_hides_no_curve_and_is_saved_whole(guardbit, browser, tmp_path):
-    guardbit("lesson", "master-weights", "--steps", 10, "--out", tmp_path / "out")
+    guardbit("lesson", "trainable-half", "--steps", 10, "--out", tmp_path / "out")
     browser.open(tmp_path / "out/report.html", 1200)
     page = browser.evaluate(SURVEY)
     assert (page["undrawn"], page["overflow"], page["clipped"]) == (0, 0, [])
-    # fp16-mixed follows fp32, and is drawn over it.
-    fp32, _, mixed = browser.evaluate(
-        "[...document.querySelectorAll('g > path')].map((p) => +p.getAttribute('stroke-width'))"
+    # The last two runs have the same loss.
+    *_, lower, upper = browser.evaluate(
+        "[...document.querySelectorAll('[fill=none]')].map((p) => +p.getAttribute('stroke-width'))"
     )
-    assert fp32 >= mixed + 2
+    assert lower >= upper + 2
 
     browser.call("Page.setDownloadBehavior", behavior="allow", downloadPath=str(tmp_path))
     browser.evaluate("document.querySelector('figure button').click()")
@@ -304,7 +304,7 @@ def test_a_lesson_s_picture_hides_no_curve_and_is_saved_whole(guardbit, browser,
         browser.receive()
     [file] = tmp_path.glob("*.svg")
     words = set(ElementTree.parse(file).getroot().itertext())
-    assert {"step", "held-out loss", "fp32", "fp16-mixed", page["figures"][0]} <= words
+    assert {"step", "held-out loss", "its divisor in fp32", page["figures"][0]} <= words
 
 
 def test_a_curve_and_a_table_show_the_run_s_own_numbers(guardbit, browser, flags, tmp_path):

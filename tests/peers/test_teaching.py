@@ -112,4 +112,4 @@ def test_the_site_builds_with_no_broken_link(tmp_path):
     subprocess.run(command, check=True)
     assert "kahan" in (tmp_path / "searchindex.js").read_text()
     reference = (tmp_path / "docs/site/api.html").read_text()
-    assert all(f'id="guardbit.{name}"' in reference for name in gb.__all__)
+    assert all(f'id="guardbit.{name}"' in reference for name in {*gb.__all__, "nn.Linear"} - {"nn"})
