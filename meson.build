@@ -9,9 +9,9 @@ project(
     'optimization=2',
     'debug=false',
     'warning_level=2',
-    # Ten files are compiled as one, since most of a file's time goes to the library headers.
+    # A target's files are compiled as one, since they share most of their headers and templates.
     'unity=on',
-    'unity_size=10',
+    'unity_size=100',
   ],
 )
 
@@ -58,21 +58,24 @@ if not get_option('engine_only')
   cpp.has_header('boost/version.hpp', dependencies: deps[-1], required: true)
 endif
 
-# `apart` are the files that cannot be compiled as one with others.
 sources = []
-apart = []
 subdir('engine')
 subdir('ops')
+kernels = []
+foreach name, group : cpu_kernels
+  kernels += static_library(
+    'cpu-' + name,
+    group,
+    # So that ops/cpu/targets.h finds the file being compiled, whose path starts at the build folder.
+    cpp_args: '-iquote.',
+    include_directories: root,
+    dependencies: deps,
+  )
+endforeach
 core = static_library(
   'guardbit-core',
   sources,
-  link_whole: static_library(
-    'core-apart',
-    apart,
-    include_directories: root,
-    dependencies: deps,
-    override_options: ['unity=off'],
-  ),
+  link_whole: kernels,
   include_directories: root,
   dependencies: deps,
   install: true,
@@ -84,30 +87,32 @@ endif
 subdir('ops/cuda')
 
 version_define = '-DGUARDBIT_VERSION="@0@"'.format(meson.project_version())
-sources = []
-apart = []
-subdir('io')
-subdir('dist')
-subdir('models')
-subdir('train')
-subdir('lab')
-library = static_library(
-  'guardbit',
-  sources,
-  link_whole: static_library(
-    'library-apart',
-    apart,
+parts = []
+plumbing = []
+foreach folder : ['io', 'dist', 'models', 'train', 'lab']
+  sources = []
+  subdir(folder)
+  parts += static_library(
+    'guardbit-' + folder,
+    sources,
+    cpp_args: version_define,
     include_directories: root,
     dependencies: deps,
-    override_options: ['unity=off'],
-  ),
+    # Optimising instrumented code is slow, and the tests spend their time in the core.
+    override_options: get_option('b_sanitize') == 'none' ? [] : ['optimization=0'],
+  )
+endforeach
+# These files have no loop over tensors or text, and compile in half the time this way. They come
+# last, because the linker keeps the first copy of an inline function.
+parts += static_library(
+  'guardbit-plumbing',
+  plumbing,
   cpp_args: version_define,
   include_directories: root,
   dependencies: deps,
-  # Optimising instrumented code is slow, and the tests spend their time in the core.
-  override_options: get_option('b_sanitize') == 'none' ? [] : ['optimization=0'],
-  install: true,
+  override_options: ['optimization=' + (get_option('b_sanitize') == 'none' ? 'g' : '0')],
 )
+library = static_library('guardbit', link_whole: parts, dependencies: deps, install: true)
 guardbit = declare_dependency(
   link_with: [library, core],
   include_directories: root,

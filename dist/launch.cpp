@@ -28,7 +28,7 @@ namespace {
 using Variables = std::map<std::string, std::string>;
 
 // Time is counted in polls, so that it stands still while this process is suspended too.
-constexpr std::chrono::milliseconds poll{10};
+constexpr std::chrono::milliseconds poll_interval{10};
 constexpr int polls_per_second = 100;
 constexpr int seconds_stopped = 5, seconds_to_end = 3;
 constexpr int not_found = 127;
@@ -78,7 +78,7 @@ class Processes {
         kill(pid, SIGCONT);
       }
       for (int i = 0; i < seconds_to_end * polls_per_second && !running_.empty(); ++i) {
-        std::this_thread::sleep_for(poll);
+        std::this_thread::sleep_for(poll_interval);
         std::erase_if(running_, [](const auto& p) { return waitpid(p.first, nullptr, WNOHANG); });
       }
     }
@@ -121,7 +121,7 @@ class Processes {
     std::vector<int> stopped(ranks);
     bool asked = false;
     for (int64_t polls = 1; !running_.empty(); ++polls) {
-      std::this_thread::sleep_for(poll);
+      std::this_thread::sleep_for(poll_interval);
       relay_log();
       if (requests_.count() > 1) fail("the job was ended by a second signal.");
       if (requests_.count() == 1 && !std::exchange(asked, true)) ask_to_stop(ranks);
@@ -206,7 +206,7 @@ void require_room_for_ranks(int ranks) {
   if (ranks > most) {
     refuse(
         "{} ranks are more than the {} that are started on one host. Use mpirun or srun, or a "
-        "smaller --fsdp, which gives the same bits.",
+        "smaller --fsdp, which gives the same results.",
         ranks, most);
   }
 }

@@ -1,13 +1,15 @@
 sources += files(
   'fsdp.cpp',
   'group.cpp',
-  'job.cpp',
-  'launch.cpp',
   'layout.cpp',
   'shards.cpp',
-  'signals.cpp',
   'split.cpp',
   'threads.cpp',
+)
+plumbing += files(
+  'job.cpp',
+  'launch.cpp',
+  'signals.cpp',
 )
 
 # Each transport is a plugin beside the program, so that a run on one rank loads neither library.

@@ -18,7 +18,7 @@ std::string to_nfc(std::string_view text);
 /// These remove Unicode's white space, which includes no-break and ideographic spaces.
 std::string_view trim_front(std::string_view text);
 std::string_view trim_back(std::string_view text);
-inline std::string_view trim(std::string_view text) { return trim_back(trim_front(text)); }
+inline std::string_view trim_both(std::string_view text) { return trim_back(trim_front(text)); }
 
 /// Any bytes, safe to print: control characters but line ends and tabs, and bytes that are not
 /// UTF-8, are written like `\x1b`.

@@ -1,8 +1,13 @@
 subdir('report')
 sources += files(
-  'bench/bench.cpp',
   'bench/kernels.cpp',
   'bench/language.cpp',
+  'diagnose/update_check.cpp',
+  'formats.cpp',
+  'telemetry/measure.cpp',
+)
+plumbing += files(
+  'bench/bench.cpp',
   'bench/process.cpp',
   'bench/results.cpp',
   'bench/turns.cpp',
@@ -25,18 +30,14 @@ sources += files(
   'diagnose/text.cpp',
   'diagnose/tolerance.cpp',
   'diagnose/trials.cpp',
-  'diagnose/update_check.cpp',
   'diagnose/workload_subject.cpp',
-  'formats.cpp',
   'lessons/board.cpp',
   'lessons/classroom.cpp',
+  'lessons/lesson.cpp',
   'report/report.cpp',
   'telemetry/first_bad.cpp',
-  'telemetry/measure.cpp',
   'telemetry/recorder.cpp',
   'telemetry/records.cpp',
   'telemetry/telemetry.cpp',
   'wording.cpp',
 )
-# So that a change to a lesson is quick to build.
-apart += files('lessons/lesson.cpp')

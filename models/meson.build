@@ -1,17 +1,8 @@
 sources += files(
-  'adapter.cpp',
-  'compressed/activations.cpp',
   'compressed/matrices.cpp',
-  'compressed/schemes.cpp',
-  'config.cpp',
   'generate.cpp',
-  'generation_config.cpp',
-  'hub/download.cpp',
-  'hub/hub.cpp',
-  'lora.cpp',
   'merge.cpp',
   'model.cpp',
-  'pattern.cpp',
   'stored_tensors.cpp',
   'tokenizer/bpe.cpp',
   'tokenizer/files.cpp',
@@ -19,5 +10,17 @@ sources += files(
   'tokenizer/tokenizer.cpp',
   'transformer.cpp',
 )
-# Each family has an Attention and an Mlp of its own.
-apart += files('families/gpt2.cpp', 'families/gpt_neox.cpp', 'families/llama.cpp')
+plumbing += files(
+  'adapter.cpp',
+  'compressed/activations.cpp',
+  'compressed/schemes.cpp',
+  'config.cpp',
+  'families/gpt2.cpp',
+  'families/gpt_neox.cpp',
+  'families/llama.cpp',
+  'generation_config.cpp',
+  'hub/download.cpp',
+  'hub/hub.cpp',
+  'lora.cpp',
+  'pattern.cpp',
+)

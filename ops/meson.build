@@ -19,29 +19,33 @@ sources += files(
   'relay.cpp',
   'views.cpp',
 )
-# Highway includes each of these again for every instruction set.
-apart += files(
-  'cpu/attention/fused.cpp',
-  'cpu/attention/one_query.cpp',
-  'cpu/attention/rope.cpp',
-  'cpu/codec.cpp',
-  'cpu/device.cpp',
-  'cpu/digest.cpp',
-  'cpu/elements.cpp',
-  'cpu/gemm/gemm.cpp',
-  'cpu/gemm/integer_gemm.cpp',
-  'cpu/gemm/microkernel.cpp',
-  'cpu/gemm/one_row.cpp',
-  'cpu/gemm/one_row_codes.cpp',
-  'cpu/gemm/pairs.cpp',
-  'cpu/gemm/sums.cpp',
-  'cpu/gemm/thin.cpp',
-  'cpu/norm.cpp',
-  'cpu/packing.cpp',
-  'cpu/rows.cpp',
-  'cpu/scale_search.cpp',
-  'cpu/scaling.cpp',
-)
+# Highway compiles each of these once for every instruction set.
+cpu_kernels = {
+  'products': files(
+    'cpu/attention/fused.cpp',
+    'cpu/attention/one_query.cpp',
+    'cpu/attention/rope.cpp',
+    'cpu/gemm/gemm.cpp',
+    'cpu/gemm/integer_gemm.cpp',
+    'cpu/gemm/microkernel.cpp',
+    'cpu/gemm/one_row.cpp',
+    'cpu/gemm/one_row_codes.cpp',
+    'cpu/gemm/pairs.cpp',
+    'cpu/gemm/sums.cpp',
+    'cpu/gemm/thin.cpp',
+  ),
+  'elements': files(
+    'cpu/codec.cpp',
+    'cpu/device.cpp',
+    'cpu/digest.cpp',
+    'cpu/elements.cpp',
+    'cpu/norm.cpp',
+    'cpu/packing.cpp',
+    'cpu/rows.cpp',
+    'cpu/scale_search.cpp',
+    'cpu/scaling.cpp',
+  ),
+}
 if not get_option('engine_only')
   subdir('reference')
 endif

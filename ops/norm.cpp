@@ -15,7 +15,7 @@ struct NormOperands {
         gain(c.inputs[1].contiguous()),
         bias(contiguous_or_absent(c.inputs[2])) {}
 
-  Norm describe(double eps, bool centred) const {
+  RowNorm describe(double eps, bool centred) const {
     return {x.array(),    gain.array(), bias.array(), x.count() / gain.count(),
             gain.count(), eps,          centred};
   }

@@ -13,7 +13,7 @@ namespace {
 
 using detail::optional_number;
 
-constexpr std::string_view file_name = "progress.json";
+constexpr std::string_view progress_file = "progress.json";
 
 }  // namespace
 
@@ -60,7 +60,7 @@ std::string Comparison::json() const {
 
 // The rate and the bits follow from the request, so `compare` sets them afresh.
 ComparedRun ComparedRun::from_json(const Json& json, const fs::path& out) {
-  const detail::JsonObject run(json, (out / file_name).string());
+  const detail::JsonObject run(json, (out / progress_file).string());
   return {.recipe = run.text("recipe"),
           .seed = run.integer("seed", INT64_MIN, INT64_MAX),
           .folder = out / run.text("folder"),
@@ -78,11 +78,11 @@ ComparedRun ComparedRun::from_json(const Json& json, const fs::path& out) {
 namespace detail {
 
 CompareProgress CompareProgress::read(const fs::path& out) {
-  if (!comparison_folder.describes(out) || !fs::exists(out / file_name)) {
+  if (!comparison_folder.describes(out) || !fs::exists(out / progress_file)) {
     refuse("--resume: {} holds no comparison to carry on. Give the --out of one.", out.string());
   }
   CompareProgress progress{{{.out = out}}};
-  read_versioned(out / file_name, [&](const Json& json, const JsonObject& fields) {
+  read_versioned(out / progress_file, [&](const Json& json, const JsonObject& fields) {
     const RelativePaths moved(json, out);
     TrainRequest& train = progress.request.train;
     train.settings = settings_from_json(json.at("settings"));
@@ -117,7 +117,7 @@ void CompareProgress::write() const {
   for (const ComparedRun& run : runs) json["runs"].push_back(run.json(train.out));
   for (const fs::path& path : paths_of(train.settings)) RelativePaths::add(json, path, train.out);
   RelativePaths::add(json, train.from, train.out);
-  write_json(train.out / file_name, json);
+  write_json(train.out / progress_file, json);
 }
 
 }  // namespace detail

@@ -5,7 +5,7 @@
 namespace guardbit::detail {
 namespace {
 
-Suspect widened(const Node& site, const std::string& recipe, const Format& target = fp32) {
+Suspect widening_of(const Node& site, const std::string& recipe, const Format& target = fp32) {
   return {{&site, &site, full_widening(site, recipe, target)}};
 }
 
@@ -39,7 +39,7 @@ std::optional<Suspect> overflowing(const NonFinite& bad, const std::vector<const
     return role_wide({fmt::format("{}={}", bad.role, target.name)}, 0);
   for (const Node* site : sites) {
     if (!is_within(bad.module, site->path)) continue;
-    Suspect found = widened(*site, recipe, target);
+    Suspect found = widening_of(*site, recipe, target);
     if (!found.entries.empty()) return found;
   }
   return std::nullopt;
@@ -59,7 +59,7 @@ Suspects magnifying(const Examination& seen, const Subject& subject, const std::
     for (const OpError& op : ops) before = std::fmax(before, op.added);
     for (const OpError& op : ops) {
       if (&op != ops.data() && op.inherited > std::max(factor * before, least)) {
-        Suspect& found = all.emplace_back(widened(*site, recipe));
+        Suspect& found = all.emplace_back(widening_of(*site, recipe));
         found.error = op.inherited;
         found.worst = op;
         found.error_before = before;
@@ -77,7 +77,7 @@ Suspects by_harm(const Examination& seen, const Subject& subject, const std::str
   const std::vector<const Node*> sites = sites_of(subject);
   for (const Node* site : sites) {
     const std::vector<OpError> ops = ops_of(*site, sites, seen.map);
-    Suspect& suspect = all.emplace_back(widened(*site, recipe));
+    Suspect& suspect = all.emplace_back(widening_of(*site, recipe));
     suspect.error = harm_in(ops, site->path);
     suspect.worst = worst_in(ops, site->path);
   }

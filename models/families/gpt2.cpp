@@ -13,8 +13,8 @@ Init shrunk(const Init& init, const ModelConfig& c) {
   return {init.seed, init.deviation / std::sqrt(2.0 * double(c.layers))};
 }
 
-struct Attention : Module {
-  Attention(Module& parent, const ModelConfig& c, const Init& init)
+struct Gpt2Attention : Module {
+  Gpt2Attention(Module& parent, const ModelConfig& c, const Init& init)
       : Module(parent, "attn"),
         fused(*this, "c_attn", c.width, 3 * c.width, true, init),
         output(*this, "c_proj", c.width, c.width, true, shrunk(init, c)) {}
@@ -30,8 +30,8 @@ struct Attention : Module {
   Linear fused, output;
 };
 
-struct Mlp : Module {
-  Mlp(Module& parent, const ModelConfig& c, const Init& init)
+struct Gpt2Mlp : Module {
+  Gpt2Mlp(Module& parent, const ModelConfig& c, const Init& init)
       : Module(parent, "mlp"),
         up(*this, "c_fc", c.width, c.mlp_width, true, init),
         down(*this, "c_proj", c.mlp_width, c.width, true, shrunk(init, c)) {}
@@ -61,12 +61,12 @@ struct Gpt2Block : Block {
   }
 
   Norm attention_norm;
-  Attention attention;
+  Gpt2Attention attention;
   Norm mlp_norm;
-  Mlp mlp;
+  Gpt2Mlp mlp;
 };
 
-void read(const JsonObject& file, ModelConfig& c) {
+void read_gpt2(const JsonObject& file, ModelConfig& c) {
   const auto key = [&](const char* own, const char* common) {
     return file.find(common) != nullptr ? common : own;
   };
@@ -102,7 +102,7 @@ extern const Family gpt2{
     .model_type = "gpt2",
     .with_head = "GPT2LMHeadModel",
     .without_head = "GPT2Model",
-    .read = read,
+    .read = read_gpt2,
     .body = "transformer",
     .embedding = "wte",
     .positions = "wpe",

@@ -9,13 +9,13 @@ namespace {
 using namespace detail;
 using enum ShardingPlan::Style;
 
-struct Variant {
+struct NeoxVariant {
   bool is_parallel = true, attention_bias = true;
   Tensor (*activation)(const Tensor&) = exact_gelu;
 };
 
-struct Attention : Module {
-  Attention(Module& parent, const ModelConfig& c, bool bias, const Init& init)
+struct NeoxAttention : Module {
+  NeoxAttention(Module& parent, const ModelConfig& c, bool bias, const Init& init)
       : Module(parent, "attention"),
         fused(*this, "query_key_value", c.width, 3 * c.width, bias, init),
         output(*this, "dense", c.width, c.width, bias, init) {}
@@ -41,8 +41,8 @@ struct Attention : Module {
   Linear fused, output;
 };
 
-struct Mlp : Module {
-  Mlp(Module& parent, const ModelConfig& c, const Variant& v, const Init& init)
+struct NeoxMlp : Module {
+  NeoxMlp(Module& parent, const ModelConfig& c, const NeoxVariant& v, const Init& init)
       : Module(parent, "mlp"),
         up(*this, "dense_h_to_4h", c.width, c.mlp_width, true, init),
         down(*this, "dense_4h_to_h", c.mlp_width, c.width, true, init),
@@ -59,7 +59,7 @@ struct Mlp : Module {
 
 struct NeoxBlock : Block {
   NeoxBlock(Module& stack, const std::string& name, const ModelConfig& c, const Init& init,
-            const Variant& v)
+            const NeoxVariant& v)
       : Block(stack, name),
         attention_norm(*this, "input_layernorm", Norm::Kind::layer, c.width, c.norm_eps),
         attention(*this, c, v.attention_bias, init),
@@ -76,9 +76,9 @@ struct NeoxBlock : Block {
   }
 
   Norm attention_norm;
-  Attention attention;
+  NeoxAttention attention;
   Norm mlp_norm;
-  Mlp mlp;
+  NeoxMlp mlp;
   bool is_parallel;
 };
 
@@ -97,7 +97,7 @@ void read_partial_rope(const JsonObject& file, ModelConfig& c) {
   read_rope(file, c, turned, file.number("rotary_emb_base", 1, 1e30, 1e4));
 }
 
-void read(const JsonObject& file, ModelConfig& c) {
+void read_neox(const JsonObject& file, ModelConfig& c) {
   c.width = file.integer("hidden_size", 1, max_width);
   c.mlp_width = file.integer("intermediate_size", 1, max_mlp_width);
   c.layers = file.integer("num_hidden_layers", 1, max_layers);
@@ -114,7 +114,7 @@ void read(const JsonObject& file, ModelConfig& c) {
   c.tied = file.flag("tie_word_embeddings", false);
   read_partial_rope(file, c);
 
-  Variant variant{file.flag("use_parallel_residual", true), file.flag("attention_bias", true)};
+  NeoxVariant variant{file.flag("use_parallel_residual", true), file.flag("attention_bias", true)};
   if (const std::string activation = file.text("hidden_act", "gelu"); is_tanh_gelu(activation)) {
     variant.activation = gelu;
   } else if (activation != "gelu") {
@@ -131,7 +131,7 @@ void read(const JsonObject& file, ModelConfig& c) {
 extern const Family gpt_neox{.model_type = "gpt_neox",
                              .with_head = "GPTNeoXForCausalLM",
                              .without_head = "GPTNeoXModel",
-                             .read = read,
+                             .read = read_neox,
                              .body = "gpt_neox",
                              .embedding = "embed_in",
                              .blocks = "layers",

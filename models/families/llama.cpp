@@ -7,14 +7,14 @@ namespace {
 
 using namespace detail;
 
-struct Variant {
+struct LlamaVariant {
   bool qkv_bias = false, output_bias = false, mlp_bias = false;
   // Whether each head's query and key are normalised.
   bool head_norms = false;
 };
 
-struct Attention : Module {
-  Attention(Module& parent, const ModelConfig& c, const Variant& v, const Init& init)
+struct LlamaAttention : Module {
+  LlamaAttention(Module& parent, const ModelConfig& c, const LlamaVariant& v, const Init& init)
       : Module(parent, "self_attn"),
         query(*this, "q_proj", c.width, c.heads * c.head_size, v.qkv_bias, init),
         key(*this, "k_proj", c.width, c.kv_heads * c.head_size, v.qkv_bias, init),
@@ -42,8 +42,8 @@ struct Attention : Module {
   std::optional<Norm> query_norm, key_norm;
 };
 
-struct Mlp : Module {
-  Mlp(Module& parent, const ModelConfig& c, bool bias, const Init& init)
+struct LlamaMlp : Module {
+  LlamaMlp(Module& parent, const ModelConfig& c, bool bias, const Init& init)
       : Module(parent, "mlp"),
         gate(*this, "gate_proj", c.width, c.mlp_width, bias, init),
         up(*this, "up_proj", c.width, c.mlp_width, bias, init),
@@ -60,7 +60,7 @@ struct Mlp : Module {
 
 struct LlamaBlock : Block {
   LlamaBlock(Module& stack, const std::string& name, const ModelConfig& c, const Init& init,
-             const Variant& v)
+             const LlamaVariant& v)
       : Block(stack, name),
         attention_norm(*this, "input_layernorm", Norm::Kind::rms, c.width, c.norm_eps),
         attention(*this, c, v, init),
@@ -78,9 +78,9 @@ struct LlamaBlock : Block {
   }
 
   Norm attention_norm;
-  Attention attention;
+  LlamaAttention attention;
   Norm mlp_norm;
-  Mlp mlp;
+  LlamaMlp mlp;
 };
 
 void read_heads(const JsonObject& file, ModelConfig& c, std::optional<int64_t> usual_size) {
@@ -105,7 +105,8 @@ void read_heads(const JsonObject& file, ModelConfig& c, std::optional<int64_t> u
   read_rope(file, c, c.head_size, file.number("rope_theta", 1, 1e30, 1e4));
 }
 
-void read(const JsonObject& file, ModelConfig& c, const Variant& variant, int64_t usual_positions) {
+void read_sizes(const JsonObject& file, ModelConfig& c, const LlamaVariant& variant,
+                int64_t usual_positions) {
   c.width = file.integer("hidden_size", 1, max_width);
   c.mlp_width = file.integer("intermediate_size", 1, max_mlp_width);
   c.layers = file.integer("num_hidden_layers", 1, max_layers);
@@ -128,11 +129,11 @@ void read(const JsonObject& file, ModelConfig& c, const Variant& variant, int64_
 
 void read_llama(const JsonObject& file, ModelConfig& c) {
   const bool bias = file.flag("attention_bias", false);
-  read(file, c, {bias, bias, file.flag("mlp_bias", false)}, 2048);
+  read_sizes(file, c, {bias, bias, file.flag("mlp_bias", false)}, 2048);
 }
 
-void read_qwen(const JsonObject& file, ModelConfig& c, const Variant& variant) {
-  read(file, c, variant, 32768);
+void read_qwen(const JsonObject& file, ModelConfig& c, const LlamaVariant& variant) {
+  read_sizes(file, c, variant, 32768);
   // The window starts at layer `max_window_layers`, which is often past the last.
   if (file.texts("layer_types").empty() && file.flag("use_sliding_window", false) &&
       !file.is_null("sliding_window") &&

@@ -1,9 +1,5 @@
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/device.cpp"
-#include <hwy/foreach_target.h>
-
 #include "ops/cpu/kernels-inl.h"
 
 #if HWY_ONCE
@@ -147,8 +143,8 @@ class Cpu final : public Kernels {
   void dropout(const Dropout& d) override { HWY_DYNAMIC_DISPATCH(dropout)(d); }
   void gather_rows(const GatherRows& g) override { HWY_DYNAMIC_DISPATCH(gather_rows)(g); }
   void scatter_rows(const ScatterRows& s) override { HWY_DYNAMIC_DISPATCH(scatter_rows)(s); }
-  void norm(const Norm& n, Array y) override { HWY_DYNAMIC_DISPATCH(norm)(n, y); }
-  void norm_gradient(const Norm& n, const NormGradient& g) override {
+  void norm(const RowNorm& n, Array y) override { HWY_DYNAMIC_DISPATCH(norm)(n, y); }
+  void norm_gradient(const RowNorm& n, const NormGradient& g) override {
     HWY_DYNAMIC_DISPATCH(norm_gradient)(n, g);
   }
   void rope(const Rope& r) override { HWY_DYNAMIC_DISPATCH(rope)(r); }

@@ -7,8 +7,6 @@
 #define GUARDBIT_OPS_CPU_KERNELS_INL_H
 #endif
 
-#include "ops/cpu/targets.h"
-
 #include <hwy/highway.h>
 
 #include <algorithm>
@@ -405,8 +403,8 @@ void digest(std::span<const Run> runs);
 void adamw(std::span<const AdamTensor> tensors, const element::AdamSettings& settings,
            const element::StepTotals* totals);
 void reduce(const Reduce& r);
-void norm(const Norm& n, Array y);
-void norm_gradient(const Norm& n, const NormGradient& g);
+void norm(const RowNorm& n, Array y);
+void norm_gradient(const RowNorm& n, const NormGradient& g);
 void rope(const Rope& r);
 void softmax(const Softmax& s);
 void cross_entropy(const CrossEntropy& c);

@@ -1,9 +1,5 @@
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/norm.cpp"
-#include <hwy/foreach_target.h>
-
 #include "ops/cpu/kernels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -12,7 +8,7 @@ namespace {
 
 // Writes (x - mean) / deviation for one row, and returns 1 / deviation.
 template <class T>
-T normalise(const Norm& n, int64_t row, T* unit) {
+T normalise(const RowNorm& n, int64_t row, T* unit) {
   const int64_t width = n.width;
   const T* x = read(n.x + row * width, width, unit);
   if (n.centred) {
@@ -28,7 +24,7 @@ T normalise(const Norm& n, int64_t row, T* unit) {
 }
 
 template <class T>
-void norm_as(const Norm& n, Array out) {
+void norm_as(const RowNorm& n, Array out) {
   const int64_t width = n.width;
   parallel_for(n.rows, rows_per_task(width), [&](int64_t begin, int64_t end) HWY_ATTR {
     const Scratch<T> buffers(3 * width);
@@ -49,7 +45,7 @@ void norm_as(const Norm& n, Array out) {
 }
 
 template <class T>
-void norm_gradient_as(const Norm& n, const NormGradient& g) {
+void norm_gradient_as(const RowNorm& n, const NormGradient& g) {
   const int64_t width = n.width;
   // Each group of tokens has its own sums for the gain and bias, which are then added in order.
   const bool has_sums = g.dgain || g.dbias;
@@ -92,11 +88,11 @@ void norm_gradient_as(const Norm& n, const NormGradient& g) {
 
 }  // namespace
 
-void norm(const Norm& n, Array y) {
+void norm(const RowNorm& n, Array y) {
   any_fp64({n.x, n.gain, n.bias, y}) ? norm_as<double>(n, y) : norm_as<float>(n, y);
 }
 
-void norm_gradient(const Norm& n, const NormGradient& g) {
+void norm_gradient(const RowNorm& n, const NormGradient& g) {
   any_fp64({n.x, n.gain, g.dy, g.dx, g.dgain, g.dbias}) ? norm_gradient_as<double>(n, g)
                                                         : norm_gradient_as<float>(n, g);
 }

@@ -2,10 +2,6 @@
 
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/scale_search.cpp"
-#include <hwy/foreach_target.h>
-
 #include <numeric>
 
 #include "engine/formats/scale_math.h"

@@ -92,8 +92,8 @@ class Backend final : public Kernels {
   void dropout(const Dropout& d) override { run(cuda::dropout, d); }
   void gather_rows(const GatherRows& g) override { run(cuda::gather_rows, g); }
   void scatter_rows(const ScatterRows& s) override { run(cuda::scatter_rows, s); }
-  void norm(const Norm& n, Array y) override { run(is_exact() ? exact_norm : cuda::norm, n, y); }
-  void norm_gradient(const Norm& n, const NormGradient& g) override {
+  void norm(const RowNorm& n, Array y) override { run(is_exact() ? exact_norm : cuda::norm, n, y); }
+  void norm_gradient(const RowNorm& n, const NormGradient& g) override {
     run(is_exact() ? exact_norm_gradient : cuda::norm_gradient, n, g);
   }
   void rope(const Rope& r) override { run(cuda::rope, r); }

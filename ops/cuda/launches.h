@@ -60,8 +60,8 @@ void dropout(Stream&, const Dropout&);
 void rope(Stream&, const Rope&);
 
 void reduce(Stream&, const Reduce&);
-void norm(Stream&, const Norm&, Array y);
-void norm_gradient(Stream&, const Norm&, const NormGradient&);
+void norm(Stream&, const RowNorm&, Array y);
+void norm_gradient(Stream&, const RowNorm&, const NormGradient&);
 void softmax(Stream&, const Softmax&);
 void cross_entropy(Stream&, const CrossEntropy&);
 
@@ -83,8 +83,8 @@ void plain_attention_gradient(Stream&, const Attention&, const AttentionGradient
 void exact_product(Stream&, const Matrix& a, const Matrix& b, double scale, bool adds,
                    const Matrix& out);
 void exact_reduce(Stream&, const Reduce&);
-void exact_norm(Stream&, const Norm&, Array y);
-void exact_norm_gradient(Stream&, const Norm&, const NormGradient&);
+void exact_norm(Stream&, const RowNorm&, Array y);
+void exact_norm_gradient(Stream&, const RowNorm&, const NormGradient&);
 void exact_softmax(Stream&, const Softmax&);
 void exact_cross_entropy(Stream&, const CrossEntropy&);
 void exact_attention(Stream&, const Attention&);

@@ -129,7 +129,7 @@ struct ScatterRows {
 
 /// For each row: y = (x - mean) / sqrt(variance + eps) * gain + bias. Without `centred` the mean
 /// is taken as 0, which is RMSNorm. The bias is optional.
-struct Norm {
+struct RowNorm {
   Array x, gain, bias;
   int64_t rows = 0, width = 0;
   double eps = 0;
@@ -244,8 +244,8 @@ class Kernels : public Device {
   virtual void dropout(const Dropout&) = 0;
   virtual void gather_rows(const GatherRows&) = 0;
   virtual void scatter_rows(const ScatterRows&) = 0;
-  virtual void norm(const Norm&, Array y) = 0;
-  virtual void norm_gradient(const Norm&, const NormGradient&) = 0;
+  virtual void norm(const RowNorm&, Array y) = 0;
+  virtual void norm_gradient(const RowNorm&, const NormGradient&) = 0;
   virtual void rope(const Rope&) = 0;
   virtual void attention(const Attention&) = 0;
   virtual void attention_gradient(const Attention&, const AttentionGradient&) = 0;

@@ -67,6 +67,7 @@ custom_target(
   'fuzz',
   input: [parsers, library, core],
   output: 'fuzz',
-  command: [clang, sanitizers, '@INPUT@', '-o', '@OUTPUT@']
+  # The libraries have the parsers too. The linker keeps the first copy, which is Clang's.
+  command: [clang, sanitizers, '@INPUT@', '-Wl,--allow-multiple-definition', '-o', '@OUTPUT@']
   + ['-lfmt', '-lhwy', '-lpcre2-8', '-lutf8proc', '-lxxhash', '-larchive', '-lz', '-lcurl', '-lcrypto'],
 )

@@ -141,7 +141,7 @@ std::string_view trim_as_python(std::string_view text) {
   const auto is_separator = [](char c) { return c >= '\x1c' && c <= '\x1f'; };
   for (size_t before = text.npos; before != text.size();) {
     before = text.size();
-    text = detail::trim(text);
+    text = detail::trim_both(text);
     if (!text.empty() && is_separator(text.front())) text.remove_prefix(1);
     if (!text.empty() && is_separator(text.back())) text.remove_suffix(1);
   }

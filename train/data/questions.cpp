@@ -35,7 +35,7 @@ Question question_in(const Row& row, const Tokenizer& tokenizer, const ChatTempl
   if (row.kind != Row::Kind::chat) return question_in_ids(row, tokenizer, layout);
   Question question{layout.prompt(row.turns)};
   if (row.turns.empty() || row.turns.back().role != Turn::Role::answer) return question;
-  std::string_view answer = detail::trim(row.turns.back().text);
+  std::string_view answer = detail::trim_both(row.turns.back().text);
   const std::string end = tokenizer.decode(std::array{layout.answer_end().value_or(-1)});
   if (answer.ends_with(end)) answer.remove_suffix(end.size());
   if (!answer.empty()) question.answer = answer;
@@ -116,7 +116,8 @@ std::vector<Question> read_questions(std::span<const fs::path> files, const Toke
 }
 
 bool is_exact_match(std::string_view answer, std::string_view expected) {
-  return detail::trim(without_thinking(answer)) == detail::trim(without_thinking(expected));
+  return detail::trim_both(without_thinking(answer)) ==
+         detail::trim_both(without_thinking(expected));
 }
 
 int64_t for_each_plain_row(std::span<const fs::path> files, const Tokenizer& tokenizer,

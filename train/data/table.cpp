@@ -156,7 +156,7 @@ bool has_quoted_cells(const Table& table, std::string_view where, size_t row_lim
 std::string field_name(std::string_view text) {
   // Files that were joined end to end keep their BOMs.
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  return lower_case(trim(text));
+  return lower_case(trim_both(text));
 }
 
 std::optional<Table> find_table(std::string_view text,

@@ -7,7 +7,7 @@
 namespace guardbit {
 namespace {
 
-constexpr std::string_view file_name = "guardbit.json";
+constexpr std::string_view provenance_file = "guardbit.json";
 
 // That version recorded less, but the run that the export lies in has the rest.
 void complete_version_1(Provenance& p, const fs::path& folder) {
@@ -37,9 +37,9 @@ Provenance Provenance::of(const RunInfo& run) {
 }
 
 std::optional<Provenance> Provenance::read(const fs::path& folder) {
-  if (folder.empty() || !fs::exists(folder / file_name)) return {};
-  const Json json = read_json(folder / file_name);
-  const detail::JsonObject file(json, (folder / file_name).string());
+  if (folder.empty() || !fs::exists(folder / provenance_file)) return {};
+  const Json json = read_json(folder / provenance_file);
+  const detail::JsonObject file(json, (folder / provenance_file).string());
   const int64_t version = file.integer("format_version", 1, INT32_MAX, 1);
   if (version > format_version) file.reject("format_version", "Use a newer Guardbit.");
   if (!json.contains("template") && version > 1) return {};
@@ -85,7 +85,7 @@ Json Provenance::json() const {
 void Provenance::write(const fs::path& folder, const Json& fields) {
   Json json{{"format_version", format_version}, {"version", GUARDBIT_VERSION}};
   json.update(fields);
-  write_json(folder / file_name, json);
+  write_json(folder / provenance_file, json);
 }
 
 }  // namespace guardbit

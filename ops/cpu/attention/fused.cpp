@@ -3,10 +3,6 @@
 
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/attention/fused.cpp"
-#include <hwy/foreach_target.h>
-
 #include <atomic>
 #include <thread>
 

@@ -1,9 +1,5 @@
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/attention/rope.cpp"
-#include <hwy/foreach_target.h>
-
 #include "ops/cpu/kernels-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -4,10 +4,6 @@
 
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/gemm/gemm.cpp"
-#include <hwy/foreach_target.h>
-
 #include <utility>
 
 #include "ops/cpu/kernels-inl.h"

@@ -4,10 +4,6 @@
 
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/gemm/integer_gemm.cpp"
-#include <hwy/foreach_target.h>
-
 #include <vector>
 
 #include "ops/cpu/gemm/words-inl.h"
@@ -20,7 +16,7 @@ namespace {
 constexpr int block_vectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
 constexpr int64_t block_columns = int64_t{block_vectors} * lanes<int32_t>;
 // These rows of A, a panel of B and their sums stay in L1 together.
-constexpr int64_t group_rows = integer_tile_rows, chunk_words = 64;
+constexpr int64_t panel_rows = integer_tile_rows, chunk_words = 64;
 // So many products of 128 x 128 still fit an int32. Longer sums are carried on in int64.
 constexpr int64_t safe_terms = 65536;
 
@@ -46,7 +42,7 @@ class CodeProduct {
     const Matrix columns = p.b.transposed();
     const int64_t panels = ceil_div(columns.rows, block_columns);
     const Scratch<Panel<block_columns>> b(panels);
-    const Scratch<Panel<group_rows>> a(1);
+    const Scratch<Panel<panel_rows>> a(1);
     for (int64_t term = first; term < end; term += chunk_words * per_word) {
       const int64_t terms = std::min(chunk_words * per_word, end - term);
       const int64_t words = round_up(terms, integer_block) / per_word;
@@ -54,10 +50,10 @@ class CodeProduct {
         load(columns, p.b_scales, {j * block_columns, term, terms, words}, 0, b[j]);
         find_starts(words, b[j]);
       }
-      for (int64_t i = 0; i < p.a.rows; i += group_rows) {
+      for (int64_t i = 0; i < p.a.rows; i += panel_rows) {
         load(p.a, p.a_scales, {i, term, terms, words}, offset, a[0]);
         for (int64_t j = 0; j < panels; ++j) {
-          for (int64_t r = 0; r < std::min(group_rows, p.a.rows - i); r += tile_rows)
+          for (int64_t r = 0; r < std::min(panel_rows, p.a.rows - i); r += tile_rows)
             multiply(a[0], r, b[j], words, sums + (i + r) * pitch + j * block_columns, pitch);
         }
       }
@@ -151,7 +147,7 @@ class CodeProduct {
     }
   }
 
-  HWY_NOINLINE static void multiply(const Panel<group_rows>& a, int64_t row,
+  HWY_NOINLINE static void multiply(const Panel<panel_rows>& a, int64_t row,
                                     const Panel<block_columns>& b, int64_t words, Sum* c,
                                     int64_t pitch) {
     const Words d;
@@ -167,7 +163,7 @@ class CodeProduct {
         for (auto& of_row : sums) of_row[j] = start;
       }
 #pragma GCC unroll 8
-      for (int64_t w = 0; w < length; ++w, of_a += group_rows, of_b += block_columns) {
+      for (int64_t w = 0; w < length; ++w, of_a += panel_rows, of_b += block_columns) {
         WordVector columns[block_vectors];
 #pragma GCC unroll 8
         for (int j = 0; j < block_vectors; ++j)

@@ -2,10 +2,6 @@
 
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/gemm/one_row.cpp"
-#include <hwy/foreach_target.h>
-
 #include <bit>
 
 #include "ops/cpu/gemm/weights-inl.h"

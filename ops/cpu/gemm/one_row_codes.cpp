@@ -2,10 +2,6 @@
 
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/gemm/one_row_codes.cpp"
-#include <hwy/foreach_target.h>
-
 #include "ops/cpu/gemm/weights-inl.h"
 #include "ops/kernels/sums.h"
 

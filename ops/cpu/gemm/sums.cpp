@@ -3,10 +3,6 @@
 
 #include "ops/cpu/targets.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/cpu/gemm/sums.cpp"
-#include <hwy/foreach_target.h>
-
 #include <bit>
 
 #include "engine/formats/rounding.h"

@@ -58,7 +58,7 @@ struct NormInputs {
   T eps;
   bool centred;
 
-  NormInputs(const Norm& n)
+  NormInputs(const RowNorm& n)
       : x(n.x), gain(n.gain), bias(n.bias), width(n.width), eps(T(n.eps)), centred(n.centred) {}
 
   __device__ __forceinline__ T at(int64_t j) const {
@@ -179,12 +179,12 @@ void scatter_rows(Stream& stream, const ScatterRows& s) {
   });
 }
 
-void exact_norm(Stream& stream, const Norm& n, Array y) {
+void exact_norm(Stream& stream, const RowNorm& n, Array y) {
   with_wide({n.x, n.gain, n.bias, y},
             [&]<class T>(T) { launch_rows<T, norm_rows<T>>(stream, n.rows, n.width, n, y); });
 }
 
-void exact_norm_gradient(Stream& stream, const Norm& n, const NormGradient& g) {
+void exact_norm_gradient(Stream& stream, const RowNorm& n, const NormGradient& g) {
   with_wide({n.x, n.gain, g.dy, g.dx, g.dgain, g.dbias}, [&]<class T>(T) {
     const Scratch statistics(stream, n.rows * sizeof(Normalising<T>));
     auto* const of_rows = statistics.data<Normalising<T>>();

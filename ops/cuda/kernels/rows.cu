@@ -12,7 +12,7 @@ struct NormRows {
   double eps;
   bool centred;
 
-  NormRows(const Norm& n)
+  NormRows(const RowNorm& n)
       : x(n.x),
         gain(n.gain),
         bias(n.bias),
@@ -265,13 +265,13 @@ void reduce(Stream& stream, const Reduce& r) {
   });
 }
 
-void norm(Stream& stream, const Norm& n, Array y) {
+void norm(Stream& stream, const RowNorm& n, Array y) {
   with_build({n.x, n.gain, n.bias, y}, {n.width}, [&]<class T, int N>(Build<T, N>) {
     launch_threads<normalise<T, N>>(stream, n.rows * warp_size, n, y);
   });
 }
 
-void norm_gradient(Stream& stream, const Norm& n, const NormGradient& g) {
+void norm_gradient(Stream& stream, const RowNorm& n, const NormGradient& g) {
   with_build({n.x, n.gain, g.dy, g.dx, g.dgain, g.dbias}, {n.width},
              [&]<class T, int N>(Build<T, N>) {
                const int64_t tokens = n.rows / g.heads, groups = divide_up(tokens, block_rows);
