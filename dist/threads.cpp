@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <numeric>
+#include <set>
 #include <thread>
 
 #include "engine/error.h"
@@ -20,6 +21,8 @@ struct Mailboxes {
   std::condition_variable changed;
   // Copies of what has been sent and not yet received, by group, sender and receiver.
   std::map<std::tuple<std::vector<int>, int, int>, std::deque<std::string>> mail;
+  // The ranks that have returned or thrown, and so will send no more.
+  std::set<int> ended;
   std::exception_ptr failure;
 };
 
@@ -57,8 +60,11 @@ class Threads : public detail::Transport {
   std::string receive(int peer) {
     std::unique_lock lock(job_.mutex);
     std::deque<std::string>& waiting = job_.mail[{members_, peer, rank_}];
-    job_.changed.wait(lock, [&] { return !waiting.empty() || job_.failure; });
-    if (waiting.empty()) fail("another rank has failed.");
+    const int sender = members_[peer];
+    job_.changed.wait(
+        lock, [&] { return !waiting.empty() || job_.failure || job_.ended.contains(sender); });
+    if (waiting.empty())
+      fail("rank {} ended while rank {} waited for it.", sender, members_[rank_]);
     std::string bytes = std::move(waiting.front());
     waiting.pop_front();
     return bytes;
@@ -87,6 +93,9 @@ void on_ranks(MeshShape shape, const std::function<void(const Mesh&)>& work) {
   const auto be = [&, share = std::max(1, thread_count() / shape.ranks())](int rank) {
     set_thread_count(share);
     trying([&] { work(Mesh({std::make_shared<Threads>(job, everyone, rank), cpu()}, shape.tp)); });
+    const std::lock_guard lock(job.mutex);
+    job.ended.insert(rank);
+    job.changed.notify_all();
   };
   std::vector<std::jthread> threads;
   threads.reserve(everyone.size());

@@ -37,3 +37,11 @@ class Threads(ProgramTest):
         resumed = self.result(f"train --resume --out run --steps {steps}", env=NO_MPI)
         unbroken = self.train(f"{JOB} --schedule constant --steps {steps}", "other")
         self.assertEqual(resumed["fingerprint"], unbroken["fingerprint"])
+
+    def test_a_signal_stops_a_comparison_too(self):
+        command = f"compare {JOB} --steps 5 --seeds 400 --precision fp32 bf16 --fsdp 2 --out run"
+        with self.start(command, env=NO_MPI) as process:
+            next(line for line in process.stderr if "run 1/800" in line)
+            process.send_signal(signal.SIGINT)
+            self.assertIn("compare --resume --out run", process.communicate()[1])
+        self.assertEqual(process.returncode, 1)

@@ -1,3 +1,5 @@
+suites += {'threads': files('threads_test.cpp')}
+
 mpirun = find_program('mpirun', required: get_option('mpi'))
 if not mpi.found() or not mpirun.found()
   subdir_done()
