@@ -1,7 +1,7 @@
 #pragma once
 
 // Guardbit's C++ interface: what these headers declare, outside `guardbit::detail`. Whatever else
-// they include is internal. docs/cpp.md is the guide.
+// they include is internal. docs/reference/cpp.md is the guide.
 
 #include "dist/job.h"
 #include "engine/apply.h"

@@ -1,8 +1,8 @@
 """Checks the CUDA back end on a real GPU, or packs that check for a machine that has one.
 
 It goes on past a failure, so that one run shows every fault, and takes the most telling stages
-first. It exits 0 if all passed, 1 after a failure, and 3 if time ran out. docs/cuda.md describes
-the stages.
+first. It exits 0 if all passed, 1 after a failure, and 3 if time ran out.
+docs/how-to/cuda.md describes the stages.
 """
 
 import argparse

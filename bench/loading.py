@@ -85,7 +85,7 @@ def falling_back(words: list[str]) -> dict[str, object]:
 
 
 def scaling(program: Path, tokenizer: str) -> bool:
-    words = (ROOT / "docs/architecture.md").read_text().replace('"', "").split()
+    words = (ROOT / "docs/explanation/architecture.md").read_text().replace('"', "").split()
     lines = [" ".join(random.Random(i).choices(words, k=12)) for i in range(2000)]
     rows = [{"instruction": a, "output": b} for a, b in itertools.pairwise(lines)]
     turns = [[{"from": "human", "value": a}, {"from": "gpt", "value": a}] for a in lines]

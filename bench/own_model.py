@@ -1,6 +1,6 @@
 """A Python model of `tiny`'s shape beside the built-in one, and a product with a transposed weight.
 
-Prints Markdown tables. docs/performance.md gives the method.
+Prints Markdown tables. docs/explanation/performance.md gives the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What the scripts for `guardbit bench --peer SCRIPT.py` share. See docs/bench.md."""
+"""What the scripts for `guardbit bench --peer SCRIPT.py` share. See docs/reference/results.md."""
 
 import json
 import os

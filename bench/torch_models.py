@@ -1,6 +1,6 @@
 """A PyTorch model's training step under Guardbit's recipes and `watch`, beside PyTorch's own fp32.
 
-Prints a Markdown table. docs/performance.md gives the method.
+Prints a Markdown table. docs/explanation/performance.md gives the method.
 """
 
 import argparse

@@ -38,7 +38,7 @@ constexpr std::array table{
     Command{"bench", "Measure speed, memory and error under several recipes, beside PyTorch",
             "--gemm 1024x1536x576 --model tiny --precision fp32 bf16 int8 --peer torch --out bench",
             bench_command},
-    Command{"replay", "Take a run's steps again on any mesh, and check that they have its bits",
+    Command{"replay", "Take a run's steps again on any mesh, and check that they match its record",
             "runs/1 --step 40", replay_command},
     Command{"lesson", "List the lessons, or run one: a failure of low precision, and its cure",
             "loss-scaling --micro-batches 1024 --out runs/lesson", lesson_command},

@@ -27,7 +27,7 @@ const std::vector<Field<Options>> own_fields{
   {"top-k", &Options::top_k, "generate", "Sampling", "N", "Draw among the N likeliest tokens; 0 for all [the model's, else 0]", never, Limits{0}},
   {"top-p", &Options::top_p, "generate", "Sampling", "X", "Draw among the likeliest tokens that have this share [the model's, else 1]", never, Limits{0, 1}},
   {"repetition-penalty", &Options::repetition_penalty, "generate", "Sampling", "X", "Weakens the tokens that the text has already [the model's, else 1]", never, Limits{0, INFINITY, Limits::at_low}},
-  {"round", &Options::numbers, "formats", "Numbers", "X...", "Show what each number rounds to, and its bits"},
+  {"round", &Options::numbers, "formats", "Numbers", "X...", "Show what each number rounds to, and how it is encoded"},
   {"gemm", &Options::products, "bench", "Work", "MxNxK...", "A linear layer's product: M rows, N outputs and K inputs"},
   {"work", &Options::works, "bench", "Work", "KIND...", "For --model: train, eval, decode or attention [train]"},
   {"past", &Options::past, "bench", "Work", "N", "Tokens in the cache before decoding", never, Limits{0, 1 << 24}},

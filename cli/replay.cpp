@@ -16,7 +16,7 @@ int replay_command(Options& o) {
   Stopping stopping;
   bool was_stopped = false;
   request.on_step = [&](int64_t step) {
-    show_status(fmt::format("step {} has the recorded bits", step));
+    show_status(fmt::format("step {} matches the record", step));
     was_stopped = stopping.is_asked();
     return !was_stopped;
   };

@@ -21,7 +21,7 @@ struct MatmulFormats {
   bool operator==(const MatmulFormats&) const = default;
 };
 
-/// The order in which attention rounds around its softmax. docs/attention.md gives each in full.
+/// The order in which attention rounds around its softmax. See docs/reference/attention.md.
 enum class SoftmaxOrder : uint8_t { whole, flash, flash_shifted };
 
 /// The operands of attention's products, and their sums.
@@ -39,7 +39,7 @@ struct AttentionFormats {
 /// How an optimizer step reaches the stored weight.
 enum class UpdateRule : uint8_t { nearest, stochastic, kahan };
 
-/// What a recipe decides for one module. docs/recipes.md says what each role governs.
+/// What a recipe decides for one module. docs/reference/recipes.md says what each role governs.
 struct Formats {
   Format weights, frozen, compute, residual, scores, logits;
   MatmulFormats matmul;

@@ -70,7 +70,7 @@ Tensor rope(const Tensor& x, const Rotary& rotary, const Rows& rows);
 /// divides heads. A token sees its own row up to itself. q.k is rounded to `scores` and divided by
 /// sqrt(head_size); the probabilities, and in backward the scores' gradient, are rounded to
 /// `compute` before their products. The roles `attention` and `softmax` can change that; see
-/// docs/attention.md. There is no gradient when `past` is not zero.
+/// docs/reference/attention.md. There is no gradient when `past` is not zero.
 Tensor causal_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Rows& rows,
                         int64_t head_size);
 

@@ -151,12 +151,12 @@ void continue_from_checkpoint(Prepared& p, bool is_branching) {
   const Settings& before = saved.settings;
   if (s.has_cpu_bits() != before.has_cpu_bits() || (!s.has_cpu_bits() && s.tp != before.tp)) {
     p.workload.notes.emplace_back(
-        "Without --exact, a GPU's order of sums is its own and depends on --tp, so low bits "
-        "change.");
+        "Without --exact, a GPU's order of sums is its own and depends on --tp, so the rounding "
+        "errors change.");
   }
   if (s.micro_batch != before.micro_batch) {
     p.workload.notes.emplace_back(
-        "A new --micro-batch orders the sums differently, which changes low bits.");
+        "A new --micro-batch orders the sums differently, which changes the rounding errors.");
   }
 }
 

@@ -38,8 +38,8 @@ TrainRequest resuming(TrainRequest r, const StepHashes& last) {
   Settings& s = r.settings;
   if (last.gpu_tp > 0 && (s.device == "cpu" || s.tp != last.gpu_tp)) {
     refuse(
-        "step {} was taken on a GPU without --exact, so its bits are those of that kind of GPU and "
-        "toolkit. Replay it there, with --device cuda --tp {}.",
+        "step {} was taken on a GPU without --exact, so its results are those of that kind of GPU "
+        "and toolkit. Replay it there, with --device cuda --tp {}.",
         last.step, last.gpu_tp);
   }
   r.resume = true;
@@ -104,8 +104,8 @@ Replay::Difference difference(const StepHashes& now, const StepHashes& then,
 std::string Replay::text() const {
   if (!difference) {
     return first_step == last_step
-               ? fmt::format("Step {} has the recorded bits.", last_step)
-               : fmt::format("Steps {} to {} have the recorded bits.", first_step, last_step);
+               ? fmt::format("Step {} matches the record bit for bit.", last_step)
+               : fmt::format("Steps {} to {} match the record bit for bit.", first_step, last_step);
   }
   const auto& [what, tensor, tensors, of] = *difference;
   const std::string count = fmt::format("{} ({} of {} tensors)", tensor, tensors, of);

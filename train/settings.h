@@ -13,8 +13,8 @@
 
 namespace guardbit {
 
-/// What a run is asked to do. docs/commands.md describes each field as a flag. Those left empty
-/// are chosen from the model and the data, and run.json records the choice.
+/// What a run is asked to do. docs/reference/commands.md describes each field as a flag. Those left
+/// empty are chosen from the model and the data, and run.json records the choice.
 struct Settings {
   std::string model, tokenizer, adapter;
 

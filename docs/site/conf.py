@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[2]
 project = html_title = "Guardbit"
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 root_doc = "README"
-include_patterns = ["*.md", "docs/*.md", "docs/site/*.md", "course/*.md", "samples/*.md"]
+include_patterns = ["*.md", "docs/**.md", "course/*.md", "samples/*.md"]
 html_theme = "furo"
 html_theme_options = {"light_css_variables": {"code-font-size": "75%"}}
 html_show_copyright = html_show_sourcelink = False

@@ -151,7 +151,7 @@ inline constexpr Format int8{"int8", {0, 7, Specials::none}, Storage::i8, {}, {S
 inline constexpr Format int32{"int32", {0, 31}, Storage::i32};
 // clang-format on
 
-/// `FORMAT{/option}`, as docs/formats.md has it. A mistake is refused with the likely fix.
+/// `FORMAT{/option}`, as in docs/reference/formats.md. A mistake is refused with the likely fix.
 Format parse_format(std::string_view text);
 
 /// Guardbit's name for a dtype of PyTorch, NumPy or ml_dtypes: "torch.bfloat16" gives "bf16". Any

@@ -1,8 +1,8 @@
 #pragma once
 
 // Times work under several recipes, beside other engines, and measures its error against fp64.
-// Each row has a process of its own. docs/bench.md gives the method and what they say to each
-// other.
+// Each row has a process of its own. docs/explanation/performance.md gives the method, and
+// docs/reference/results.md the protocol between them.
 
 #include <map>
 #include <optional>

@@ -21,7 +21,7 @@ struct Timed {
 };
 
 struct Work {
-  /// "gemm", and with its sizes, "gemm 64x64x64". docs/bench.md lists the sizes of each kind.
+  /// "gemm", and with its sizes, "gemm 64x64x64". docs/reference/results.md lists each kind's.
   std::string kind, name;
   Shape sizes;
   /// In a step. A product has none.

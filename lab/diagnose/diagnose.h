@@ -1,7 +1,7 @@
 #pragma once
 
-// Where a recipe loses accuracy, and the smallest cure. docs/diagnose.md gives the method. JSON
-// keys are the fields' names, and a number that is not finite or not there is null.
+// Where a recipe loses accuracy, and the smallest cure. docs/explanation/diagnosis.md gives the
+// method. JSON keys are the fields' names, and a number that is not finite or not there is null.
 
 #include <functional>
 

@@ -60,7 +60,7 @@ std::string measures(const Diagnosis& d) {
 }
 
 std::string site_list(const Diagnosis& d) {
-  std::string text = "Where the bits are lost\n";
+  std::string text = "Where accuracy is lost\n";
   for (size_t i = 0; i < std::min(d.sites.size(), sites_shown); ++i) {
     const Site& site = d.sites[i];
     text += fmt::format("  {}. {}\n", i + 1,

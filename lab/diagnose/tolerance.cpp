@@ -5,7 +5,7 @@
 namespace guardbit {
 
 // Above what small pretrained models show, but for the 4-bit products and the worst of the 8-bit
-// ones, which do ruin their gradients. docs/diagnose.md has the measurements.
+// ones, which do ruin their gradients. docs/reference/diagnosis.md has the measurements.
 double detail::tolerance_for(const Format& f) {
   if (is_scaled(f)) return code_bits(f) > 6 ? 0.3 : 0.8;
   if (f == fp64) return 1e-9;

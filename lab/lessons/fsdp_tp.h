@@ -98,7 +98,8 @@ inline void fsdp_tp(Board& board) {
       "loss's last digits. FSDP only moves tensors about, and changes no bit.");
   board.paragraph(
       "Guardbit relays the sum instead: the second rank goes on from the first one's running "
-      "total, in fp32. The terms are added in one rank's order, so every mesh has the same bits.");
+      "total, in fp32. The terms are added in one rank's order, so every mesh has the same "
+      "result.");
   board.try_next("train on four ranks.",
                  "train --model tiny --data samples/text.txt --steps 10 --micro-batch 4 "
                  "--precision fp16-mixed --fsdp 2 --tp 2");

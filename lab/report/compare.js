@@ -42,8 +42,8 @@ function trends(byRecipe, lossName) {
       rows.some((row) => row.failed) && "A cross is a rate that diverged. ",
       rows.some((row) => row.loss !== null && row.loss > ceiling) && "An arrow is a loss off the top."],
     byRate, { ceiling, up: lossName, across: { title: "learning rate (log scale)", scale: logScaleAt } }),
-    curves("Loss against bits", [isSweep && "At each recipe's best rate. ",
-      rows[0].runs.length > 1 && "A bar spans the seeds. ", "Recipes with the same bits stand side by side."],
+    curves("Loss against bits per operand", [isSweep && "At each recipe's best rate. ",
+      rows[0].runs.length > 1 && "A bar spans the seeds. ", "Recipes of equal width stand side by side."],
     byBits, { up: lossName, across: { title: "bits per operand (log scale)", scale: logScaleAt } })];
   return figures.some(Boolean) && section("Final losses", "A dot is a mean over the seeds. Bits are the " +
     "mean width of the inputs and weights that the linear layers multiply in the forward pass, with their " +
@@ -71,7 +71,7 @@ function courses(rows, lossName) {
     section("The runs", ["Losses are means over the seeds, and the loss scale is one seed's. ",
       rows.some((row) => row.failed) && "A cross ends a run that diverged. ", meanNote(rows[0].runs[0].curves)],
     legend(rows.map((row) => [row.paint, row.recipe])),
-    panels(curves("Training loss", "Where curves agree, the lower one is drawn wider.", training, axisFor(training)),
+    panels(curves("Training loss", "A curve that another would hide is drawn wider.", training, axisFor(training)),
       curves("Gap in training loss", "Above zero is worse than the first recipe.", gaps, { zero: true }),
       held.some((s) => s.points.length > 2) && curves("Held-out loss", "At each evaluation.", held, axisFor(held)),
       scaleCurves(rows.map((row) => [(row.failed ?? row.runs[0]).curves, row.style])))),

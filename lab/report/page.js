@@ -124,7 +124,7 @@ function diagnosePage({ diagnosis: d }) {
       `A rank needs ${bytes(cure.bytes_after)} with it, and ` +
       `${bytes(cure.bytes_before)} without.${cure.minimal ? "" : " A smaller fix may exist."}`,
     html("pre", { class: "fix" }, flowing(`--precision '${d.fix.replaceAll("'", "'\\''")}'`))),
-    d.sites.length > 0 && section("Where the bits are lost", "The worst site is first.",
+    d.sites.length > 0 && section("Where accuracy is lost", "The worst site is first.",
       table(["site", "role", "#error", "evidence"],
         d.sites.map((site) => [site.module || "the whole model", code(site.role), percent(site.error), site.finding]))),
     cure && d.code && section("The fix in plain PyTorch", "It needs no Guardbit.", html("pre", {}, d.code)),

@@ -1,8 +1,8 @@
 #pragma once
 
 // Training under the microscope: what `--observe` records, and where a run that diverged first went
-// wrong. docs/diagnose.md describes the files. JSON keys are the fields' names, and a number that
-// is not finite or not there is null.
+// wrong. docs/reference/diagnosis.md describes the files. JSON keys are the fields' names, and a
+// number that is not finite or not there is null.
 
 #include <optional>
 #include <string>

@@ -1,7 +1,7 @@
 #pragma once
 
 // One head's attention over one row of tokens, written with products and the general ops. It obeys
-// any recipe on any device, and is the definition that docs/attention.md states.
+// any recipe on any device, and is the definition that docs/reference/attention.md states.
 
 #include "ops/product.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // One step of a sum along k in a modelled accumulator, for the CPU's vector loops and for CUDA.
-// docs/accumulators.md states the arithmetic.
+// docs/reference/accumulators.md states the arithmetic.
 
 #include "engine/formats/tensor_core.h"
 #include "engine/math.h"

@@ -1,5 +1,5 @@
-// The accumulators as docs/accumulators.md states them, one number at a time, and the checks of
-// the GEMM against them. They share no arithmetic with the kernels.
+// The accumulators as docs/reference/accumulators.md states them, one number at a time, and the
+// checks of the GEMM against them. They share no arithmetic with the kernels.
 
 #include <fmt/format.h>
 

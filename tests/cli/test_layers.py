@@ -1,4 +1,4 @@
-"""What each folder may know of the others, as docs/architecture.md gives it."""
+"""What each folder may know of the others, as docs/explanation/architecture.md gives it."""
 
 import re
 import unittest

@@ -26,7 +26,7 @@ class Replay(ProgramTest):
         self.assertEqual(self.stretch("run"), (7, 7))
         self.assertEqual(self.stretch("run --step 6 --threads 1"), (4, 6))
         self.assertEqual(
-            self.call("replay run --step 2")[0], "Steps 1 to 2 have the recorded bits.\n"
+            self.call("replay run --step 2")[0], "Steps 1 to 2 match the record bit for bit.\n"
         )
         self.assertEqual(self.files(), before)
 

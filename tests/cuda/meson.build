@@ -25,7 +25,7 @@ test_cuda = executable(
   'casts_test.cpp',
   'traffic_test.cpp',
   'training_test.cpp',
-  cpp_args: '-DGUARDBIT_CUDA_MANUAL="@0@"'.format(meson.project_source_root() / 'docs/cuda.md'),
+  cpp_args: '-DGUARDBIT_CUDA_MANUAL="@0@"'.format(meson.project_source_root() / 'docs/explanation/cuda.md'),
   link_with: simulated_gpu,
   dependencies: [testing, cuda_headers],
   override_options: test_options,

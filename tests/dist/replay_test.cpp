@@ -57,7 +57,7 @@ Replay replayed(const Flip& flip) {
 
 TEST_CASE("one rank confirms the steps of a 2x2 run") {
   const Replay found = replayed({});
-  CHECK(found.text() == "Steps 3 to 4 have the recorded bits.");
+  CHECK(found.text() == "Steps 3 to 4 match the record bit for bit.");
 }
 
 TEST_CASE("replay finds one bit that was flipped in one rank's gradient") {

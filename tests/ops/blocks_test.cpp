@@ -39,7 +39,7 @@ struct Coded {
   }
 };
 
-// a b', as docs/accumulators.md states it.
+// a b', as docs/reference/accumulators.md states it.
 Values block_sums(const Tensor& a, const Format& of_a, const Tensor& b, const Format& of_b) {
   const Coded x(a, of_a), y(b, of_b);
   const int64_t k = a.size(1);

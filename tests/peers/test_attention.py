@@ -1,4 +1,4 @@
-"""Attention's roundings, against NumPy statements of docs/attention.md."""
+"""Attention's roundings, against NumPy statements of docs/reference/attention.md."""
 
 import guardbit as gb
 import ml_dtypes

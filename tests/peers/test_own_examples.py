@@ -282,6 +282,6 @@ def test_flipped_choices_are_counted_and_do_not_count_as_error():
 
 def test_the_guide_goes_from_an_empty_file_to_a_diagnosed_model():
     names = {}
-    for block in (ROOT / "docs" / "own-models.md").read_text().split("```python\n")[1:]:
+    for block in (ROOT / "docs/how-to/own-models.md").read_text().split("```python\n")[1:]:
         exec(block.partition("```")[0], names)
     assert names["found"]["sites"][0]["name"] == "blocks.1.up" and names["cured"]["healthy"]

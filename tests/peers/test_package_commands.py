@@ -229,7 +229,11 @@ def test_the_notebook_runs(monkeypatch):
 
 def test_the_guides_examples_run():
     # The first example on PyTorch's models takes a minute. test_torch_diagnose.py has its like.
-    for page, first in ("python.md", 1), ("pytorch-models.md", 2):
+    for page, first in (
+        ("reference/python.md", 1),
+        ("how-to/pytorch-models.md", 2),
+        ("how-to/own-ideas.md", 1),
+    ):
         names = {}
         for block in (ROOT / "docs" / page).read_text().split("```python\n")[first:]:
             exec(block.partition("```")[0], names)

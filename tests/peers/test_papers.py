@@ -48,7 +48,7 @@ CLAIMS = {
 def test_every_script_is_tested_and_listed():
     names = {script.stem for script in SCRIPTS.glob("*.py")} - {"common"}
     assert names == CLAIMS.keys()
-    assert set(re.findall(r"`(\w+)\.py`", (ROOT / "docs/papers.md").read_text())) == names
+    assert set(re.findall(r"`(\w+)\.py`", (ROOT / "docs/how-to/papers.md").read_text())) == names
 
 
 @pytest.mark.parametrize("name", CLAIMS)

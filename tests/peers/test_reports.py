@@ -170,7 +170,12 @@ CASES = {
         " --precision fp32 fp16-mixed mxfp4",
         0,
         "The rate with the lowest training loss is",
-        ["Loss against rate", "Loss against bits", "Difference from fp32", "Training loss"],
+        [
+            "Loss against rate",
+            "Loss against bits per operand",
+            "Difference from fp32",
+            "Training loss",
+        ],
     ),
     "compare-one-seed": (
         "compare --steps 2 --seeds 1 --precision fp16-mixed,scale=1e9 fp32",
@@ -351,7 +356,7 @@ def test_a_sweep_of_a_users_own_model_is_drawn_as_pandas_reads_it(browser, tmp_p
     browser.open(tmp_path / "report.html", 1200)
     for title, axis, places, losses in [
         ("Loss against rate", "learning rate", [*rates, *rates], means.to_numpy().ravel()),
-        ("Loss against bits", "bits per operand", [32, 16], means.min(axis=1)),
+        ("Loss against bits per operand", "bits per operand", [32, 16], means.min(axis=1)),
     ]:
         dots, ticks, text = browser.evaluate(f"""(() => {{
             const figure = document.querySelector('svg[aria-label="{title}"]');

@@ -62,7 +62,7 @@ def test_the_tutorial_runs_as_printed_and_shows_what_it_says(capfd):
 
 
 def test_the_primer_s_table_and_examples_hold():
-    text = (ROOT / "docs/floating-point.md").read_text()
+    text = (ROOT / "docs/explanation/floating-point.md").read_text()
     rows = re.findall(r"(?m)^\| (\w+) \| \d+ \| (\d+) \| (\S+) \| (\S+) \| (\S+) \|", text)
     assert len(rows) == 6
     for name, bits, largest, smallest, after in rows:

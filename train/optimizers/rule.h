@@ -1,7 +1,7 @@
 #pragma once
 
 // What one optimizer is to the rest of Guardbit. Schedules, clipping, skipped steps, rounding,
-// sharding and checkpoints are the same for all of them. docs/optimizers.md is the guide.
+// sharding and checkpoints are the same for all of them. docs/reference/optimizers.md is the guide.
 
 #include <optional>
 #include <unordered_map>

@@ -1,4 +1,4 @@
-"""PyTorch's side of `guardbit bench --peer torch`. docs/bench.md gives what is asked and answered.
+"""PyTorch's side of `guardbit bench --peer torch`. docs/reference/results.md has the protocol.
 
 The program carries this file's text, so it must import nothing of Guardbit's.
 """
