@@ -87,6 +87,8 @@ Open* load(std::string_view name) {
 }
 
 Group open_mpi(const Place& place, double timeout) {
+  // `launch` sets this for mpirun alone. A rank of Open MPI 5 cannot start without epoll.
+  if (job_folder()) unsetenv("EVENT_NOEPOLL");
   const auto& mpi = transports().emplace_back(load<detail::OpenMpi>("mpi")(timeout));
   if (mpi->size() != place.size) {
     refuse(

@@ -52,6 +52,8 @@ const Variables one_host{
     {"OMPI_MCA_odls_base_sigkill_timeout", "0"},
     // When ranks abort, mpirun's libevent sometimes warns of a closed socket, if it uses epoll.
     {"EVENT_NOEPOLL", "1"},
+    // Open MPI 5's names for the settings above.
+    {"PRTE_MCA_prte_allowed_exit_without_sync", "1"},
     {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
     {"PRTE_MCA_hwloc_default_binding_policy", "none"},
     // Or hwloc would spend its time probing for OpenCL and other devices.
@@ -82,9 +84,9 @@ class Processes {
         std::erase_if(running_, [](const auto& p) { return waitpid(p.first, nullptr, WNOHANG); });
       }
     }
+    relay_log();
     std::error_code ignored;
     fs::remove_all(folder_, ignored);
-    relay_log();
     for (const int end : log_) close(end);
   }
 
@@ -108,7 +110,8 @@ class Processes {
       dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
       setenv(detail::job_variable, folder_.c_str(), 1);
       // Jobs would share Open MPI's folder, and one that ends removes it under one that starts.
-      setenv("OMPI_MCA_orte_tmpdir_base", folder_.c_str(), 0);
+      for (const char* key : {"OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"})
+        setenv(key, folder_.c_str(), 0);
       for (const auto& [key, value] : defaults) setenv(key.c_str(), value.c_str(), 0);
       execvp(words[0], words.data());
       std::_Exit(not_found);
@@ -154,10 +157,16 @@ class Processes {
     dup2(log_[1], STDERR_FILENO);
   }
 
-  void relay_log() const {
+  // After a rank has reported a failure, Open MPI 5 explains the abort in boxes of dashes, and no
+  // setting stops it. That would bury the rank's own message, so the log ends there.
+  void relay_log() {
     std::array<char, 1 << 12> bytes{};
     for (ssize_t got = 0; (got = read(log_[0], bytes.data(), bytes.size())) > 0;) {
-      std::fwrite(bytes.data(), 1, got, stderr);
+      if (has_log_ended_) continue;
+      const std::string_view text(bytes.data(), got);
+      const size_t box = text.find("----------------");
+      has_log_ended_ = box != text.npos && access((folder_ / "failure").c_str(), F_OK) == 0;
+      std::fwrite(text.data(), 1, has_log_ended_ ? box : text.size(), stderr);
     }
   }
 
@@ -197,6 +206,7 @@ class Processes {
   std::map<pid_t, std::string> running_;
   StopRequests requests_{StopRequests::Repeat::is_counted};
   std::array<int, 2> log_{};
+  bool has_log_ended_ = false;
 };
 
 }  // namespace

@@ -14,6 +14,7 @@ one_host = {
   'OMPI_MCA_pml': 'ob1',
   'OMPI_MCA_btl': 'self,vader',
   'OMPI_MCA_orte_allowed_exit_without_sync': '1',
+  'PRTE_MCA_prte_allowed_exit_without_sync': '1',
   'PRTE_MCA_rmaps_default_mapping_policy': ':oversubscribe',
   'ASAN_OPTIONS': 'detect_leaks=0',
 }
