@@ -132,10 +132,10 @@ const facts = (pairs) =>
     .map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, flowing(value)))));
 
 // A column whose name starts with # holds numbers.
-function table(columns, rows) {
+function table(columns, rows, onPhone = "cards") {
   const name = (i) => columns[i].replace(/^#/, "");
   const kind = (i) => (columns[i][0] === "#" ? "number" : "");
-  return html("table", {},
+  return html("table", { class: onPhone },
     html("thead", {}, html("tr", {}, columns.map((_, i) => html("th", { class: kind(i) }, name(i))))),
     html("tbody", {}, rows.map((row) => html("tr", {},
       row.map((cell, i) => html("td", { class: kind(i), "data-label": name(i) }, cell))))));

@@ -14,7 +14,7 @@ function lessonPage({ lesson: { name, flags, parts } }) {
   let asked = 0;
   const shown = {
     paragraph: (text) => html("p", {}, text),
-    table: ([[corner, ...columns], ...rows]) => table([corner, ...columns.map((column) => `#${column}`)], rows),
+    table: ([[corner, ...columns], ...rows]) => table([corner, ...columns.map((column) => `#${column}`)], rows, ""),
     picture: lessonPicture,
     command: (text) => html("pre", {}, text),
     question: (text) => html("p", {}, html("strong", {}, `${++asked}. `), text),

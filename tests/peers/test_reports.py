@@ -312,6 +312,14 @@ def test_a_lesson_s_picture_hides_no_curve_and_is_saved_whole(guardbit, browser,
     assert {"step", "held-out loss", "its divisor in fp32", page["figures"][0]} <= words
 
 
+def test_a_lesson_s_table_keeps_its_header_in_a_narrow_frame(guardbit, browser, tmp_path):
+    guardbit("lesson", "ring-reduce", "--out", tmp_path)
+    for width in (700, 375):
+        browser.open(tmp_path / "report.html", width)
+        page = browser.evaluate(SURVEY)
+        assert "ranks\tbf16 ring" in page["text"] and page["overflow"] == 0
+
+
 def test_a_curve_and_a_table_show_the_run_s_own_numbers(guardbit, browser, flags, tmp_path):
     result = guardbit(
         "compare", *flags, "--steps", 8, "--precision", "fp32,bf16", "--out", tmp_path
