@@ -365,9 +365,9 @@ void multiply(std::span<const SumInto> sums) {
 
 void multiply(const Sum& sum, const Tensor& out) {
   check_product(sum.main.a.format, sum.main.b.format, sum.accumulate);
-  if (is_scaled(sum.main.a.format) && &out.device() != &cpu() &&
-      device_scales_and_multiplies(std::array{SumInto{sum, out}})) {
-    return;
+  if (is_scaled(sum.main.a.format) && &out.device() != &cpu()) {
+    const SumInto only{sum, out};
+    if (device_scales_and_multiplies({&only, 1})) return;
   }
   const Splits splits(sum);
   if (is_stochastic(out.format())) {
