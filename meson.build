@@ -16,7 +16,7 @@ project(
 )
 
 cpp = meson.get_compiler('cpp')
-# The same bits on every CPU: a product is fused with a sum only where the source says fma. Code
+# Equal results on every CPU: a product is fused with a sum only where the source says fma. Code
 # that includes the headers needs this too.
 same_bits = '-ffp-contract=off'
 add_project_arguments(

@@ -236,7 +236,7 @@ void Shards::send_gradients(size_t stage) {
 }
 
 // Adds the received gradients in rank order. Rank r ran the r-th micro-batch, so a single rank
-// would add them in this order too, and get the same bits.
+// would add them in this order too, and get an identical sum.
 void Shards::add_gradients() {
   for (BucketShard* local : std::exchange(in_flight_, {})) {
     const Bucket& bucket = *local->bucket;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Elementary functions that give the same bits on every machine, which libm's do not. They are
+// Elementary functions that give equal results on every machine, which libm's do not. They are
 // branch-free, so that one source serves scalar code, vectorised loops and CUDA.
 
 #include <cmath>

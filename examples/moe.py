@@ -1,7 +1,7 @@
 """A small transformer with a mixture of experts, which learns to count in steps.
 
 python examples/moe.py fp16-mixed
-mpirun -n 3 python examples/moe.py fp16-mixed 3    # The same bits, on three ranks.
+mpirun -n 3 python examples/moe.py fp16-mixed 3    # The same results, on three ranks.
 """
 
 import sys

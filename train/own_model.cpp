@@ -59,7 +59,7 @@ void add_hashes(const Workload& w, const Opening& opening) {
   if (held_out > 0) add_count(inputs["eval_data"], held_out);
 }
 
-// In the order of the batches, so that it has the same bits on any number of ranks.
+// In the order of the batches, so that the sum is identical on any number of ranks.
 double mean_loss(const std::vector<MicroBatch>& batches, const Recipe& recipe, Shards& shards) {
   std::vector<double> sums(batches.size());
   shards.forward(std::ssize(batches), [&](int64_t j) {

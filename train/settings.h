@@ -97,7 +97,7 @@ struct Settings {
   }
 
   bool holds_out() const { return !eval_data.empty() || eval_split > 0 || held_out_examples > 0; }
-  /// Whether the run gives the same bits on any machine and mesh.
+  /// Whether the run is bitwise identical on any machine and mesh.
   bool has_cpu_bits() const { return device == "cpu" || exact; }
   MeshShape mesh() const { return {int(fsdp), int(tp)}; }
 };

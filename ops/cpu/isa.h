@@ -7,7 +7,7 @@
 namespace guardbit {
 
 /// The instruction sets that this build can use on this CPU, best first; the last is "scalar".
-/// All give the same bits.
+/// All give bitwise identical results.
 std::vector<std::string> cpu_isas();
 
 /// Caps the instruction set for the whole process, as GUARDBIT_ISA does at its start.

@@ -41,4 +41,4 @@ for isa in neon scalar; do
   GUARDBIT_ISA=$isa qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH="$libraries" \
     "$folder/tests/arm/steps" | diff "$folder/native.txt" -
 done
-echo "$(grep -c weights "$folder/native.txt") presets have the same bits on aarch64."
+echo "$(grep -c weights "$folder/native.txt") presets are bitwise identical on aarch64."

@@ -210,7 +210,8 @@ class SmallDisk(ProgramTest):
 
     def test_a_disk_that_fills_later_still_gets_the_export(self):
         fill = "until [ -s disk/run/metrics.jsonl ]; do sleep 0.01; done; fallocate -l 32M disk/x"
-        script = f'{{ {fill}; }} & "$@"; status=$?; cp -r disk/run .; exit $status'
+        # The filler is stopped, or it would wait for ever on a run that never starts.
+        script = f'{{ {fill}; }} & "$@"; status=$?; kill $! 2>&-; cp -r disk/run .; exit $status'
         for flags in ("--steps 100", "--steps 1000 --save-every 100 --keep 1 --fsdp 2"):
             command = f"train {self.TINY} {flags} --schedule constant --out disk/run"
             launcher = self.on_disk_of(40, script)

@@ -181,7 +181,7 @@ __device__ __forceinline__ int64_t thread_number() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
-/// Over each run of `Lanes` lanes. Every lane gets the same bits.
+/// Over each run of `Lanes` lanes. Every lane gets the same result.
 template <int Lanes = warp_size, class T>
 __device__ __forceinline__ T lane_sum(T x) {
 #pragma unroll
