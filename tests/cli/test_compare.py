@@ -110,8 +110,7 @@ class Compare(ProgramTest):
     def test_ranks_give_the_same_table(self):
         flags = f"{HELD_OUT} --micro-batch 2 --seeds 1"
         recipes = "fp32", DIVERGES, "bf16"
-        env = {"ASAN_OPTIONS": "detect_leaks=0"}  # Open MPI leaks.
-        one, two = (self.compare(f"{flags} --fsdp {n}", *recipes, env=env) for n in (1, 2))
+        one, two = (self.compare(f"{flags} --fsdp {n}", *recipes) for n in (1, 2))
         self.assertEqual(one["finding"], two["finding"])
         self.assertEqual(*([run["fingerprint"] for run in c["runs"]] for c in (one, two)))
 

@@ -46,9 +46,14 @@ test(
   timeout: 600,
 )
 
+# AddressSanitizer sees an overrun at once, and the simulator only when the memory is freed.
+overrun = 'a kernel wrote past the end of an allocation'
+if get_option('b_sanitize').contains('address')
+  overrun = 'AddressSanitizer: use-after-poison'
+endif
 # Each planted fault must be reported as what it is: a crash for another reason is no catch.
 foreach fault, case : {
-  'overrun': ['[product]', 'a kernel wrote past the end of an allocation'],
+  'overrun': ['[product]', overrun],
   'barrier': ['[barrier]', 'sum .* element .* got .* expected'],
   'transpose': ['[product]', 'matmul .* element .* got .* expected'],
 }
