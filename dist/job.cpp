@@ -154,7 +154,7 @@ void report(const fs::path& folder, int rank, int status, const std::string& mes
   const fs::path draft = folder / fmt::format("failure-{}", rank);
   std::ofstream(draft) << status << message;
   std::error_code ignored;
-  fs::create_hard_link(draft, folder / "failure", ignored);
+  fs::create_hard_link(draft, folder / detail::failure_file, ignored);
 }
 
 }  // namespace

@@ -52,8 +52,9 @@ void abandon(int status, const std::string& message);
 namespace detail {
 
 // `launch` passes its ranks a folder in this variable. Each writes its process id to `pid-RANK`,
-// and the first to fail leaves its status and message in `failure`.
+// and the first to fail leaves its status and message in `failure_file`.
 inline constexpr const char* job_variable = "GUARDBIT_JOB";
+inline constexpr const char* failure_file = "failure";
 
 /// Reads a list such as "2(x3),1": three nodes with two tasks each, then one with one.
 int slurm_tasks_on_node(std::string_view list, int node);

@@ -165,7 +165,8 @@ class Processes {
       if (has_log_ended_) continue;
       const std::string_view text(bytes.data(), got);
       const size_t box = text.find("----------------");
-      has_log_ended_ = box != text.npos && access((folder_ / "failure").c_str(), F_OK) == 0;
+      has_log_ended_ =
+          box != text.npos && access((folder_ / detail::failure_file).c_str(), F_OK) == 0;
       std::fwrite(text.data(), 1, has_log_ended_ ? box : text.size(), stderr);
     }
   }
@@ -187,7 +188,7 @@ class Processes {
 
   void check(const std::string& name, int status) const {
     if (status == 0) return;
-    if (const fs::path path = folder_ / "failure"; fs::exists(path)) {
+    if (const fs::path path = folder_ / detail::failure_file; fs::exists(path)) {
       const std::string report = read_file(path), message = report.substr(1);
       if (report[0] == '2') throw InputError(message);
       if (report[0] == '3') throw Diverged(message);
